@@ -1,0 +1,24 @@
+"""A gradient compiler for ONNX. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnx_autodiff.compiler.errors import AutodiffError
+    from onnx_autodiff.passes.pipeline import differentiate
+    from onnx_autodiff.runtime.check import check
+
+__all__ = ["AutodiffError", "check", "differentiate"]
+
+# Imported on first use, because onnx-ir takes a second to load and `autodiff --help` should not.
+_HOMES = {
+    "AutodiffError": "compiler.errors",
+    "check": "runtime.check",
+    "differentiate": "passes.pipeline",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,57 @@
+"""The JSON in a training model's metadata that says which tensor is which."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from onnx_autodiff.compiler.errors import AutodiffError
+
+KEY = "autodiff"
+FORMAT = 1
+_ALWAYS = ("seeds", "gradients", "targets", "state")
+
+
+@dataclass
+class Manifest:
+    # Each of these maps a tensor of the source model to the input or output that serves it.
+    seeds: dict[str, str] = field(default_factory=dict)
+    gradients: dict[str, str] = field(default_factory=dict)
+    targets: dict[str, str] = field(default_factory=dict)
+    state: dict[str, str] = field(default_factory=dict)
+    # Where the gradients depart from the true derivative on purpose; the check needs to know.
+    stopped: list[str] = field(default_factory=list)
+    estimated: list[str] = field(default_factory=list)
+    ties: str = "split"
+    # After a split: {"inputs" | "outputs": {name: {"value" | "shape" | "gradient": forward tensor}}}.
+    backward: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        blank = asdict(Manifest())
+        entries = {key: value for key, value in asdict(self).items() if key in _ALWAYS or value != blank[key]}
+        return json.dumps({"format": FORMAT} | entries)
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str]) -> Manifest:
+        if KEY not in metadata:
+            raise AutodiffError(
+                "This model has no manifest, so it is not a training model. "
+                "Compile it first: autodiff MODEL -o OUT."
+            )
+        try:
+            entries = json.loads(metadata[KEY])
+            version = entries["format"]
+        except (ValueError, TypeError, KeyError) as error:
+            raise AutodiffError(f"The manifest is damaged ({error}). Compile the model again.") from error
+        if version != FORMAT:
+            raise AutodiffError(
+                f"The manifest has format {version}, and this release reads {FORMAT}. Upgrade onnx-autodiff."
+            )
+        known: dict[str, Any] = {f.name: entries[f.name] for f in fields(cls) if f.name in entries}
+        blank = cls()
+        for key, value in known.items():
+            if not isinstance(value, type(getattr(blank, key))):
+                raise AutodiffError(f"The manifest's {key!r} is damaged. Compile the model again.")
+        return cls(**known)

@@ -1,0 +1,1 @@
+"""One file a pass; `pipeline` lists them in order."""
