@@ -1,0 +1,86 @@
+"""The one way in: a file or a ModelProto becomes a well-formed onnx-ir model, or is refused."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnx_autodiff.compiler import graphs
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files import protos, tensors, validate
+from onnx_autodiff.compiler.files.formats import read_proto
+from onnx_autodiff.compiler.files.nesting import check_nesting
+from onnx_autodiff.compiler.files.repair import repair
+from onnx_autodiff.compiler.files.scopes import resolve_scopes
+
+
+@dataclass
+class Source:
+    model: ir.Model
+    files: list[Path]  # Every file that was read, the model's own first.
+    external: bool  # Whether any tensor was stored outside the model file.
+
+
+def load_model(source: onnx.ModelProto | str | os.PathLike[str]) -> Source:
+    """Load a model, leaving `source` as it is and large external tensors on disk.
+
+    Every graph comes back sorted, with uniquely named nodes, and no name hides one of an outer graph.
+    """
+    proto, path = _own_proto(source)
+    validate.check_header(proto, f"'{path}'" if path else "The model")
+    parts = protos.Parts.of(proto)
+    for tensor in parts.tensors:
+        tensors.check_tensor(tensor)
+    repair(proto, parts)
+    check_nesting(proto)
+    validate.check_bodies(proto)
+    data = [tensors.link_external(t, path) for t in parts.tensors if tensors.is_external(t)]
+    model = _deserialize(proto)
+    resolve_scopes(model)
+    for graph in graphs.all_graphs(model):
+        for value in graph.initializers.values():
+            _describe_initializer(value)
+    return Source(model, list(dict.fromkeys([path, *data])) if path else [], external=bool(data))
+
+
+def _own_proto(source: object) -> tuple[onnx.ModelProto, Path | None]:
+    if isinstance(source, onnx.ModelProto):
+        # onnx-ir's tensors wrap the proto's and rename them, so they need a copy.
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+        return proto, None
+    if isinstance(source, str | os.PathLike):
+        return read_proto(Path(source)), Path(source)
+    raise AutodiffError(f"A model is an onnx.ModelProto or a path, and this is a {type(source).__name__}.")
+
+
+def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except (ir.serde.SerdeError, ValueError, NotImplementedError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise AutodiffError(f"The model cannot be read: {cause}. Export it again.") from error
+    for function in model.functions.values():
+        function.graph.name = f"{function.domain}::{function.name}"
+    return model
+
+
+def _describe_initializer(value: ir.Value) -> None:
+    """Trust the tensor over a stale value_info. An input with a default keeps its dynamic axes."""
+    tensor = value.const_value
+    assert tensor is not None
+    value.type = ir.TensorType(tensor.dtype)
+    if not (value.is_graph_input() and _admits(value.shape, tensor.shape.numpy())):
+        value.shape = ir.Shape(tensor.shape.numpy())
+
+
+def _admits(declared: ir.Shape | None, sizes: tuple[int, ...]) -> bool:
+    if declared is None or len(declared) != len(sizes):
+        return False
+    return all(not isinstance(dim, int) or dim == size for dim, size in zip(declared, sizes, strict=True))
