@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,7 +81,7 @@ def _describe_initializer(value: ir.Value) -> None:
         value.shape = ir.Shape(tensor.shape.numpy())
 
 
-def _admits(declared: ir.Shape | None, sizes: tuple[int, ...]) -> bool:
+def _admits(declared: ir.Shape | None, sizes: Sequence[int]) -> bool:
     if declared is None or len(declared) != len(sizes):
         return False
     return all(not isinstance(dim, int) or dim == size for dim, size in zip(declared, sizes, strict=True))

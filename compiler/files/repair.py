@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import onnx
 
-from onnx_autodiff.compiler import limits
 from onnx_autodiff.compiler.files import protos
 from onnx_autodiff.compiler.files.tensors import Densifier
 from onnx_autodiff.compiler.graphs import Names
@@ -28,8 +27,7 @@ def repair(model: onnx.ModelProto, parts: protos.Parts) -> None:
     for dimension in parts.dimensions:
         if dimension.dim_value < 0 or (dimension.HasField("dim_param") and not dimension.dim_param):
             dimension.ClearField("value")
-    # onnx stamps its newest IR version on every model that it makes, which onnxruntime may not know yet.
-    model.ir_version = min(max(model.ir_version, _FIRST_IR_WITH_CONSTANT_INITIALIZERS), limits.MAX_IR_VERSION)
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_CONSTANT_INITIALIZERS)
 
 
 def _spell_default_domain(model: onnx.ModelProto) -> None:

@@ -100,7 +100,9 @@ def _read_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 def _weight_bytes(model: ir.Model) -> int:
     held = [value.const_value for graph in graphs.all_graphs(model) for value in graph.initializers.values()]
-    held += [attribute.value for _, attribute, may_be_external in _tensor_attributes(model) if may_be_external]
+    held += [
+        attribute.value for _, attribute, may_be_external in _tensor_attributes(model) if may_be_external
+    ]
     return sum(tensor.nbytes for tensor in held if tensor is not None)
 
 
@@ -113,7 +115,10 @@ def _tensor_attributes(model: ir.Model) -> Iterator[tuple[MutableMapping[str, ir
         owners += [(function.attributes, False), *((node.attributes, False) for node in function.all_nodes())]
     for owner, may_be_external in owners:
         for attribute in list(owner.values()):
-            if attribute.type in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS) and not attribute.is_ref():
+            if (
+                attribute.type in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
+                and not attribute.is_ref()
+            ):
                 yield owner, attribute, may_be_external
 
 

@@ -120,7 +120,9 @@ def _extent(tensor: onnx.TensorProto, entries: dict[str, str]) -> tuple[int, int
 def _locate(location: str, model_path: Path, subject: str) -> Path:
     # A cache links a model and its data into one other folder, which is then the model's folder too.
     folders = model_path.parent, model_path.resolve().parent
-    outside = AutodiffError(f"{subject} lies outside the model's folder. Save the model with its data beside it.")
+    outside = AutodiffError(
+        f"{subject} lies outside the model's folder. Save the model with its data beside it."
+    )
     if Path(location).anchor or Path(os.path.normpath(location)).parts[:1] == ("..",):
         raise outside
     for path in (folder / location for folder in folders):

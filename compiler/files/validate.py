@@ -28,7 +28,7 @@ def check_header(model: onnx.ModelProto, name: str) -> None:
             raise AutodiffError(f"{name} has no {part}: it {cause}. Export or download it again.")
     if not model.graph.output:
         raise AutodiffError(f"Graph '{model.graph.name}' has no outputs. {_AGAIN}")
-    if model.ir_version > onnx.IR_VERSION:
+    if model.ir_version > limits.MAX_IR_VERSION:
         raise AutodiffError(
             f"{name} has IR version {model.ir_version}, and onnxruntime loads up to {limits.MAX_IR_VERSION}. "
             "Export it for an older version."
@@ -141,7 +141,7 @@ class _Signature:
         self._inputs = schema.min_input, schema.max_input
         self._outputs = schema.min_output, schema.max_output
         self._formal_inputs = [(formal.name, formal.option) for formal in schema.inputs]
-        self._types = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+        self._types = {name: attribute.type.value for name, attribute in schema.attributes.items()}
         self._required = sorted(name for name, attribute in schema.attributes.items() if attribute.required)
 
     def faults(self, node: onnx.NodeProto) -> Iterator[str]:
