@@ -1,0 +1,82 @@
+"""Reading and validating the inputs that a user gives to the check."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import zipfile
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.runtime.numerics.arrays import Array, Values
+from onnx_autodiff.runtime.report import quoted
+
+Inputs = Mapping[str, Any] | str | os.PathLike[str]
+
+
+def read_inputs(inputs: Inputs) -> Values:
+    if isinstance(inputs, Mapping):
+        return dict(inputs)
+    if not isinstance(inputs, str | os.PathLike):
+        raise AutodiffError("The inputs must be a mapping from names to arrays, or the path of an .npz file.")
+    advice = "Save plain arrays with numpy.savez(file, name=array, ...)."
+    try:
+        with open(inputs, "rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise AutodiffError(f"'{inputs}' is not an .npz file. {advice}")
+            file.seek(0)
+            return dict(np.load(file, allow_pickle=False))
+    except OSError as error:
+        raise AutodiffError(f"Cannot read the inputs '{inputs}': {error.strerror or error}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise AutodiffError(f"Cannot read the inputs '{inputs}': {error}. {advice}") from error
+
+
+def conform(given: Values, ports: Sequence[ir.Value], required: Collection[str]) -> Values:
+    """`given` in the types of the model's inputs. float64 may stand for float32, and int32 for int64."""
+    by_name = {str(port.name): port for port in ports}
+    for name in given:
+        if name not in by_name:
+            near = difflib.get_close_matches(str(name), by_name, n=1)
+            hint = f"Did you mean '{near[0]}'?" if near else f"It needs {quoted(list(required))}."
+            raise AutodiffError(f"The inputs hold '{name}', which the model does not take. {hint}")
+    if missing := [name for name in required if name not in given]:
+        raise AutodiffError(f"The inputs lack {quoted(missing)}. Give an array for every input of the model.")
+    return {name: _conform_value(value, by_name[name]) for name, value in given.items()}
+
+
+def _conform_value(value: Any, port: ir.Value) -> Any:
+    if isinstance(port.type, ir.OptionalType) and value is None:
+        return None
+    if isinstance(port.type, ir.SequenceType):
+        return [_conform_array(item, port) for item in value]
+    return _conform_array(value, port)
+
+
+def _conform_array(value: Any, port: ir.Value) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise AutodiffError(f"The input '{port.name}' is not an array: {error}") from error
+    if port.shape is not None and not _fits(array.shape, port.shape):
+        raise AutodiffError(
+            f"The input '{port.name}' has shape {list(array.shape)}, and the model takes {port.shape}."
+        )
+    wanted = array.dtype if port.dtype is None else port.dtype.numpy()
+    if _family(array.dtype) != _family(wanted):
+        raise AutodiffError(f"The input '{port.name}' has type {array.dtype}, and the model takes {wanted}.")
+    return array.astype(wanted, order="C")
+
+
+def _fits(shape: Sequence[int], declared: ir.Shape) -> bool:
+    pairs = zip(shape, declared, strict=False)
+    return len(shape) == len(declared) and all(a == b for a, b in pairs if isinstance(b, int) and b >= 0)
+
+
+def _family(dtype: np.dtype[Any]) -> str:
+    return {"u": "i", "U": "O", "S": "O", "V": "f"}.get(dtype.kind, dtype.kind)

@@ -1,0 +1,128 @@
+"""Running one node at a time on onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from onnx_autodiff.compiler.graphs import operator_name
+from onnx_autodiff.runtime.numerics.arrays import tensors
+from onnx_autodiff.runtime.session import Session
+
+Operands = Sequence[Any]
+_FIRST_WITH_EVERY_TYPE = 8  # The IR version. Later ones bring new types, and need newer runtimes.
+
+
+def _insert(items: list[Any], item: Any, position: Any = None) -> list[Any]:
+    at = len(items) if position is None else position.item()
+    return [*items[:at], item, *items[at:]]
+
+
+# None and an empty list do not say which type they are, and a session would need to know.
+_IN_PYTHON: dict[str, Callable[..., Any]] = {
+    "Identity": lambda value: value,
+    "Optional": lambda value=None: value,
+    "OptionalGetElement": lambda value: value,
+    "OptionalHasElement": lambda value=None: np.array(value is not None),
+    "SequenceConstruct": lambda *items: list(items),
+    "SequenceInsert": _insert,
+    "SequenceLength": lambda items: np.array(len(items), np.int64),
+}
+
+
+class Kernel:
+    """An operator with its attributes, for operands of any type. Raises RunError where it has no kernel."""
+
+    def __init__(self, node: onnx.NodeProto, name: str, library: Library) -> None:
+        self.node, self.name, self.library = node, name, library
+        self.attributes: dict[str, Any] = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        self._sessions: dict[Hashable, Session] = {}
+
+    def __call__(self, operands: Operands) -> list[Any]:
+        if self.name in _IN_PYTHON:
+            return [_IN_PYTHON[self.name](*operands)]
+        if self.name == "BatchNormalization":  # In training mode it overwrites its statistics.
+            operands = [*operands[:3], *map(np.array, operands[3:])]
+        signature = tuple(map(_signature, operands))
+        if signature not in self._sessions:
+            model = self.model(operands).SerializeToString()
+            self._sessions[signature] = Session(model, threads=1, optimize=False, arena=False)
+        return list(self._sessions[signature].run(feeds(operands)).values())
+
+    def variant(self, outputs: int = 1, **attributes: Any) -> Kernel:
+        """The same operator with other attributes, or more outputs."""
+        return self.library.standard(self.name, outputs, **(self.attributes | attributes))
+
+    def model(self, operands: Operands) -> onnx.ModelProto:
+        """A model of this node alone, whose inputs are named as `feeds` names them."""
+        graph = onnx.GraphProto(name="kernel", node=[self.node])
+        graph.node[0].input.extend("" if value is None else str(i) for i, value in enumerate(operands))
+        for name, value in feeds(operands).items():
+            if _is_exotic(value):
+                graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+            else:
+                graph.input.append(helper.make_value_info(name, _type(value)))
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.node.output if name)
+        return helper.make_model(graph, opset_imports=self.library.opsets, ir_version=self.library.ir_version)
+
+
+class Library:
+    """The kernels of one model. Nodes that are alike share one, and so its sessions."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.opsets = [helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
+        self.ir_version = max(model.ir_version, _FIRST_WITH_EVERY_TYPE)
+        self._kernels: dict[bytes, Kernel] = {}
+
+    def shared(self, node: ir.Node) -> Kernel:
+        return self._intern(_anonymous(node), operator_name(node))
+
+    def private(self, node: ir.Node) -> Kernel:
+        """A kernel with new sessions, whose random draws therefore start from the beginning."""
+        return Kernel(_anonymous(node), operator_name(node), self)
+
+    def standard(self, op_type: str, outputs: int = 1, **attributes: Any) -> Kernel:
+        node = helper.make_node(op_type, [], [f"y{i}" for i in range(outputs)], **attributes)
+        return self._intern(node, op_type)
+
+    def _intern(self, node: onnx.NodeProto, name: str) -> Kernel:
+        key = node.SerializeToString()
+        if key not in self._kernels:
+            self._kernels[key] = Kernel(node, name, self)
+        return self._kernels[key]
+
+
+def feeds(operands: Operands) -> dict[str, Any]:
+    return {str(i): value for i, value in enumerate(operands) if value is not None}
+
+
+def _anonymous(node: ir.Node) -> onnx.NodeProto:
+    return onnx.NodeProto(
+        op_type=node.op_type,
+        domain=node.domain,
+        output=[f"y{i}" if output.name else "" for i, output in enumerate(node.outputs)],
+        attribute=map(ir.serde.serialize_attribute, node.attributes.values()),
+    )
+
+
+def _is_exotic(value: Any) -> bool:
+    """4-bit and 8-bit float tensors cannot be fed from NumPy, so they are built into the model."""
+    return isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return id(value) if _is_exotic(value) else (value.dtype, value.ndim)
+    return value[0].dtype if value else None
+
+
+def _type(value: Any) -> onnx.TypeProto:
+    element = helper.np_dtype_to_tensor_dtype(tensors(value)[0].dtype)
+    if isinstance(value, list):
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
+    return helper.make_tensor_type_proto(element, [None] * value.ndim)

@@ -1,0 +1,135 @@
+"""The number whose gradient a training model claims to give, and its measured rate of change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from onnx_autodiff.compiler.manifest import Manifest
+from onnx_autodiff.runtime.numerics.arrays import Array, Values, each, is_finite, is_float, noise, tensors
+from onnx_autodiff.runtime.numerics.differences import Stencil, Tangents
+from onnx_autodiff.runtime.numerics.tangents import Carrier
+from onnx_autodiff.runtime.numerics.tape import Slot, Step, Tape
+from onnx_autodiff.runtime.session import RunError
+
+_CENTRAL = Stencil()
+_BLUR = 1e-2
+# Where these saturate, a slope worked out from the rounded result is only right to a fixed number of places.
+_SATURATING = {
+    "Celu",
+    "Elu",
+    "Erf",
+    "Gelu",
+    "LogSoftmax",
+    "Mish",
+    "Selu",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "Tanh",
+}
+# Where these give 0, or take 1 or -1, their slope can be infinite.
+_ROOTS = {"Pow", "Sqrt"}
+_ARCS = {"Acos", "Acosh", "Asin"}
+
+
+def terms(manifest: Manifest) -> list[str]:
+    """The tensors that the objective is a weighted sum of."""
+    return list(manifest.seeds)
+
+
+class Objective:
+    """The sum of `seed * tensor`, at the point that `tape` recorded."""
+
+    def __init__(self, tape: Tape, manifest: Manifest, given: Values, carrier: Carrier) -> None:
+        self._tape, self._carrier = tape, carrier
+        random = np.random.default_rng(0)
+        self._weights = {
+            name: given.get(manifest.seeds[name], each(lambda y: _seed(random, y), tape[name]))
+            for name in terms(manifest)
+        }
+        self.seeds = {port: self._weights[name] for name, port in manifest.seeds.items()}
+        self._held = {tape.slots[name] for name in manifest.stopped if name in tape.slots}
+        self._ends = {tape.slots[name] for name in self._weights}
+        self._steps = _leading_to(self._ends, tape.steps)
+        self._last_reader = {slot: step for step in self._steps for slot in step.inputs}
+        outputs = (slot for step in self._steps for slot in step.outputs)
+        self._not_finite = {slot for slot in outputs if not is_finite(tape.values[slot])}
+
+    def rates(self, direction: Mapping[str, Array], stencil: Stencil = _CENTRAL) -> Array:
+        """How fast each summand changes as tensors move in `direction`. NaN where that cannot be measured."""
+        return self._carry(direction, stencil, None)
+
+    def sensitivity(self, direction: Mapping[str, Array]) -> float:
+        """How far the rate moves for a relative error of 1 at every node: the scale of its rounding error."""
+        exact = self.rates(direction)
+        blurred = (self._carry(direction, _CENTRAL, np.random.default_rng(seed)) for seed in range(2))
+        return max(float(np.linalg.norm(rates - exact)) for rates in blurred) / _BLUR
+
+    def is_singular(self) -> bool:
+        """Whether an infinite slope or an overflow lies on the way, so that no gradient need be finite."""
+        return bool(self._not_finite) or any(map(self._is_steep, self._steps))
+
+    def _is_steep(self, step: Step) -> bool:
+        x, y = self._tape.values[step.inputs[0]], self._tape.values[step.outputs[0]]
+        if step.kernel.name in _ROOTS:
+            return bool((y == 0).any())
+        if step.kernel.name in _ARCS:
+            return bool((np.abs(x) == 1).any())
+        return is_float(y) and any((np.square(array) == np.inf).any() for array in tensors(y))
+
+    def _carry(
+        self, direction: Mapping[str, Array], stencil: Stencil, blur: np.random.Generator | None
+    ) -> Array:
+        moving: dict[Slot, Any] = {self._tape.slots[name]: tangent for name, tangent in direction.items()}
+        try:
+            for step in self._steps:
+                if not moving.keys().isdisjoint(step.inputs):
+                    self._advance(step, moving, stencil, blur)
+        except RunError:
+            return np.array([np.nan])
+        parts = [np.zeros(0)]
+        for name, weight in self._weights.items():
+            tangent = moving.get(self._tape.slots[name], [])
+            for w, t in zip(tensors(weight), tensors(tangent), strict=False):
+                parts.append(np.multiply(w, t, dtype=np.float64).ravel())
+        return np.concatenate(parts)
+
+    def _advance(
+        self, step: Step, moving: dict[Slot, Any], stencil: Stencil, blur: np.random.Generator | None
+    ) -> None:
+        values = self._tape.values
+        tangents: Tangents = [moving.get(slot) for slot in step.inputs]
+        results = self._carrier(step.kernel, [values[slot] for slot in step.inputs], tangents, stencil)
+        for slot, tangent in zip(step.outputs, results, strict=False):
+            value = values[slot]
+            if tangent is None or slot in self._held or not is_float(value):
+                continue
+            if isinstance(value, np.ndarray):
+                if blur:
+                    spread = np.abs(tangents[0] if step.kernel.name in _SATURATING else tangent)
+                    tangent = tangent + _BLUR * spread * blur.standard_normal(value.shape)
+                if slot in self._not_finite:
+                    tangent = np.where(np.isfinite(value), tangent, 0)
+                tangent = np.asarray(tangent + moving[slot] if slot in moving else tangent, value.dtype)
+            moving[slot] = tangent
+        for slot in step.inputs:
+            if self._last_reader[slot] is step and slot not in self._ends:
+                moving.pop(slot, None)
+
+
+def _seed(random: np.random.Generator, output: Array) -> Array:
+    """Random weights, none of them near 0, and exactly 0 for an element that is not finite."""
+    entries = noise(random, output)
+    return np.where(np.isfinite(output), (entries + np.sign(entries)) / 2, 0).astype(output.dtype)
+
+
+def _leading_to(ends: Iterable[Slot], steps: list[Step]) -> list[Step]:
+    live, found = set(ends), []
+    for step in reversed(steps):
+        if not live.isdisjoint(step.outputs):
+            live.update(step.inputs)
+            found.append(step)
+    return found[::-1]

@@ -1,0 +1,150 @@
+"""The training model under test, as one file or as a forward and a backward one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import safetensors
+import safetensors.numpy
+
+from onnx_autodiff.compiler import graphs
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.files.save import write_model
+from onnx_autodiff.compiler.manifest import Manifest
+from onnx_autodiff.runtime.numerics import objective, prepare
+from onnx_autodiff.runtime.numerics.arrays import Values, converted
+from onnx_autodiff.runtime.numerics.kernels import Library
+from onnx_autodiff.runtime.numerics.tape import Tape, record
+from onnx_autodiff.runtime.report import quoted
+from onnx_autodiff.runtime.session import RunError, Session
+
+Model = onnx.ModelProto | str | os.PathLike[str]
+_FLOATS = {"float16": np.float16, "float": np.float32, "double": np.float64}
+_SEEDS_A_FILE = 1 << 20
+
+
+class Subject:
+    def __init__(self, model: Model, backward: Path | None, scratch: Path) -> None:
+        self._files: list[Model] = [model] if backward is None else [model, backward]
+        self._scratch = scratch
+        self._twins = [load_model(file).model for file in self._files]
+        self.manifest = Manifest.from_metadata(self._twins[0].metadata_props)
+        self._require_matching_files()
+        self.ports = [port for twin in self._twins for port in twin.graph.inputs]
+        self.types = {port.name: port.dtype for twin in self._twins for port in twin.graph.outputs}
+        self._is_random = self._is_half = False
+        for number, twin in enumerate(self._twins):
+            prepare.inline_calls(twin)
+            self._is_random |= prepare.seed_draws(twin, 1 + number * _SEEDS_A_FILE)
+            self._is_half |= prepare.widen_halves(twin)
+        self.graph = self._twins[0].graph
+        self.defaults = {name: array for file in self._files for name, array in _defaults(file).items()}
+        self._library = Library(self._twins[0])
+        self._wanted = self._forward_values()
+        self._sessions: list[Session] = []
+
+    @property
+    def is_altered(self) -> bool:
+        """Whether gradients come from a twin of the model, with fixed draws or in a wider type."""
+        return self._is_random or self._is_half
+
+    @property
+    def required(self) -> list[ir.Value]:
+        """The inputs that are no seeds and have no default."""
+        known = {*self.manifest.seeds.values(), *self.defaults, *self.graph.initializers}
+        return [port for port in self.graph.inputs if port.name not in known]
+
+    def record(self, feeds: Values) -> Tape:
+        return record(self.graph, self._wanted, self.defaults | feeds, self._library)
+
+    def run(self, feeds: Values) -> Values:
+        """Every output, with the random draws and the precision that `record` has."""
+        if self._is_random or not self._sessions:  # Only a new session repeats its draws.
+            if self.is_altered:
+                self._sessions = [_open_graph(twin, self._scratch, optimize=False) for twin in self._twins]
+            else:
+                self._sessions = [open_model(file, self._scratch) for file in self._files]
+        return run_in_turn(self._sessions, self.defaults | feeds)
+
+    def run_as_written(self, feeds: Values, *, optimize: bool = True) -> Values:
+        sessions = [open_model(file, self._scratch, optimize=optimize) for file in self._files]
+        return run_in_turn(sessions, self.defaults | feeds)
+
+    def _require_matching_files(self) -> None:
+        if self.manifest.backward and len(self._twins) == 1:
+            raise AutodiffError(
+                "This is one half of a split training model. "
+                "Check the forward model, and name the backward one with --backward FILE."
+            )
+        if Manifest.from_metadata(self._twins[-1].metadata_props) != self.manifest:
+            raise AutodiffError("The forward and backward models are not of one compilation. Compile again.")
+
+    def _forward_values(self) -> list[ir.Value]:
+        values = {str(value.name): value for value in graphs.defined(self.graph)}
+        gradients = self.manifest.gradients
+        named = [*objective.terms(self.manifest), *gradients]
+        ports = {*self.types, *(port.name for port in self.ports)}
+        missing = [name for name in named if name not in values]
+        missing += [
+            name for name in (*gradients.values(), *self.manifest.seeds.values()) if name not in ports
+        ]
+        if missing:
+            raise AutodiffError(
+                f"The manifest names {quoted(missing)}, which the model lacks. Compile it again."
+            )
+        backward = set(gradients.values())
+        return [*(values[name] for name in named), *(v for v in self.graph.outputs if v.name not in backward)]
+
+
+def open_model(model: Model, scratch: Path, *, optimize: bool = True) -> Session:
+    """A session for the model as it is, or failing that, for what the loader makes of it."""
+    if isinstance(model, onnx.ModelProto):
+        return _open_graph(load_model(model).model, scratch, optimize=optimize)
+    try:
+        return Session(Path(model), optimize=optimize)
+    except RunError:  # It may be text, or have its data behind links.
+        return _open_graph(load_model(model).model, scratch, optimize=optimize)
+
+
+def _open_graph(model: ir.Model, scratch: Path, *, optimize: bool) -> Session:
+    path = scratch / f"{sum(1 for _ in scratch.iterdir())}.onnx"  # An open session may still read the last.
+    write_model(model, path, external=False)
+    return Session(path, optimize=optimize)
+
+
+def run_in_turn(sessions: Sequence[Session], feeds: Values) -> Values:
+    """Run each model on the feeds and on the outputs of those before it."""
+    outputs: Values = {}
+    for session in sessions:
+        known = feeds | outputs
+        outputs |= session.run(
+            {name: _as(kind, known[name]) for name, kind in session.inputs.items() if name in known}
+        )
+    return outputs
+
+
+def _as(kind: str, value: object) -> object:
+    """`value` in the float type that onnxruntime spells, say, seq(tensor(float16))."""
+    element = kind.rpartition("(")[2].rstrip(")")
+    return converted(value, _FLOATS[element]) if element in _FLOATS else value
+
+
+def _defaults(model: Model) -> Values:
+    """What `--weights inputs` took out of the model."""
+    if isinstance(model, onnx.ModelProto) or not (path := Path(f"{os.fspath(model)}.safetensors")).exists():
+        return {}
+    try:
+        arrays = safetensors.numpy.load_file(path)
+    except (OSError, TypeError, safetensors.SafetensorError) as error:
+        raise AutodiffError(f"Cannot read the weights '{path}': {error}. Compile the model again.") from error
+    return {name: widened(array) for name, array in arrays.items()}
+
+
+def widened(value: object) -> object:
+    return converted(value, np.float32) if getattr(value, "dtype", None) == np.float16 else value
