@@ -97,7 +97,7 @@ def _hidden_folder(target: Path) -> Path:
         raise _cannot_write(target, error) from error
 
 
-def _publish(drafts: Mapping[Path, Path]) -> None:
+def _publish(drafts: dict[Path, Path]) -> None:
     """Move the old set out, first target first, and the new set in, first target last.
 
     Even a killed process then leaves no model beside another's data. A lone file is swapped in one step.

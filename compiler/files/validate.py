@@ -10,6 +10,7 @@ from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
+import onnx_ir as ir
 
 from onnx_autodiff.compiler import limits
 from onnx_autodiff.compiler.errors import AutodiffError
@@ -141,7 +142,9 @@ class _Signature:
         self._inputs = schema.min_input, schema.max_input
         self._outputs = schema.min_output, schema.max_output
         self._formal_inputs = [(formal.name, formal.option) for formal in schema.inputs]
-        self._types = {name: attribute.type.value for name, attribute in schema.attributes.items()}
+        self._types = {
+            name: ir.AttributeType(attribute.type) for name, attribute in schema.attributes.items()
+        }
         self._required = sorted(name for name, attribute in schema.attributes.items() if attribute.required)
 
     def faults(self, node: onnx.NodeProto) -> Iterator[str]:
@@ -158,8 +161,7 @@ class _Signature:
             if name not in self._types:
                 yield f"has the attribute '{name}', which is unknown at opset {self._opset}"
             elif kind != self._types[name]:
-                expected = onnx.AttributeProto.AttributeType.Name(self._types[name])
-                yield f"has the attribute '{name}' with another type than {expected}"
+                yield f"has the attribute '{name}' with another type than {self._types[name].name}"
         for name in self._required:
             if name not in given:
                 yield f"lacks its required attribute '{name}'"
