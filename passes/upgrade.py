@@ -1,8 +1,8 @@
 """Raise a model to opset 18, so that the rules need to know only one form of each operator.
 
 A table of adapters on the IR does it. `onnx.version_converter` would need more code around it than the
-table has: it copies the weights, drops functions, metadata and device configurations, stops at unknown
-operators, trusts stale shapes for Softmax, and changes the values of Resize-10 and Scan-8.
+table has: it copies the weights, drops functions and device configurations, stops at an unknown operator
+of the default domain, trusts a stale rank for Softmax, rounds Resize-10 the wrong way and breaks Scan-8.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _LATER_CHANGES = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
 
 
 def upgrade(model: ir.Model) -> None:
-    """Upgrade in place, to the values that onnxruntime computes for the old model. No name changes."""
+    """Upgrade in place, to the values that onnxruntime computes for the old model. Names are kept."""
     declared = model.opset_imports.get("", OPSET)
     target = max(declared, OPSET)
     old: list[tuple[ir.Node, int]] = []

@@ -82,11 +82,7 @@ def _parse_binary(content: bytes, path: Path) -> onnx.ModelProto:
     try:
         return onnx.load_model_from_string(content, format="protobuf")
     except DecodeError as error:
-        if "depth" in str(error).lower():
-            raise AutodiffError(
-                f"'{path}' nests subgraphs beyond the limit of {limits.MAX_SUBGRAPH_DEPTH} levels. "
-                "Flatten its control flow."
-            ) from error
+        _refuse_deep_nesting(error, path)
         if content.startswith(b"\x08"):
             raise AutodiffError(
                 f"'{path}' starts like an ONNX model, but is truncated or damaged. Copy or download it again."
@@ -107,9 +103,18 @@ def _parse_text(content: bytes, path: Path) -> onnx.ModelProto:
             warnings.simplefilter("ignore")  # onnx calls its text format experimental on every read.
             return onnx.load_model_from_string(text, format=form)
     except _TEXT_ERRORS as error:
+        _refuse_deep_nesting(error, path)
         raise AutodiffError(
             f"'{path}' holds text, but not a model in {label}: {_summary(error)}. "
             "Correct it, or name the model's .onnx file."
+        ) from error
+
+
+def _refuse_deep_nesting(error: Exception, path: Path) -> None:
+    if re.search("MaxDepth|recursion depth|too deep", str(error)):
+        raise AutodiffError(
+            f"'{path}' nests subgraphs beyond the limit of {limits.MAX_SUBGRAPH_DEPTH} levels. "
+            "Flatten its control flow."
         ) from error
 
 

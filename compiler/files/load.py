@@ -33,11 +33,11 @@ def load_model(source: onnx.ModelProto | str | os.PathLike[str]) -> Source:
     """
     proto, path = _own_proto(source)
     validate.check_header(proto, f"'{path}'" if path else "The model")
+    check_nesting(proto)
     parts = protos.Parts.of(proto)
     for tensor in parts.tensors:
         tensors.check_tensor(tensor)
     repair(proto, parts)
-    check_nesting(proto)
     validate.check_bodies(proto)
     data = [tensors.link_external(t, path) for t in parts.tensors if tensors.is_external(t)]
     model = _deserialize(proto)

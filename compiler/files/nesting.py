@@ -30,13 +30,17 @@ def check_nesting(model: onnx.ModelProto) -> None:
         survey.call(key, level=1)
 
 
+def _key(domain: str, name: str, overload: str) -> _Key:
+    return "" if domain == "ai.onnx" else domain, name, overload
+
+
 class _Survey:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.functions: dict[_Key, onnx.FunctionProto] = {}
         self._extents: dict[_Key, _Extent] = {}
         self._calling: list[_Key] = []
         for function in model.functions:
-            key = function.domain, function.name, function.overload
+            key = _key(function.domain, function.name, function.overload)
             if self.functions.setdefault(key, function) != function:
                 raise AutodiffError(
                     f"The function '{protos.title(function)}' has two different definitions. Remove one."
@@ -49,7 +53,7 @@ class _Survey:
         for node in body.node:
             for subgraph in protos.subgraphs(node):
                 inner.append(self.body(subgraph, level + 1, subgraph_level + 1))
-            if (key := (node.domain, node.op_type, node.overload)) in self.functions:
+            if (key := _key(node.domain, node.op_type, node.overload)) in self.functions:
                 inner.append(self.call(key, level + 1))
         levels = max((extent.levels + 1 for extent in inner), default=0)
         _check_level(body, level + levels, limits.MAX_NESTING, "subgraphs and function calls")

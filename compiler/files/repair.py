@@ -9,6 +9,7 @@ from onnx_autodiff.compiler.files.tensors import Densifier
 from onnx_autodiff.compiler.graphs import Names
 
 _FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
+_FIRST_IR_WITH_DEVICES = 11
 
 
 def repair(model: onnx.ModelProto, parts: protos.Parts) -> None:
@@ -27,7 +28,9 @@ def repair(model: onnx.ModelProto, parts: protos.Parts) -> None:
     for dimension in parts.dimensions:
         if dimension.dim_value < 0 or (dimension.HasField("dim_param") and not dimension.dim_param):
             dimension.ClearField("value")
-    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_CONSTANT_INITIALIZERS)
+    # onnx-ir drops device configurations from a model whose version is too low for them.
+    needed = _FIRST_IR_WITH_DEVICES if model.configuration else _FIRST_IR_WITH_CONSTANT_INITIALIZERS
+    model.ir_version = max(model.ir_version, needed)
 
 
 def _spell_default_domain(model: onnx.ModelProto) -> None:

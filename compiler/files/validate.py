@@ -8,9 +8,9 @@ from __future__ import annotations
 import functools
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import onnx
-import onnx_ir as ir
 
 from onnx_autodiff.compiler import limits
 from onnx_autodiff.compiler.errors import AutodiffError
@@ -52,6 +52,19 @@ def check_bodies(model: onnx.ModelProto) -> None:
         opsets = {opset.domain: opset.version for opset in imports}
         _check_opset(root, opsets.get("", limits.MIN_OPSET))
         _check_body(root, ChainMap(), opsets, functions)
+    _refuse_references(model.graph)
+
+
+def _refuse_references(graph: onnx.GraphProto) -> None:
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.ref_attr_name:
+                raise AutodiffError(
+                    f"The {protos.describe(node, graph)} refers to the attribute "
+                    f"'@{attribute.ref_attr_name}', but is not in a function. {_AGAIN}"
+                )
+        for subgraph in protos.subgraphs(node):
+            _refuse_references(subgraph)
 
 
 def _check_opset(body: protos.Body, version: int) -> None:
@@ -121,6 +134,11 @@ def _node_faults(node: onnx.NodeProto, opsets: Mapping[str, int], functions: _Fu
         yield "is a standard operator, but the model imports no standard opset"
     if len({attribute.name for attribute in node.attribute}) < len(node.attribute):
         yield "has an attribute twice"
+    for attribute in node.attribute:
+        if not attribute.type and not attribute.ref_attr_name:
+            yield f"has the attribute '{attribute.name}' without a type"
+        if not node.domain and attribute.s.decode(errors="ignore").encode() != attribute.s:
+            yield f"has the attribute '{attribute.name}' with a value that is not UTF-8 text"
     if function := functions.get((node.domain, node.op_type, node.overload)):
         yield from _count_faults("inputs", len(node.input), 0, len(function.input))
         yield from _count_faults("outputs", len(node.output), 0, len(function.output))
@@ -142,9 +160,7 @@ class _Signature:
         self._inputs = schema.min_input, schema.max_input
         self._outputs = schema.min_output, schema.max_output
         self._formal_inputs = [(formal.name, formal.option) for formal in schema.inputs]
-        self._types = {
-            name: ir.AttributeType(attribute.type) for name, attribute in schema.attributes.items()
-        }
+        self._types: dict[str, Any] = {name: formal.type for name, formal in schema.attributes.items()}
         self._required = sorted(name for name, attribute in schema.attributes.items() if attribute.required)
 
     def faults(self, node: onnx.NodeProto) -> Iterator[str]:

@@ -116,6 +116,13 @@ def test_no_inner_name_hides_an_outer_one():
     assert [value.name for value in graphs.defined(inner)] == ["i", "c_1", "x_1", "k", "y_1"]
 
 
+def test_device_configurations_survive_a_low_ir_version():
+    proto = parse("y = Neg(x)")
+    proto.configuration.add(name="pair", num_devices=2)
+    proto.graph.node[0].device_configurations.add(configuration_id="pair", pipeline_stage=1)
+    assert to_proto(loaded(proto)).graph.node[0].device_configurations[0].pipeline_stage == 1
+
+
 def test_unknown_operators_and_omitted_outputs_are_kept():
     node = load_model(parse('a, "", y = other.Mystery<any=1>(x)')).model.graph[0]
     assert [output.name for output in node.outputs] == ["a", "", "y"]
@@ -146,6 +153,7 @@ MALFORMED = {
     "'axes', which is unknown at opset 18": parse("y = ReduceSum<axes=[0]>(x)"),
     "'axis' with another type than INT": parse('y = Softmax<axis="last">(x)'),
     "lacks its required attribute 'to'": parse("y = Cast(x)"),
+    "'@k', but is not in a function": parse("y = Elu<alpha: float = @k>(x)"),
     "opset 6": parse("y = Neg(x)", opset=6),
     "opset 29": parse("y = Neg(x)", opset=29),
     "'w' is damaged": parse("y = Neg(w)", "<float[3] w = {1, 2}>"),
