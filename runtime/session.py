@@ -17,9 +17,7 @@ import onnxruntime
 
 _FATAL_ONLY = 4
 _STATUS_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
-_SOURCE_LOCATION = re.compile(
-    r"\S*/[\w.]+\.(?:cc|cpp|h):\d+ (?:[^()]*\(.*?\)(?: const)? )?(?:\[with .*?\] )?"
-)
+_SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|cpp|h):\d+ (?:[^.']*?::[^()]*\(.*?\)(?: const)?|\w+) ")
 _MESSAGE_LENGTH = 400
 
 

@@ -16,7 +16,7 @@ def is_float(value: Any) -> bool:
     """Whether `value` is a float tensor, or a sequence of them."""
     if isinstance(value, list):
         return bool(value) and is_float(value[0])
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return isinstance(value, np.ndarray) and value.dtype.type in (np.float32, np.float64, np.float16)
 
 
 def tensors(value: Any) -> list[Any]:

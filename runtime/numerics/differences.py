@@ -9,30 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from onnx_autodiff.runtime.numerics.arrays import Array, converted, is_float, noise, norm
+from onnx_autodiff.runtime.numerics.arrays import Array, converted, is_float, noise
 from onnx_autodiff.runtime.numerics.kernels import Kernel, Operands, feeds
 from onnx_autodiff.runtime.session import RunError
 
 Tangents = list[Any]  # One for each operand or result: how fast it changes, or None if it does not.
 
-# Too kinked for float32, and elementwise, so the reference evaluator has them right and is quick.
-_PIECEWISE = {
-    "Celu",
-    "Elu",
-    "HardSigmoid",
-    "HardSwish",
-    "LeakyRelu",
-    "PRelu",
-    "Selu",
-    "Shrink",
-    "ThresholdedRelu",
-}
+BLUR = 1e-2
+# Too kinked or steep for float32. The reference evaluator computes these truly in float64, and quickly.
+_IN_REFERENCE = """Acos Acosh Asin Atanh Celu Elu HardSigmoid HardSwish LeakyRelu PRelu Selu Shrink Tan
+    ThresholdedRelu"""
 
 
 @dataclass(frozen=True)
 class Stencil:
     stretch: float = 1  # Multiplies the step.
     one_sided: bool = False
+    blur: np.random.Generator | None = None  # Draws the errors that stand in for rounding, magnified.
+
+    def blurred(self, array: Array, spread: Array) -> Array:
+        return array + BLUR * spread * self.blur.standard_normal(array.shape) if self.blur else array
 
 
 @dataclass(frozen=True)
@@ -51,16 +47,17 @@ class Differences:
     """Finds the most precise way to run each kernel, and remembers it."""
 
     def __init__(self) -> None:
-        self._methods: dict[Kernel, _Method] = {}
+        self._methods: dict[tuple[Kernel, tuple[bool, ...]], _Method] = {}
 
     def __call__(self, kernel: Kernel, operands: Operands, tangents: Tangents, stencil: Stencil) -> Tangents:
         if kernel.name in ("Softmax", "LogSoftmax"):
             # A row that a mask has pushed to -3e38 would swallow any step.
             operands = [operands[0] - operands[0].max(kernel.attributes.get("axis", -1), keepdims=True)]
-        if kernel not in self._methods:
-            self._methods[kernel] = _best_method(kernel, operands, tangents)
+        use = kernel, tuple(tangent is None for tangent in tangents)
+        if use not in self._methods:
+            self._methods[use] = _best_method(kernel, operands, tangents)
         try:
-            return _difference(self._methods[kernel], operands, tangents, stencil)
+            return _difference(self._methods[use], operands, tangents, stencil)
         except RunError:  # Another node shares the kernel, with operands that rule float64 out.
             return _difference(_native(kernel), operands, tangents, stencil)
 
@@ -72,10 +69,12 @@ def _native(kernel: Kernel) -> _Method:
 def _best_method(kernel: Kernel, operands: Operands, tangents: Tangents) -> _Method:
     if _is_precise(_in_float64(kernel), operands, tangents):
         return _in_float64(kernel)
-    if kernel.name in _PIECEWISE:
+    if kernel.name in _IN_REFERENCE.split():
         from onnx.reference import ReferenceEvaluator  # Slow to load, and seldom needed.
 
-        evaluator = ReferenceEvaluator(kernel.model([converted(value, np.float64) for value in operands]))
+        evaluator = ReferenceEvaluator(
+            kernel.model([converted(x, np.float64) for x in operands], sized=False)
+        )
         return _in_float64(lambda moved: list(evaluator.run(None, feeds(moved))))
     return _native(kernel)
 
@@ -85,15 +84,17 @@ def _is_precise(method: _Method, operands: Operands, tangents: Tangents) -> bool
     random = np.random.default_rng(0)
     trial = [None if tangent is None else noise(random, tangent) for tangent in tangents]
     try:
-        near, far = (_difference(method, operands, trial, Stencil(stretch))[0] for stretch in (1, 2.7))
+        near, far = (_difference(method, operands, trial, Stencil(stretch)) for stretch in (1, 2.7))
     except RunError:
         return False
-    if near is None:
-        return True
-    disagreement = np.abs(near - far) > 1e-4 * np.abs(far) + 1e-6 * norm(np.nan_to_num(far)) / max(
-        far.size, 1
-    )
-    return bool(disagreement.sum() <= 0.05 * np.count_nonzero(far))
+    return all(_mostly_equal(a, b) for a, b in zip(near, far, strict=True) if a is not None)
+
+
+def _mostly_equal(a: Array, b: Array) -> bool:
+    """A few elements may have crossed a kink."""
+    typical = np.abs(np.nan_to_num(b)).sum() / max(b.size, 1)
+    unequal = np.abs(a - b) > 1e-4 * np.abs(b) + 1e-6 * typical
+    return bool(unequal.sum() <= 0.05 * np.count_nonzero(b))
 
 
 def _difference(method: _Method, operands: Operands, tangents: Tangents, stencil: Stencil) -> Tangents:
@@ -104,6 +105,8 @@ def _difference(method: _Method, operands: Operands, tangents: Tangents, stencil
     step = np.float64(method.step * stencil.stretch / (speed or 1))
     shift = functools.partial(_shifted, operands, tangents)
     ahead, behind = method.run(shift(step)), method.run(operands if stencil.one_sided else shift(-step))
+    if stencil.blur and method.dtype is None:  # In float32, a change below the result's last place is lost.
+        ahead = [stencil.blurred(y, method.step * np.abs(y)) if is_float(y) else y for y in ahead]
     span = step if stencil.one_sided else 2 * step
     return [_slope(a, b, span) if is_float(a) else None for a, b in zip(ahead, behind, strict=True)]
 

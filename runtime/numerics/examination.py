@@ -41,12 +41,18 @@ class _Broken(Exception):
     """The training model is wrong in a way that needs no finite differences to see."""
 
 
+class _Unstable(Exception):
+    """The model magnifies rounding errors so much that two runs of it are not at the same point."""
+
+
 def examine(request: Request, scratch: Path, progress: Progress) -> Report:
     with np.errstate(all="ignore"):
         try:
             return _Examination(request, scratch, progress).report()
         except _Broken as fault:
             return Report("failed", str(fault))
+        except _Unstable as doubt:
+            return Report("inconclusive", str(doubt))
         except RunError as error:
             inputs = "made-up inputs" if request.inputs is None else "these inputs"
             advice = " Give real ones with --inputs." if request.inputs is None else ""
@@ -88,20 +94,22 @@ class _Examination:
             return {}
         try:
             nearby = points.nudged(self._subject, point, self._manifest.gradients)
-        except RunError:
+            second = self._compare(nearby, doubtful, first=False)
+        except (RunError, _Unstable):
             return {}
-        second = self._compare(nearby, doubtful, first=False)
         return {name: result for name, result in second.items() if result.verdict != "undecided"}
 
     def _compare(self, point: Point, names: Sequence[str], *, first: bool) -> Results:
         objective = Objective(point.tape, self._manifest, self._usable_seeds(point), self._carrier)
-        outputs = self._run(point, point.feeds | objective.seeds, against_source=first)
+        outputs = self._run(point, point.feeds | objective.seeds, first=first)
         claims = {name: outputs[self._manifest.gradients[name]] for name in names}
         results = {name: r for name in names if (r := self._screen(name, claims[name], objective))}
         seen = [name for name in terms(self._manifest) if name in outputs]
-        if differing(seen, outputs, {name: point.tape[name] for name in seen}):
-            # Run whole, the model lands elsewhere than node by node, so a difference would prove nothing.
-            return dict.fromkeys(names, _UNDECIDED) | results
+        if unstable := differing(seen, outputs, {name: point.tape[name] for name in seen}):
+            raise _Unstable(
+                f"onnxruntime computes {quoted(unstable)} differently in the whole model and node by node, "
+                "so the gradients cannot be compared: try other inputs with --inputs."
+            )
         comparison = Comparison(objective, {name: claims[name] for name in names if name not in results})
         failures = 0
         for name, result in comparison.results(each_tensor=self._request.each_tensor):
@@ -124,27 +132,31 @@ class _Examination:
 
     def _screen(self, name: str, claim: object, objective: Objective) -> TensorResult | None:
         """The result for a gradient that cannot be compared, and otherwise None."""
-        if not is_finite(claim) and not objective.is_singular():
+        finite = is_finite(claim)
+        if not finite and not objective.is_singular():
             return TensorResult("failed")
         if name in self._manifest.estimated:
             return TensorResult("estimated")
-        if not isinstance(claim, np.ndarray) or (claim.size and not np.isfinite(claim).any()):
+        if not isinstance(claim, np.ndarray):
             return _UNDECIDED
-        return None
+        # Where the outputs themselves are partly infinite, the gradient's finite entries are all there is.
+        return None if finite or (np.isfinite(claim).any() and not objective.is_finite()) else _UNDECIDED
 
-    def _run(self, point: Point, feeds: Values, *, against_source: bool) -> Values:
+    def _run(self, point: Point, feeds: Values, *, first: bool) -> Values:
         """The training model's outputs, once its interface has been found right."""
         subject = self._subject
         try:
             outputs = subject.run(feeds)
-            written = subject.run_as_written(feeds) if subject.is_altered and against_source else outputs
+            written = subject.as_written(feeds, outputs) if first else outputs
         except RunError as error:
             if self._request.source is not None:
                 self._run_source(feeds)  # If that fails too, the compiler is not to blame.
             raise _Broken(f"The forward graph runs, but the training model does not: {error}.") from error
         for name, port in self._manifest.gradients.items():
             _require_like(name, outputs[port], point.tape[name])
-        if against_source and self._request.source is not None:
+            if len({subject.types[name], subject.types[port]} - {None}) > 1:
+                raise _Broken(f"The gradient of '{name}' is {subject.types[port]}, unlike the tensor itself.")
+        if first and self._request.source is not None:
             self._require_source_outputs(feeds, written)
         return outputs
 
@@ -160,7 +172,7 @@ class _Examination:
         random = random_tensors(self._subject.graph)
         changed = differing((name for name in expected if name not in random), outputs, expected)
         if changed:  # Fusions round differently, and a quantizer or an ArgMax magnifies that.
-            outputs = self._subject.run_as_written(feeds, optimize=False)
+            outputs = self._subject.run_files(feeds, optimize=False)
             changed = differing(changed, outputs, self._run_source(feeds, optimize=False))
         if changed:
             raise _Broken(f"The output {quoted(changed)} differs from that of the source model.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,10 +13,10 @@ from onnx import helper
 
 from onnx_autodiff.compiler.graphs import operator_name
 from onnx_autodiff.runtime.numerics.arrays import tensors
-from onnx_autodiff.runtime.session import Session
+from onnx_autodiff.runtime.session import RunError, Session
 
 Operands = Sequence[Any]
-_FIRST_WITH_EVERY_TYPE = 8  # The IR version. Later ones bring new types, and need newer runtimes.
+_MIN_IR_VERSION = 4  # Before it, every initializer had to be an input too.
 
 
 def _insert(items: list[Any], item: Any, position: Any = None) -> list[Any]:
@@ -48,17 +49,26 @@ class Kernel:
             return [_IN_PYTHON[self.name](*operands)]
         if self.name == "BatchNormalization":  # In training mode it overwrites its statistics.
             operands = [*operands[:3], *map(np.array, operands[3:])]
-        signature = tuple(map(_signature, operands))
-        if signature not in self._sessions:
-            model = self.model(operands).SerializeToString()
-            self._sessions[signature] = Session(model, threads=1, optimize=False, arena=False)
-        return list(self._sessions[signature].run(feeds(operands)).values())
+        return list(self._session(operands).run(feeds(operands)).values())
+
+    def _session(self, operands: Operands) -> Session:
+        """One session serves all sizes, unless onnxruntime must know them to load the node."""
+        general = tuple(map(_signature, operands))
+        if general in self._sessions:
+            return self._sessions[general]
+        exact = general, tuple(getattr(value, "shape", None) for value in operands)
+        if exact not in self._sessions:
+            with contextlib.suppress(RunError):
+                self._sessions[general] = _open(self.model(operands, sized=False))
+                return self._sessions[general]
+            self._sessions[exact] = _open(self.model(operands, sized=True))
+        return self._sessions[exact]
 
     def variant(self, outputs: int = 1, **attributes: Any) -> Kernel:
         """The same operator with other attributes, or more outputs."""
         return self.library.standard(self.name, outputs, **(self.attributes | attributes))
 
-    def model(self, operands: Operands) -> onnx.ModelProto:
+    def model(self, operands: Operands, *, sized: bool) -> onnx.ModelProto:
         """A model of this node alone, whose inputs are named as `feeds` names them."""
         graph = onnx.GraphProto(name="kernel", node=[self.node])
         graph.node[0].input.extend("" if value is None else str(i) for i, value in enumerate(operands))
@@ -66,7 +76,7 @@ class Kernel:
             if _is_exotic(value):
                 graph.initializer.append(onnx.numpy_helper.from_array(value, name))
             else:
-                graph.input.append(helper.make_value_info(name, _type(value)))
+                graph.input.append(helper.make_value_info(name, _type(value, sized)))
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.node.output if name)
         return helper.make_model(graph, opset_imports=self.library.opsets, ir_version=self.library.ir_version)
 
@@ -76,7 +86,7 @@ class Library:
 
     def __init__(self, model: ir.Model) -> None:
         self.opsets = [helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
-        self.ir_version = max(model.ir_version, _FIRST_WITH_EVERY_TYPE)
+        self.ir_version = max(model.ir_version, _MIN_IR_VERSION)
         self._kernels: dict[bytes, Kernel] = {}
 
     def shared(self, node: ir.Node) -> Kernel:
@@ -101,6 +111,10 @@ def feeds(operands: Operands) -> dict[str, Any]:
     return {str(i): value for i, value in enumerate(operands) if value is not None}
 
 
+def _open(model: onnx.ModelProto) -> Session:
+    return Session(model.SerializeToString(), threads=1, optimize=False, arena=False)
+
+
 def _anonymous(node: ir.Node) -> onnx.NodeProto:
     return onnx.NodeProto(
         op_type=node.op_type,
@@ -121,8 +135,8 @@ def _signature(value: Any) -> Hashable:
     return value[0].dtype if value else None
 
 
-def _type(value: Any) -> onnx.TypeProto:
+def _type(value: Any, sized: bool) -> onnx.TypeProto:
     element = helper.np_dtype_to_tensor_dtype(tensors(value)[0].dtype)
     if isinstance(value, list):
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
-    return helper.make_tensor_type_proto(element, [None] * value.ndim)
+    return helper.make_tensor_type_proto(element, value.shape if sized else [None] * value.ndim)

@@ -49,9 +49,9 @@ _SIZES = (
     _Sizes(1, 128, 256, 16000),
 )
 # The ranges of floats, after normal ones have given NaN: for Log, Sqrt and Asin; for Acosh; against overflow.
-FLOATS = (None, (0.1, 0.9), (1.1, 2.0), (-0.05, 0.05))
+FLOATS = ((0.1, 0.9), (1.1, 2.0), (-0.05, 0.05))
 # The ranges of integers, after those that suit each input's use have been refused.
-INTEGERS = (None, (0, 1), (1, 1), (0, 0))
+_INTEGERS = (None, (0, 1), (1, 1), (0, 0))
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,11 @@ class Recipe:
     shapes: Shapes
     integers: tuple[int, int] | None = None
     floats: tuple[float, float] | None = None
-    draw: int = 0  # Odd draws are the even ones before them with signs and booleans flipped.
+    draw: int = 0  # An odd draw flips the signs and booleans of the one before; later pairs spread wider.
 
 
 def recipes(ports: Sequence[ir.Value]) -> Iterator[Recipe]:
-    """Sizes and integer ranges to try, likeliest first."""
+    """Sizes and ranges to try until the model runs, likeliest first."""
     plans: list[Shapes] = []
     for sizes in _SIZES:
         shapes = _shapes(ports, sizes)
@@ -71,8 +71,11 @@ def recipes(ports: Sequence[ir.Value]) -> Iterator[Recipe]:
             plans.append(shapes)
     if not plans:
         raise RunError(f"they would pass the limit of {MAX_MADE_UP_BYTES >> 20} MiB")
-    has_integers = any(port.dtype is not None and port.dtype.is_integer() for port in ports)
-    return itertools.starmap(Recipe, itertools.product(plans, INTEGERS if has_integers else [None]))
+    types = [port.dtype for port in ports if port.dtype is not None]
+    integers = _INTEGERS if any(dtype.is_integer() for dtype in types) else [None]
+    # Floats can be refused too: as a Dropout ratio or a Resize scale, or by keeping a Loop going.
+    floats = [None, *FLOATS[:2]] if any(dtype.is_floating_point() for dtype in types) else [None]
+    return itertools.starmap(Recipe, itertools.product(plans, integers, floats))
 
 
 def make_up(ports: Sequence[ir.Value], recipe: Recipe) -> Values:
@@ -141,7 +144,7 @@ def _array(port: ir.Value, recipe: Recipe, random: np.random.Generator) -> Array
     elif recipe.floats:
         entries = random.uniform(*recipe.floats, shape)
     else:
-        entries = random.standard_normal(shape, np.float32) * (-1 if flipped else 1)
+        entries = random.standard_normal(shape, np.float32) * (-1 if flipped else 1) * (1 + recipe.draw // 2)
     return np.asarray(entries, dtype.numpy())
 
 
@@ -161,7 +164,7 @@ def _integers(port: ir.Value, recipe: Recipe, random: np.random.Generator) -> An
     bound = min((rows for node, i in readers if (rows := _indexed_size(node, i, recipe))), default=None)
     if "position" in name and shape:
         return np.broadcast_to(np.arange(shape[-1]) % (bound or shape[-1] or 1), shape).copy()
-    if "offset" in name and len(shape) == 1:
+    if re.search("offset|axes", name) and len(shape) == 1:
         return np.arange(shape[0])
     if bound:  # As few repeats as the bound allows: scatters forbid them.
         return np.resize(random.choice(bound, min(bound, math.prod(shape)), replace=False), shape)

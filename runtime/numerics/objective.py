@@ -9,27 +9,14 @@ import numpy as np
 
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.runtime.numerics.arrays import Array, Values, each, is_finite, is_float, noise, tensors
-from onnx_autodiff.runtime.numerics.differences import Stencil, Tangents
+from onnx_autodiff.runtime.numerics.differences import BLUR, Stencil, Tangents
 from onnx_autodiff.runtime.numerics.tangents import Carrier
 from onnx_autodiff.runtime.numerics.tape import Slot, Step, Tape
 from onnx_autodiff.runtime.session import RunError
 
 _CENTRAL = Stencil()
-_BLUR = 1e-2
 # Where these saturate, a slope worked out from the rounded result is only right to a fixed number of places.
-_SATURATING = {
-    "Celu",
-    "Elu",
-    "Erf",
-    "Gelu",
-    "LogSoftmax",
-    "Mish",
-    "Selu",
-    "Sigmoid",
-    "Softmax",
-    "Softplus",
-    "Tanh",
-}
+_SATURATING = "Celu Elu Erf Gelu LogSoftmax Mish Selu Sigmoid Softmax Softplus Tanh"
 # Where these give 0, or take 1 or -1, their slope can be infinite.
 _ROOTS = {"Pow", "Sqrt"}
 _ARCS = {"Acos", "Acosh", "Asin"}
@@ -60,13 +47,28 @@ class Objective:
 
     def rates(self, direction: Mapping[str, Array], stencil: Stencil = _CENTRAL) -> Array:
         """How fast each summand changes as tensors move in `direction`. NaN where that cannot be measured."""
-        return self._carry(direction, stencil, None)
+        moving: dict[Slot, Any] = {self._tape.slots[name]: tangent for name, tangent in direction.items()}
+        try:
+            for step in self._steps:
+                if not moving.keys().isdisjoint(step.inputs):
+                    self._advance(step, moving, stencil)
+        except RunError:
+            return np.array([np.nan])
+        parts = [np.zeros(0)]
+        for name, weight in self._weights.items():
+            tangent = moving.get(self._tape.slots[name], [])
+            for w, t in zip(tensors(weight), tensors(tangent), strict=False):
+                parts.append(np.multiply(w, t, dtype=np.float64).ravel())
+        return np.concatenate(parts)
 
     def sensitivity(self, direction: Mapping[str, Array]) -> float:
         """How far the rate moves for a relative error of 1 at every node: the scale of its rounding error."""
         exact = self.rates(direction)
-        blurred = (self._carry(direction, _CENTRAL, np.random.default_rng(seed)) for seed in range(2))
-        return max(float(np.linalg.norm(rates - exact)) for rates in blurred) / _BLUR
+        blurred = (self.rates(direction, Stencil(blur=np.random.default_rng(seed))) for seed in range(2))
+        return max(float(np.linalg.norm(rates - exact)) for rates in blurred) / BLUR
+
+    def is_finite(self) -> bool:
+        return all(is_finite(self._tape.values[slot]) for slot in self._ends)
 
     def is_singular(self) -> bool:
         """Whether an infinite slope or an overflow lies on the way, so that no gradient need be finite."""
@@ -80,26 +82,7 @@ class Objective:
             return bool((np.abs(x) == 1).any())
         return is_float(y) and any((np.square(array) == np.inf).any() for array in tensors(y))
 
-    def _carry(
-        self, direction: Mapping[str, Array], stencil: Stencil, blur: np.random.Generator | None
-    ) -> Array:
-        moving: dict[Slot, Any] = {self._tape.slots[name]: tangent for name, tangent in direction.items()}
-        try:
-            for step in self._steps:
-                if not moving.keys().isdisjoint(step.inputs):
-                    self._advance(step, moving, stencil, blur)
-        except RunError:
-            return np.array([np.nan])
-        parts = [np.zeros(0)]
-        for name, weight in self._weights.items():
-            tangent = moving.get(self._tape.slots[name], [])
-            for w, t in zip(tensors(weight), tensors(tangent), strict=False):
-                parts.append(np.multiply(w, t, dtype=np.float64).ravel())
-        return np.concatenate(parts)
-
-    def _advance(
-        self, step: Step, moving: dict[Slot, Any], stencil: Stencil, blur: np.random.Generator | None
-    ) -> None:
+    def _advance(self, step: Step, moving: dict[Slot, Any], stencil: Stencil) -> None:
         values = self._tape.values
         tangents: Tangents = [moving.get(slot) for slot in step.inputs]
         results = self._carrier(step.kernel, [values[slot] for slot in step.inputs], tangents, stencil)
@@ -108,9 +91,9 @@ class Objective:
             if tangent is None or slot in self._held or not is_float(value):
                 continue
             if isinstance(value, np.ndarray):
-                if blur:
-                    spread = np.abs(tangents[0] if step.kernel.name in _SATURATING else tangent)
-                    tangent = tangent + _BLUR * spread * blur.standard_normal(value.shape)
+                if stencil.blur:
+                    spread = np.abs(tangents[0] if step.kernel.name in _SATURATING.split() else tangent)
+                    tangent = stencil.blurred(tangent, spread)
                 if slot in self._not_finite:
                     tangent = np.where(np.isfinite(value), tangent, 0)
                 tangent = np.asarray(tangent + moving[slot] if slot in moving else tangent, value.dtype)

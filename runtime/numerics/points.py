@@ -16,6 +16,7 @@ from onnx_autodiff.runtime.numerics.tape import Tape, TooLong
 from onnx_autodiff.runtime.session import RunError
 
 _DRAWS_FOR_BRANCHES = 6
+_ENDLESS_TRIES = 2
 _NUDGE = 0.02
 
 
@@ -67,20 +68,18 @@ def _point(subject: Subject, recipe: made_up.Recipe) -> Point:
 def _first_that_runs(subject: Subject) -> tuple[made_up.Recipe, Point]:
     errors: list[RunError] = []
     for recipe in made_up.recipes(subject.required):
-        # Floats can be refused too: as a Dropout ratio or a scale, or by keeping a Loop going.
-        for floats in made_up.FLOATS[:2]:
-            try:
-                return replace(recipe, floats=floats), _point(subject, replace(recipe, floats=floats))
-            except RunError as error:
-                errors.append(error.with_traceback(None))
-        if any(isinstance(error, TooLong) for error in errors):
+        try:
+            return recipe, _point(subject, recipe)
+        except RunError as error:
+            errors.append(type(error)(str(error)))  # Without the traceback, which holds the whole tape.
+        if sum(isinstance(error, TooLong) for error in errors) == _ENDLESS_TRIES:
             break
     raise errors[0]
 
 
 def _most_finite(subject: Subject, recipe: made_up.Recipe, point: Point) -> tuple[made_up.Recipe, Point]:
     best = _finite_share(subject, point)
-    for floats in made_up.FLOATS[1:]:
+    for floats in made_up.FLOATS:
         if best == 1:
             break
         with contextlib.suppress(RunError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from onnx_autodiff.runtime.session import RunError, Session
 Model = onnx.ModelProto | str | os.PathLike[str]
 _FLOATS = {"float16": np.float16, "float": np.float32, "double": np.float64}
 _SEEDS_A_FILE = 1 << 20
+_QUANTIZED = re.compile("uantize|NBits")  # onnxruntime fuses these into kernels that round differently.
 
 
 class Subject:
@@ -37,22 +39,23 @@ class Subject:
         self.manifest = Manifest.from_metadata(self._twins[0].metadata_props)
         self._require_matching_files()
         self.ports = [port for twin in self._twins for port in twin.graph.inputs]
-        self.types = {port.name: port.dtype for twin in self._twins for port in twin.graph.outputs}
+        self.types = {value.name: value.dtype for twin in self._twins for value in graphs.defined(twin.graph)}
         self._is_random = self._is_half = False
         for number, twin in enumerate(self._twins):
             prepare.inline_calls(twin)
             self._is_random |= prepare.seed_draws(twin, 1 + number * _SEEDS_A_FILE)
             self._is_half |= prepare.widen_halves(twin)
         self.graph = self._twins[0].graph
+        self._is_quantized = any(_QUANTIZED.search(node.op_type) for node in graphs.all_nodes(self._twins[0]))
         self.defaults = {name: array for file in self._files for name, array in _defaults(file).items()}
         self._library = Library(self._twins[0])
         self._wanted = self._forward_values()
         self._sessions: list[Session] = []
 
     @property
-    def is_altered(self) -> bool:
-        """Whether gradients come from a twin of the model, with fixed draws or in a wider type."""
-        return self._is_random or self._is_half
+    def _is_altered(self) -> bool:
+        """Whether gradients come from the twin, run as it stands, and not from the file."""
+        return self._is_random or self._is_half or self._is_quantized
 
     @property
     def required(self) -> list[ir.Value]:
@@ -66,13 +69,20 @@ class Subject:
     def run(self, feeds: Values) -> Values:
         """Every output, with the random draws and the precision that `record` has."""
         if self._is_random or not self._sessions:  # Only a new session repeats its draws.
-            if self.is_altered:
+            if self._is_altered:
                 self._sessions = [_open_graph(twin, self._scratch, optimize=False) for twin in self._twins]
             else:
                 self._sessions = [open_model(file, self._scratch) for file in self._files]
         return run_in_turn(self._sessions, self.defaults | feeds)
 
-    def run_as_written(self, feeds: Values, *, optimize: bool = True) -> Values:
+    def as_written(self, feeds: Values, outputs: Values) -> Values:
+        """What the files themselves give, where `run` gave `outputs`."""
+        if self._is_random:  # Other draws may give other shapes, which the seeds would not fit.
+            halves = (name for name in outputs if self.types[name] == ir.DataType.FLOAT16)
+            return outputs | {name: converted(outputs[name], np.float16) for name in halves}
+        return self.run_files(feeds, optimize=True) if self._is_altered else outputs
+
+    def run_files(self, feeds: Values, *, optimize: bool) -> Values:
         sessions = [open_model(file, self._scratch, optimize=optimize) for file in self._files]
         return run_in_turn(sessions, self.defaults | feeds)
 
@@ -89,7 +99,7 @@ class Subject:
         values = {str(value.name): value for value in graphs.defined(self.graph)}
         gradients = self.manifest.gradients
         named = [*objective.terms(self.manifest), *gradients]
-        ports = {*self.types, *(port.name for port in self.ports)}
+        ports = {port.name for twin in self._twins for port in (*twin.graph.inputs, *twin.graph.outputs)}
         missing = [name for name in named if name not in values]
         missing += [
             name for name in (*gradients.values(), *self.manifest.seeds.values()) if name not in ports
@@ -143,8 +153,4 @@ def _defaults(model: Model) -> Values:
         arrays = safetensors.numpy.load_file(path)
     except (OSError, TypeError, safetensors.SafetensorError) as error:
         raise AutodiffError(f"Cannot read the weights '{path}': {error}. Compile the model again.") from error
-    return {name: widened(array) for name, array in arrays.items()}
-
-
-def widened(value: object) -> object:
-    return converted(value, np.float32) if getattr(value, "dtype", None) == np.float16 else value
+    return {name: a.astype(np.float32) if a.dtype == np.float16 else a for name, a in arrays.items()}

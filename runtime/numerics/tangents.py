@@ -21,9 +21,9 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_FLAT = _names("Bernoulli Ceil EyeLike Floor RandomNormalLike RandomUniformLike Round Sign")
+_FLAT = _names("Bernoulli Ceil EyeLike Floor Hardmax RandomNormalLike RandomUniformLike Round Sign")
 _LINEAR = _names(
-    """Add AveragePool Cast CastLike CenterCropPad Col2Im Compress Concat ConcatFromSequence CumSum
+    """Add AveragePool Cast CenterCropPad Col2Im Compress Concat ConcatFromSequence CumSum
     DepthToSpace Expand Flatten Gather GatherElements GatherND GlobalAveragePool Identity Mean Neg Optional
     OptionalGetElement Pad ReduceMean ReduceSum Reshape ReverseSequence SequenceAt SequenceConstruct
     SequenceErase SequenceInsert Slice SpaceToDepth Split SplitToSequence Squeeze Sub Sum Tile Transpose
@@ -39,6 +39,7 @@ class Carrier:
     def __init__(self, ties: str) -> None:
         self._differences = Differences()
         self._selections: dict[str, Callable[[Kernel, Operands, Tangents], Any]] = {
+            "CastLike": lambda _, __, tangents: tangents[0],
             "Clip": _clip,
             "Relu": lambda _, operands, tangents: np.where(operands[0] > 0, tangents[0], 0),
             "Max": functools.partial(_extremum, np.max, ties),
@@ -54,6 +55,8 @@ class Carrier:
             return []
         if name in _LINEAR:
             return kernel(_filled(operands, tangents))
+        if name == "Resize" and not kernel.attributes.get("extrapolation_value"):
+            return [] if tangents[0] is None else kernel([tangents[0], *operands[1:]])
         if name in _PRODUCTS:
             return [_product(kernel, operands, tangents)]
         if name in _SCATTERS and kernel.attributes.get("reduction", b"none") in (b"none", b"add"):
