@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
 
 import onnx_ir as ir
+
+Placement: TypeAlias = tuple[ir.NodeDeviceConfiguration, ...]
+
+# The names of the constants that the compiler adds start with this, so that none is taken for a weight.
+OWN_PREFIX = "autodiff/"
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -72,6 +79,13 @@ def describe(node: ir.Node) -> str:
     return f"node '{node.name}' ({operator_name(node)}){place}"
 
 
+def prepend(graph: ir.Graph, nodes: Iterable[ir.Node]) -> None:
+    if len(graph):
+        graph.insert_before(graph[0], nodes)
+    else:
+        graph.extend(nodes)
+
+
 def remove(node: ir.Node) -> None:
     """Take a node out of its graph, and out of the uses of all that it reads."""
     for subgraph in subgraphs(node):
@@ -86,14 +100,33 @@ def _unlink(node: ir.Node) -> None:
         node.graph.remove(node)
 
 
-def prune(graph: ir.Graph, must_run: Callable[[ir.Node], bool] = lambda _: False) -> None:
-    """Remove the nodes that no output needs. onnx-ir's pass would also remove side effects."""
-    live = set(graph.outputs)
+def prune(
+    graph: ir.Graph, keep: Iterable[ir.Value] = (), must_run: Callable[[ir.Node], bool] = lambda _: False
+) -> None:
+    """Remove the nodes that no output and none of `keep` needs. onnx-ir's pass would remove side effects."""
+    live = {*graph.outputs, *keep}
     for node in reversed(graph):
         if any(output in live for output in node.outputs) or must_run(node):
             live.update(operands(node))
         else:
             remove(node)
+
+
+def redirect(old: ir.Value, new: ir.Value) -> None:
+    """Make every node that reads `old` read `new`, sharded as before."""
+    for node, index in old.uses():
+        placement = node.device_configurations
+        node.replace_input_with(index, new)
+        node.device_configurations = renamed_placement(placement, {old: new})
+
+
+def renamed_placement(placement: Placement, values: Mapping[ir.Value, ir.Value]) -> Placement:
+    def renamed(spec: ir.ShardingSpec) -> ir.ShardingSpec:
+        return replace(spec, value=values[spec.value]) if spec.value in values else spec
+
+    return tuple(
+        replace(entry, sharding_specs=tuple(map(renamed, entry.sharding_specs))) for entry in placement
+    )
 
 
 def release_outputs(node: ir.Node) -> list[ir.Value]:

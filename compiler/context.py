@@ -1,0 +1,105 @@
+"""What all passes and rules share while one model is compiled."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.activity import Activity
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.effects import Effects
+from onnx_autodiff.compiler.errors import Unsupported
+from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.graphs import Names, all_graphs, all_nodes, defined, operator_name
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.compiler.placement import last_stages
+from onnx_autodiff.compiler.ports import Body, bodies
+from onnx_autodiff.compiler.registry import DECOMPOSITIONS, RULES, Rule, call
+from onnx_autodiff.compiler.shapes.facts import Facts
+from onnx_autodiff.compiler.shapes.inference import Inference, attribute_values
+
+CALL = "(call)"
+
+
+class Context:
+    def __init__(self, model: ir.Model, options: Options) -> None:
+        self.model, self.options = model, options
+        self.inference = Inference(model, self._facts_by_decomposition)
+        self.supplied: dict[str, Rule] = {}
+        # The tensors that depart from the stitching strategy: True to save one, False to recompute it.
+        self.overrides: dict[str, bool] = {}
+        # Backward functions, by what they differentiate.
+        self.grown: dict[Hashable, Any] = {}
+        # Each warning, with the names of the nodes or tensors that it is about.
+        self.warnings: dict[str, dict[str, None]] = {}
+        self.names, self.node_names = Names.of_values(model), Names.of_nodes(model)
+        self.source_names = frozenset(value.name for graph in all_graphs(model) for value in defined(graph))
+        self.last_stages = last_stages(model)
+        self.forget_analyses()
+
+    def forget_analyses(self) -> None:
+        """Call this after changing what a graph computes."""
+        self.activity = Activity(self.transparent_bodies)
+        self.effects = Effects(self.model.functions)
+
+    def warn(self, message: str, about: ir.Node | ir.Value | None = None) -> None:
+        names = self.warnings.setdefault(message, {})
+        if about is not None and about.name:
+            names[about.name] = None
+
+    def source_name(self, node: ir.Node) -> str:
+        """The name of a node's operator, or the name that its function has in the source model."""
+        function = self.model.functions.get(node.op_identifier())
+        name: str = (
+            operator_name(node)
+            if function is None
+            else function.graph.meta.get("source", operator_name(node))
+        )
+        return name
+
+    def is_sealed(self, node: ir.Node) -> bool:
+        """Whether a node calls a function that must not be differentiated through."""
+        function = self.model.functions.get(node.op_identifier())
+        return (
+            function is not None and function.metadata_props.get("autodiff.recursive", "").lower() == "false"
+        )
+
+    def transparent_bodies(self, node: ir.Node) -> list[Body]:
+        """The graphs of `node` that are differentiated in its place."""
+        run = bodies(node, self.model.functions)
+        return [] if run and (self.source_name(node) in self.supplied or self.is_sealed(node)) else run
+
+    def rule_for(self, node: ir.Node) -> Rule | None:
+        """The user's gradient, or else the model's function, or else a built-in rule."""
+        if supplied := self.supplied.get(self.source_name(node)):
+            return supplied
+        if node.op_identifier() in self.model.functions:
+            return None if self.is_sealed(node) else RULES[CALL]
+        return RULES.get(operator_name(node))
+
+    @functools.cached_property
+    def has_singularity(self) -> bool:
+        """Whether an infinite gradient can arise anywhere, and so cross into or out of a subgraph."""
+        rules = ((node, RULES.get(operator_name(node))) for node in all_nodes(self.model))
+        return any(rule is not None and rule.singular(node) for node, rule in rules)
+
+    def decompose(
+        self, op: Builder, node: ir.Node, inputs: Sequence[Expr | None]
+    ) -> list[Expr | None] | None:
+        """Build the outputs of `node` from simpler operators, if it has a decomposition that applies."""
+        function = DECOMPOSITIONS.get(operator_name(node))
+        outputs = None if function is None else call(function, [op, node, *inputs], attribute_values(node))
+        return outputs if outputs is None else [outputs] if isinstance(outputs, Expr) else list(outputs)
+
+    def _facts_by_decomposition(self, node: ir.Node, inputs: Sequence[Facts | None]) -> list[Facts] | None:
+        if operator_name(node) not in DECOMPOSITIONS:
+            return None
+        op = Builder(self)
+        try:
+            outputs = self.decompose(op, node, [facts and op.placeholder("trial", facts) for facts in inputs])
+        except Unsupported:
+            return None
+        return outputs and [Facts() if x is None else x.facts for x in outputs]

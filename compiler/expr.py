@@ -1,0 +1,274 @@
+"""A tensor in a graph under construction, with operators and methods so that rules read like NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypeAlias
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.errors import Unsupported
+from onnx_autodiff.compiler.shapes.facts import Array, Facts
+
+if TYPE_CHECKING:
+    from onnx_autodiff.compiler.builder import Builder
+
+INT64 = ir.DataType.INT64
+END = 2**63 - 1
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Expr:
+    op: Builder
+    value: ir.Value
+    facts: Facts
+    # The forward tensor that this stands for, if it is one.
+    source: ir.Value | None = None
+
+    @property
+    def dtype(self) -> ir.DataType:
+        if self.facts.dtype is None:
+            raise Unsupported(
+                f"the type of '{self.value.name}' is unknown; declare it in the model's value_info"
+            )
+        return self.facts.dtype
+
+    @property
+    def rank(self) -> int:
+        if self.facts.shape is None:
+            raise Unsupported(
+                f"the rank of '{self.value.name}' is unknown; declare it in the model's value_info"
+            )
+        return len(self.facts.shape)
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        """Numbers where sizes are known, and scalars where not. Provably equal sizes compare equal."""
+        return tuple(self.op.size(self, axis) for axis in range(self.rank))
+
+    @property
+    def shape_tensor(self) -> Expr:
+        """The shape as a vector, whether or not the rank is known."""
+        return self.op.Shape(self) if self.facts.shape is None else self.op.pack(self.shape)
+
+    @property
+    def constant(self) -> Array | None:
+        """The contents, if they are few and fixed."""
+        return self.facts.constant
+
+    @property
+    def ints(self) -> list[int] | None:
+        return None if self.constant is None else [int(entry) for entry in self.constant.flat]
+
+    def same_shape(self, other: Expr) -> bool:
+        return self.facts.shape is not None and self.facts.shape == other.facts.shape
+
+    def shaped_as(self, other: Expr) -> Expr:
+        """This tensor, with the caller's word that it has the shape of `other`. Emits nothing."""
+        if other.facts.shape is None or self.same_shape(other):
+            return self
+        return replace(self, facts=replace(other.facts, dtype=self.facts.dtype, data=None))
+
+    def sized(self, shape: Sequence[Dim]) -> Expr:
+        """This tensor, with the caller's word that it has this shape. Emits nothing."""
+        return replace(self, facts=replace(self.facts, shape=tuple(map(self.op.size_of, shape))))
+
+    def __bool__(self) -> bool:
+        raise TypeError("The truth of a tensor is only known at run time.")
+
+    def __add__(self, other: Operand) -> Expr:
+        return self if other == 0 else self.op.Add(self, other)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return self if other == 0 else self.op.Sub(self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return self.op.Sub(other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return self if other == 1 else self.op.Mul(self, other)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return self if other == 1 else self.op.Div(self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return self.op.Div(other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+    # ONNX rounds integer quotients towards zero, so this is for operands that are not negative.
+    __floordiv__ = __truediv__
+    __rfloordiv__ = __rtruediv__
+
+    def __mod__(self, other: Operand) -> Expr:
+        return self.op.Mod(self, other)
+
+    def __rmod__(self, other: Operand) -> Expr:
+        return self.op.Mod(other, self)
+
+    def __pow__(self, exponent: Operand) -> Expr:
+        if exponent in (1, 2):
+            return self if exponent == 1 else self * self
+        return self.op.Pow(self, self.op.tensor(exponent, self.dtype))
+
+    def __matmul__(self, other: Expr) -> Expr:
+        return self.op.MatMul(self, other)
+
+    def __neg__(self) -> Expr:
+        return self.op.Neg(self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return self.op.Less(self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return self.op.LessOrEqual(self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return self.op.Greater(self, other)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return self.op.GreaterOrEqual(self, other)
+
+    def equals(self, other: Operand) -> Expr:
+        return self.op.Equal(self, other)
+
+    def __and__(self, other: Expr) -> Expr:
+        return self.op.And(self, other)
+
+    def __or__(self, other: Expr) -> Expr:
+        return self.op.Or(self, other)
+
+    def __invert__(self) -> Expr:
+        return self.op.Not(self)
+
+    def cast(self, dtype: ir.DataType) -> Expr:
+        return self if self.facts.dtype == dtype else self.op.Cast(self, to=dtype)
+
+    def sum(self, axes: Axes | None = None, keepdims: bool = False) -> Expr:
+        return self.reduce("ReduceSum", axes, keepdims)
+
+    def mean(self, axes: Axes | None = None, keepdims: bool = False) -> Expr:
+        return self.reduce("ReduceMean", axes, keepdims)
+
+    def reduce(self, op_type: str, axes: Axes | None = None, keepdims: bool = False) -> Expr:
+        """Reduce along `axes`: all of them for None, and none for an empty list."""
+        if axes is None:
+            return self.op.emit(op_type, self, keepdims=keepdims)
+        if isinstance(axes, Expr):
+            return self.op.emit(op_type, self, axes, keepdims=keepdims, noop_with_empty_axes=1)
+        # onnxruntime ignores a negative axis when the tensor is empty.
+        listed = [axis % self.facts.rank if self.facts.rank else axis for axis in _listed(axes)]
+        return self.op.emit(op_type, self, listed, keepdims=keepdims) if listed else self
+
+    def sum_to(self, target: Expr) -> Expr:
+        """Undo the broadcasting that took `target` to this tensor's shape."""
+        mine, theirs = self.facts.shape, target.facts.shape
+        if mine is None or theirs is None:
+            return self._sum_to_any_rank(target)
+        if mine == theirs:
+            return self
+        lead = len(mine) - len(theirs)
+        padded = (1,) * lead + theirs
+        differing = [axis for axis in range(len(mine)) if mine[axis] != padded[axis] and mine[axis] != 1]
+        ones = [axis for axis in differing if padded[axis] == 1]
+        doubtful = [axis for axis in differing if not isinstance(padded[axis], int)]
+        if not doubtful and lead and ones == list(range(lead)):
+            return self.sum(ones).shaped_as(target)
+        total = self.sum(ones, keepdims=True)
+        if doubtful:
+            # Summing over an axis of size 1 changes nothing, so there is no need to compare the two sizes.
+            stretched = self.op.pack([target.shape[axis - lead] for axis in doubtful]).equals(1)
+            total = total.sum(self.op.Compress(doubtful, stretched), keepdims=True)
+        return total.squeeze(range(lead)).shaped_as(target)
+
+    def _sum_to_any_rank(self, target: Expr) -> Expr:
+        if target.facts.shape == ():
+            return self.sum()
+        op, wanted = self.op, target.shape_tensor
+        lead = op.Shape(self.shape_tensor) - op.Shape(wanted)
+        padded = op.concat([op.full(lead, 1, INT64), wanted])
+        return self.sum(op.NonZero(padded.equals(1)).reshape([-1]), keepdims=True).reshape_as(target)
+
+    def reshape(self, shape: Sequence[Dim] | Expr) -> Expr:
+        """A 0 means 0. A -1 stands for the rest, and fails on an empty tensor unless the others are numbers."""
+        op = self.op
+        if isinstance(shape, Expr):
+            return op.Reshape(self._unreshaped(), shape, allowzero=1)
+        sizes = tuple(map(op.size_of, shape))
+        if sizes == self.facts.shape:
+            return self
+        whole = self._unreshaped()
+        if sizes == whole.facts.shape:
+            return whole
+        dynamic = [isinstance(dim, Expr) for dim in shape]
+        if sum(dynamic) == 1 and all(dim > 0 for dim in shape if isinstance(dim, int)):
+            result = op.Reshape(whole, [-1 if isinstance(dim, Expr) else dim for dim in shape])
+        else:
+            literal_zero = -1 not in sizes and (any(dynamic) or 0 in sizes)
+            result = op.Reshape(whole, shape, allowzero=1 if literal_zero else None)
+        return result if -1 in sizes else result.sized(shape)
+
+    def reshape_as(self, other: Expr) -> Expr:
+        return self.reshape(other.shape_tensor if other.facts.shape is None else other.shape).shaped_as(other)
+
+    def _unreshaped(self) -> Expr:
+        source = self.op.operand_of(self, "Reshape")
+        return self if source is None else source
+
+    def expand(self, shape: Sequence[Dim] | Expr) -> Expr:
+        if not isinstance(shape, Expr) and tuple(map(self.op.size_of, shape)) == self.facts.shape:
+            return self
+        return self.op.Expand(self, shape)
+
+    def expand_as(self, other: Expr) -> Expr:
+        return self if self.same_shape(other) else self.op.Expand(self, other.shape_tensor).shaped_as(other)
+
+    def transpose(self, perm: Iterable[int]) -> Expr:
+        order, source = list(perm), self.op.operand_of(self, "Transpose")
+        if order == sorted(order):
+            return self
+        if source is not None and (producer := self.value.producer()) is not None:
+            earlier = producer.attributes.get_ints("perm") or range(len(order))[::-1]
+            return source.transpose(earlier[axis] for axis in order)
+        return self.op.Transpose(self, perm=order)
+
+    def move_axis(self, source: int, destination: int) -> Expr:
+        order = [axis for axis in range(self.rank) if axis != source % self.rank]
+        order.insert(destination % self.rank, source % self.rank)
+        return self.transpose(order)
+
+    @property
+    def mT(self) -> Expr:
+        """With the last two axes swapped."""
+        return self.move_axis(-1, -2)
+
+    def unsqueeze(self, axes: int | Iterable[int]) -> Expr:
+        return self.op.Unsqueeze(self, listed) if (listed := _listed(axes)) else self
+
+    def squeeze(self, axes: int | Iterable[int]) -> Expr:
+        return self.op.Squeeze(self, listed) if (listed := _listed(axes)) else self
+
+    def slice(self, axis: int, start: Dim, end: Dim = END, step: Dim = 1) -> Expr:
+        return self.op.Slice(self, [start], [end], [axis], None if step == 1 else [step])
+
+    def take(self, indices: Dim | Sequence[Dim] | Array, axis: int = 0) -> Expr:
+        return self.op.Gather(self, indices, axis=axis)
+
+
+# A size: a number, or an int64 scalar that holds it at run time. Python's operators work on both.
+Dim: TypeAlias = int | Expr
+Operand: TypeAlias = Expr | float
+Axes: TypeAlias = int | Iterable[int] | Expr
+
+
+def prod(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    # Numbers first, so that they are multiplied now.
+    for dim in sorted(dims, key=lambda dim: isinstance(dim, Expr)):
+        result = result * dim
+    return result
+
+
+def _listed(axes: int | Iterable[int]) -> list[int]:
+    return [axes] if isinstance(axes, int) else list(axes)

@@ -1,0 +1,80 @@
+"""The choices that shape one training model. They mirror the command's flags."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from os import PathLike
+from typing import Any
+
+from onnx_autodiff.compiler.errors import UsageError
+
+TIES = ("split", "all", "first")
+WEIGHT_MODES = ("initializers", "inputs")
+STRATEGIES = ("recompute-minimal", "recompute-all-non-inputs", "add-fwd-outputs", "safe-add-fwd-outputs")
+ROUNDING_OPERATORS = ("Floor", "Ceil", "Round", "Sign")
+_CHOICES = {
+    "ties": TIES,
+    "weights": WEIGHT_MODES,
+    "stitch": STRATEGIES,
+    "straight_through": ROUNDING_OPERATORS,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    wrt: tuple[str, ...] = ()
+    of: tuple[str, ...] = ()
+    freeze: tuple[str, ...] = ()
+    stop_gradient: tuple[str, ...] = ()
+    allow_unused: bool = False
+    ties: str = "split"
+    straight_through: tuple[str, ...] = ()
+    weights: str = "initializers"
+    stitch: str = "safe-add-fwd-outputs"
+    save: tuple[str, ...] = ()
+    recompute: tuple[str, ...] = ()
+    # "DOMAIN::NAME" to a model or the path of one.
+    gradient: Mapping[str, Any] = field(default_factory=dict)
+    # Whether the backward graph becomes a model of its own.
+    split: bool = False
+
+    @classmethod
+    def parse(cls, **given: Any) -> Options:
+        """Options from loosely typed values: None means the default, and one name may stand for a list."""
+        defaults = {option.name: option.default for option in fields(cls)}
+        parsed: dict[str, Any] = {}
+        for name, value in given.items():
+            if value is None:
+                continue
+            if name == "gradient":
+                parsed[name] = value if isinstance(value, Mapping) else _pairs(name, _strings(name, value))
+            else:
+                parsed[name] = _strings(name, value) if isinstance(defaults[name], tuple) else value
+        for name, choices in _CHOICES.items():
+            value = parsed.get(name, ())
+            if wrong := [x for x in (value if isinstance(value, tuple) else [value]) if x not in choices]:
+                raise UsageError(f"{flag(name)} takes one of {', '.join(choices)}, not {wrong[0]!r}.")
+        return cls(**parsed)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _strings(name: str, value: Any) -> tuple[str, ...]:
+    listed = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(entry, str | PathLike) for entry in listed):
+        raise UsageError(f"{flag(name)} takes a string or a list of strings, not {value!r}.")
+    return tuple(map(str, listed))
+
+
+def _pairs(name: str, entries: tuple[str, ...]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for entry in entries:
+        key, _, value = entry.partition("=")
+        if not (key and value):
+            raise UsageError(f"{flag(name)} takes DOMAIN::NAME=FILE.onnx, not {entry!r}.")
+        if pairs.setdefault(key, value) != value:
+            raise UsageError(f"{flag(name)} is given twice for {key}.")
+    return pairs

@@ -1,0 +1,67 @@
+"""What a rule sees of the node that it differentiates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeGuard
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.shapes.facts import facts_of, record
+
+if TYPE_CHECKING:
+    from onnx_autodiff.compiler.context import Context
+
+
+@dataclass
+class Site:
+    op: Builder
+    node: ir.Node
+    # Any forward value, as the backward graph reads it.
+    read: Callable[[ir.Value], Expr]
+    active: Collection[ir.Value]
+    # Whether the incoming gradient may hold infinity or NaN where the true result is finite.
+    unbounded: bool
+    # Whether this node's contributions depart from the true derivative on purpose.
+    approximate: bool = False
+
+    @property
+    def context(self) -> Context:
+        return self.op.context
+
+    @property
+    def y(self) -> Expr:
+        return self.output(0)
+
+    def output(self, index: int) -> Expr:
+        """An output of the forward node, which gains it if it is an optional one that was left out."""
+        node = self.node
+        node.resize_outputs(max(index + 1, len(node.outputs)))
+        for value in node.outputs:
+            value.name = value.name or ""
+        wanted = node.outputs[index]
+        if not wanted.name:
+            wanted.name = self.context.names.fresh(f"{node.name}/output_{index}")
+            record(wanted, self.context.inference.node(node, [x and facts_of(x) for x in node.inputs])[index])
+        return self.read(wanted)
+
+    def needs(self, x: Expr | None) -> TypeGuard[Expr]:
+        """Whether a gradient for this input is wanted. One that is yielded anyway is dropped."""
+        return x is not None and x.source in self.active
+
+    def keep(self, g: Expr, where: Expr) -> Expr:
+        """`g` where the mask holds and 0 elsewhere, by multiplication unless `g` may be infinite."""
+        return self.op.where(where, g, 0) if self.unbounded else g * where.cast(g.dtype)
+
+    def hold(self, x: Expr | None, reason: str) -> None:
+        """Treat a float input as a constant, and warn if a gradient was wanted for it."""
+        if self.needs(x):
+            self.estimate(f"{self.node.op_type} passes no gradient back: {reason}")
+
+    def estimate(self, message: str) -> None:
+        """Report that the contributions are not the true derivative, so that the check skips them."""
+        self.approximate = True
+        self.context.warn(message, self.node)

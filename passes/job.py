@@ -1,0 +1,61 @@
+"""One compile, as it is handed from pass to pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.files.load import Source
+from onnx_autodiff.compiler.manifest import Manifest
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.compiler.reverse import Backward
+
+
+@dataclass
+class Selection:
+    """Tensors of the top graph."""
+
+    wrt: list[ir.Value] = field(default_factory=list)
+    of: list[ir.Value] = field(default_factory=list)
+    stopped: list[ir.Value] = field(default_factory=list)
+    # Why each weight or matched tensor that gets no gradient gets none.
+    left_out: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Job:
+    source: Source
+    options: Options
+    selection: Selection = field(default_factory=Selection)
+    manifest: Manifest = field(default_factory=Manifest)
+    # Readable names for weights that the exporter left with names like `onnx::MatMul_705`.
+    aliases: dict[str, str] = field(default_factory=dict)
+    grown: Backward | None = None
+    backward_model: ir.Model | None = None
+    # With `weights="inputs"`, the values that the optional inputs would have had.
+    defaults: dict[str, ir.TensorProtocol] = field(default_factory=dict)
+
+    @property
+    def model(self) -> ir.Model:
+        return self.source.model
+
+    @property
+    def models(self) -> list[ir.Model]:
+        return [self.model] if self.backward_model is None else [self.model, self.backward_model]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"{text}{_listed(list(names))}." for text, names in self.context.warnings.items()]
+
+    @cached_property
+    def context(self) -> Context:
+        """Made on first use, so that it knows the names that normalising added."""
+        return Context(self.model, self.options)
+
+
+def _listed(names: list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return f" ({', '.join(map(repr, names[:most]))}{more})" if names else ""

@@ -1,0 +1,163 @@
+"""Rewrites the operators on a gradient's path that have no rule in terms of those that have one.
+
+What is left without a rule is reported, all at once.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnx_autodiff.compiler import placement
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.cloning import Cloner
+from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.effects import SIDE_EFFECT
+from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
+from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.graphs import OWN_PREFIX, describe, operands, release_outputs, remove
+from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
+from onnx_autodiff.compiler.shapes.fallback import schema_of, type_proto
+from onnx_autodiff.passes.annotate import annotate
+from onnx_autodiff.passes.job import Job
+
+_MOST_NAMED = 5
+
+
+def lower(job: Job) -> None:
+    if blocked := lower_what_can_be(job):
+        raise AutodiffError(_report(blocked))
+
+
+def lower_what_can_be(job: Job) -> dict[str, list[ir.Node]]:
+    """Returns the nodes that still block a gradient, by reason."""
+    context, selection = job.context, job.selection
+    while True:
+        blocked: dict[str, list[ir.Node]] = defaultdict(list)
+        changed = False
+        on_path = _on_path(
+            context, job.model.graph, selection.wrt, selection.of, set(selection.stopped), set()
+        )
+        for node in dict.fromkeys(on_path):
+            try:
+                changed |= _lower(context, node)
+            except Unsupported as error:
+                blocked[f"{context.source_name(node)}: {error}"].append(node)
+        if not changed:
+            return blocked
+        annotate(job)
+
+
+def _on_path(
+    context: Context,
+    graph: ir.Graph,
+    wrt: Sequence[ir.Value],
+    of: Sequence[ir.Value],
+    stopped: Collection[ir.Value],
+    seen: set[tuple[object, ...]],
+) -> Iterator[ir.Node]:
+    if (task := (graph, tuple(wrt), tuple(of))) in seen:
+        return
+    seen.add(task)
+    active = context.activity.active(graph, wrt, of, stopped)
+    for node in graph:
+        seeded = [value for value in node.outputs if value in active and value not in stopped]
+        if seeded and not active.isdisjoint(operands(node)):
+            yield node
+            for inner in (
+                context.activity.tasks(node, active, seeded) if context.transparent_bodies(node) else ()
+            ):
+                yield from _on_path(context, inner.body.graph, inner.wrt, inner.of, (), seen)
+
+
+def _lower(context: Context, node: ir.Node) -> bool:
+    name = context.source_name(node)
+    if name in context.supplied:
+        return False
+    if context.is_sealed(node):
+        raise Unsupported("it is marked autodiff.recursive=false, so it needs a gradient from --gradient")
+    if node.op_identifier() in context.model.functions:
+        return False
+    op = Builder(context)
+    with op.serving(node.name or name) as emitted:
+        results = context.decompose(op, node, [value and op.wrap(value) for value in node.inputs])
+        if results is None and context.rule_for(node) is not None:
+            return False
+        substitute(op, node, _inline_schema_body(op, node) if results is None else results)
+    placement.inherit(emitted, node, {})
+    for new in emitted if SIDE_EFFECT in node.metadata_props else ():
+        new.metadata_props[SIDE_EFFECT] = node.metadata_props[SIDE_EFFECT]
+    return True
+
+
+def substitute(op: Builder, node: ir.Node, results: Sequence[Expr | None]) -> None:
+    """Replace `node` by what `op` has built. Its outputs stay the same values, now copies of `results`."""
+    padded = [*results, *[None] * len(node.outputs)]
+    for value, result in zip(node.outputs, padded, strict=False):
+        if result is None and (value.uses() or value.is_graph_output()):
+            raise Unsupported(f"its output '{value.name}' cannot be computed from standard operators")
+    for value, result in zip(release_outputs(node), padded, strict=False):
+        if result is not None and value.name:
+            op.append(ir.Node("", "Identity", [result.value], outputs=[value]), [result.facts])
+    nodes = list(op.graph)
+    op.graph.remove(nodes)
+    node.prepend(nodes)
+    remove(node)
+
+
+def _inline_schema_body(op: Builder, node: ir.Node) -> list[Expr | None]:
+    context = op.context
+    schema = schema_of(node.domain, node.op_type, context.model.opset_imports.get(node.domain, 1))
+    body = schema and _schema_body(schema, node, context.model.opset_imports.get(node.domain, 1))
+    if schema is None or body is None:
+        raise Unsupported("it has no gradient rule")
+    function = ir.serde.deserialize_function(body)
+    defaults = [x.default_value for x in schema.attributes.values() if x.default_value.name]
+    cloner = Cloner(
+        outer=dict(zip(function.inputs, node.inputs, strict=False)).get,
+        rename=lambda name: context.names.fresh(f"{OWN_PREFIX}{node.name}/{name}"),
+        rename_node=lambda name: context.node_names.fresh(f"{node.name}/{name}"),
+        attributes={x.name: ir.serde.deserialize_attribute(x) for x in defaults} | dict(node.attributes),
+    )
+    for inner in function:
+        clone = cloner.node(inner)
+        op.append(clone, [Facts()] * len(clone.outputs))
+    return [(value := cloner.read(output)) and op.wrap(value) for output in function.outputs]
+
+
+def _schema_body(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> onnx.FunctionProto | None:
+    """The standard's own definition of an operator in terms of others."""
+    native: Any = schema
+    if versions := [
+        version for version in native.context_dependent_function_opset_versions if version <= opset
+    ]:
+        types = [type_proto(facts_of(x) if x else Facts()).SerializeToString() for x in node.inputs]
+        described = ir.serde.serialize_node(node).SerializeToString()
+        try:
+            body = native.get_context_dependent_function_with_opset_version(max(versions), described, types)
+        except (RuntimeError, ValueError) as error:
+            raise Unsupported(f"onnx cannot expand it ({error})") from error
+    elif versions := [version for version in native.function_opset_versions if version <= opset]:
+        body = native.get_function_with_opset_version(max(versions))
+    else:
+        return None
+    if not body:
+        raise Unsupported("onnx cannot expand it; declare its inputs' types and shapes in the model")
+    return onnx.FunctionProto.FromString(body)
+
+
+def _report(blocked: dict[str, list[ir.Node]]) -> str:
+    lines = ["These operators lie on a gradient's path, and cannot be differentiated:"]
+    for reason, nodes in blocked.items():
+        lines.append(f"  {reason}")
+        lines.extend(f"    {describe(node)}" for node in nodes[:_MOST_NAMED])
+        lines.extend([f"    and {len(nodes) - _MOST_NAMED} more"] if len(nodes) > _MOST_NAMED else [])
+    lines.append(
+        "Supply a backward graph with --gradient DOMAIN::NAME=FILE.onnx, cut the path with --stop-gradient "
+        "on the node's output, or --freeze the weights before it."
+    )
+    return "\n".join(lines)

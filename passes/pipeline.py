@@ -1,0 +1,76 @@
+"""The compiler, as the list of its passes."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import onnx
+
+import onnx_autodiff.rules  # noqa: F401  (importing registers them)
+from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.files.save import to_proto
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.annotate import annotate
+from onnx_autodiff.passes.cleanup import clean_up
+from onnx_autodiff.passes.growth import grow_backward
+from onnx_autodiff.passes.interface import finish_interface
+from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.lower import lower
+from onnx_autodiff.passes.modifying import refuse_modifying_nodes
+from onnx_autodiff.passes.normalise import normalise
+from onnx_autodiff.passes.selection import select
+from onnx_autodiff.passes.stitching import stitch_backward
+
+PASSES: dict[str, Callable[[Job], None]] = {
+    "modifying-op check": refuse_modifying_nodes,
+    "normalise": normalise,
+    "shapes": annotate,
+    "selection": select,
+    "lower": lower,
+    "backward growth and summation": grow_backward,
+    "stitching": stitch_backward,
+    "clean-up": clean_up,
+    "interface": finish_interface,
+}
+
+Model = onnx.ModelProto | str | os.PathLike[str]
+Repeatable = str | Sequence[str] | None
+
+
+def run_passes(job: Job) -> Iterator[str]:
+    """Run the passes one by one, and yield the name of each when it is done."""
+    for name, run in PASSES.items():
+        run(job)
+        yield name
+
+
+def differentiate(
+    model: Model,
+    *,
+    wrt: Repeatable = None,
+    of: Repeatable = None,
+    freeze: Repeatable = None,
+    stop_gradient: Repeatable = None,
+    allow_unused: bool = False,
+    ties: str = "split",
+    straight_through: Repeatable = None,
+    weights: str = "initializers",
+    stitch: str = "safe-add-fwd-outputs",
+    save: Repeatable = None,
+    recompute: Repeatable = None,
+    gradient: Repeatable | Mapping[str, Model] = None,
+) -> onnx.ModelProto:
+    """Compile `model`, which is left as it is, into a training model. The keywords are the command's flags.
+
+    This does not run the numerical check; `check` does.
+    """
+    keywords = {name: value for name, value in locals().items() if name != "model"}
+    options = Options.parse(**keywords)
+    job = Job(load_model(model), options)
+    for _ in run_passes(job):
+        pass
+    for message in job.warnings:
+        warnings.warn(message, stacklevel=2)
+    return to_proto(job.model)

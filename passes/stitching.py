@@ -1,0 +1,109 @@
+"""Connects the top graph's backward graph: into the same model, or as a model of its own."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.activity import gradient_facts
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.graphs import defined
+from onnx_autodiff.compiler.residuals import SAVING_STRATEGIES, shape_facts, splice, stitch
+from onnx_autodiff.compiler.reverse import Backward
+from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
+from onnx_autodiff.compiler.shapes.sizes import Size, name_of
+from onnx_autodiff.passes.job import Job
+
+
+def stitch_backward(job: Job) -> None:
+    backward = job.grown
+    assert backward is not None
+    for value in job.model.graph.outputs:
+        _declare_like(value, value, facts_of(value))
+    (_split if job.options.split else _join)(job, backward)
+
+
+def _join(job: Job, backward: Backward) -> None:
+    graph = job.model.graph
+    stitch(job.context, backward, "add-fwd-outputs", shape_suffices=lambda _: False)
+    op = Builder(job.context, graph)
+    splice(op, backward, {port: op.wrap(value) for value, port in backward.values.items()})
+    _expose(job, backward, graph)
+
+
+def _split(job: Job, backward: Backward) -> None:
+    forward, context = job.model.graph, job.context
+    saves = job.options.stitch in SAVING_STRATEGIES
+    # A shape of its own is one more output, which the strategies that recompute must not add.
+    stitch(
+        context, backward, shape_suffices=lambda x: saves or not (x.is_graph_input() or x.is_graph_output())
+    )
+    graph, op = backward.graph, Builder(context, forward)
+    graph.name, roles = f"{forward.name}_backward", {}
+    position = {value: index for index, value in enumerate(defined(forward))}
+    for value in sorted([*backward.values, *backward.shapes], key=position.__getitem__):
+        if value in backward.values:
+            port, sent, role = backward.values[value], value, "value"
+        else:
+            port, role = backward.shapes[value], "shape"
+            sent = ir.Value(name=context.names.fresh(f"{value.name}_shape"))
+            op.append(ir.Node("", "Shape", [value], outputs=[sent]), [shape_facts(value)])
+        _send(sent, port, graph)
+        if port.is_graph_input():
+            roles[sent.name or ""] = {role: value.name or ""}
+    _expose(job, backward, graph)
+    manifest = job.manifest
+    manifest.backward = {
+        "inputs": roles | {seed: {"gradient": name} for name, seed in manifest.seeds.items()},
+        "outputs": {gradient: {"gradient": name} for name, gradient in manifest.gradients.items()},
+    }
+    graph.opset_imports.update(forward.opset_imports)
+    job.backward_model = ir.Model(
+        graph,
+        ir_version=job.model.ir_version,
+        functions=list(job.model.functions.values()),
+        device_configurations=job.model.device_configurations,
+    )
+
+
+def _send(value: ir.Value, port: ir.Value, backward: ir.Graph) -> None:
+    """Give the backward model a forward value: as a copy of a weight, or by name."""
+    port.name = value.name
+    _declare_like(port, value, facts_of(value))
+    if value.is_initializer():
+        port.const_value = value.const_value
+        backward.register_initializer(port)
+    if value.is_graph_input() or not value.is_initializer():
+        backward.inputs.append(port)
+    if value.graph is not None and value.producer() is not None and not value.is_graph_output():
+        value.graph.outputs.append(_declare_like(value, value, facts_of(value)))
+
+
+def _expose(job: Job, backward: Backward, graph: ir.Graph) -> None:
+    """Make the seeds inputs of `graph`, and the gradients its outputs."""
+    for value, seed in zip(job.selection.of, backward.seeds, strict=True):
+        facts = gradient_facts(value)
+        seed.name = job.manifest.seeds[value.name or ""]
+        graph.inputs.append(_declare_like(seed, value, facts))
+        if facts.static_shape == () and facts.dtype is not None:
+            seed.const_value = ir.Tensor(np.ones((), facts.dtype.numpy()))
+            graph.register_initializer(seed)
+    for value, gradient in backward.gradients.items():
+        gradient.name = job.manifest.gradients[value.name or ""]
+        graph.outputs.append(_declare_like(gradient, value, gradient_facts(value)))
+
+
+def _declare_like(port: ir.Value, value: ir.Value, facts: Facts) -> ir.Value:
+    """Declare what is proven about `value`, under the names that the file gives its dynamic sizes."""
+    stated, interface = value.shape, value.is_graph_input() or value.is_graph_output()
+    declare(port, facts)
+    if port.shape is not None and stated is not None and len(stated) == len(port.shape) and interface:
+        sizes = zip(facts.shape or (), port.shape, stated, strict=True)
+        port.shape = ir.Shape([_best(size, ours, theirs) for size, ours, theirs in sizes])
+    return port
+
+
+def _best(size: Size, ours: int | ir.SymbolicDim, theirs: int | ir.SymbolicDim) -> int | ir.SymbolicDim:
+    if isinstance(theirs, int):
+        return ours if isinstance(size, int) or name_of(size) else theirs
+    return ours if theirs.value is None else theirs
