@@ -9,17 +9,13 @@ import numpy as np
 
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.runtime.numerics.arrays import Array, Values, each, is_finite, is_float, noise, tensors
+from onnx_autodiff.runtime.numerics.conditioning import is_steep, rounding_scale
 from onnx_autodiff.runtime.numerics.differences import BLUR, Stencil, Tangents
 from onnx_autodiff.runtime.numerics.tangents import Carrier
 from onnx_autodiff.runtime.numerics.tape import Slot, Step, Tape
 from onnx_autodiff.runtime.session import RunError
 
 _CENTRAL = Stencil()
-# Where these saturate, a slope worked out from the rounded result is only right to a fixed number of places.
-_SATURATING = "Celu Elu Erf Gelu LogSoftmax Mish Selu Sigmoid Softmax Softplus Tanh"
-# Where these give 0, or take 1 or -1, their slope can be infinite.
-_ROOTS = {"Pow", "Sqrt"}
-_ARCS = {"Acos", "Acosh", "Asin"}
 
 
 def terms(manifest: Manifest) -> list[str]:
@@ -72,27 +68,20 @@ class Objective:
 
     def is_singular(self) -> bool:
         """Whether an infinite slope or an overflow lies on the way, so that no gradient need be finite."""
-        return bool(self._not_finite) or any(map(self._is_steep, self._steps))
-
-    def _is_steep(self, step: Step) -> bool:
-        x, y = self._tape.values[step.inputs[0]], self._tape.values[step.outputs[0]]
-        if step.kernel.name in _ROOTS:
-            return bool((y == 0).any())
-        if step.kernel.name in _ARCS:
-            return bool((np.abs(x) == 1).any())
-        return is_float(y) and any((np.square(array) == np.inf).any() for array in tensors(y))
+        return bool(self._not_finite) or any(is_steep(step, self._tape) for step in self._steps)
 
     def _advance(self, step: Step, moving: dict[Slot, Any], stencil: Stencil) -> None:
         values = self._tape.values
         tangents: Tangents = [moving.get(slot) for slot in step.inputs]
-        results = self._carrier(step.kernel, [values[slot] for slot in step.inputs], tangents, stencil)
+        operands = [values[slot] for slot in step.inputs]
+        results = self._carrier(step.kernel, operands, tangents, stencil)
         for slot, tangent in zip(step.outputs, results, strict=False):
             value = values[slot]
             if tangent is None or slot in self._held or not is_float(value):
                 continue
             if isinstance(value, np.ndarray):
                 if stencil.blur:
-                    spread = np.abs(tangents[0] if step.kernel.name in _SATURATING.split() else tangent)
+                    spread = rounding_scale(step.kernel.name, operands, tangents, value, tangent)
                     tangent = stencil.blurred(tangent, spread)
                 if slot in self._not_finite:
                     tangent = np.where(np.isfinite(value), tangent, 0)

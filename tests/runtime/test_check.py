@@ -81,6 +81,11 @@ RIGHT = {
         functions="""<domain: "local", opset_import: ["": 18]>
         Noisy (a) => (b, n) { n = RandomNormalLike(a)  b = Mul(a, n) }""",
     ),
+    "a stopped result of a call": unary(
+        "s = local.Same(x)  t = local.Same(s)  y = Mul(t, x)  x_grad = Mul(y_grad, t)",
+        functions='<domain: "local", opset_import: ["": 18]> Same (a) => (t) { t = Identity(a) }',
+        stopped=["s"],
+    ),
     "a contributed operator": unary(
         """y = com.microsoft.QuickGelu<alpha=1.0>(x)  s = Sigmoid(x)  t = Sub(one, s)  u = Mul(y, t)
         slope = Add(s, u)  x_grad = Mul(y_grad, slope)"""
@@ -179,8 +184,9 @@ def test_one_wrong_tensor_is_found_among_many():
         square = Mul(y, y)  slope = Sub(one, square)  x_grad = Mul(y_grad, slope)""",
         """k = Constant<value_float=7.0>()  t = Add(x, k)  y = Erf(t)  square = Mul(t, t)  n = Neg(square)
         e = Exp(n)  c = Constant<value_float=1.1283792>()  slope = Mul(e, c)  x_grad = Mul(y_grad, slope)""",
+        """y = Div(x, x)  a = Div(y_grad, x)  r = Reciprocal(x)  b = Mul(y_grad, r)  x_grad = Sub(a, b)""",
     ],
-    ids=["a shift before a softmax", "a saturated tanh", "a slope too small for a float32 kernel"],
+    ids=["a shift before a softmax", "a saturated tanh", "a slope too small for float32", "x over x"],
 )
 def test_a_gradient_that_is_only_rounding_passes(body):
     assert check(unary(body)).status == "passed"

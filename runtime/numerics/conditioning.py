@@ -1,0 +1,37 @@
+"""Where a right gradient formula still gives a poor number in float32, or none at all."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from onnx_autodiff.runtime.numerics.arrays import Array, is_float, norm, tensors
+from onnx_autodiff.runtime.numerics.differences import Tangents
+from onnx_autodiff.runtime.numerics.kernels import Operands
+from onnx_autodiff.runtime.numerics.tape import Step, Tape
+
+_SATURATING = re.compile("Celu|Elu|Erf|Gelu|LogSoftmax|Mish|Selu|Sigmoid|Softmax|Softplus|Tanh")
+_NORMALIZING = re.compile("Div|.*Normalization|.*Attention")
+
+
+def rounding_scale(name: str, operands: Operands, tangents: Tangents, y: Array, dy: Array) -> Array:
+    """The size of the terms that make up the change `dy` in a node's result, before they cancel."""
+    scale = np.abs(dy)
+    if _SATURATING.fullmatch(name):  # A slope such as 1 - y * y is right to a fixed number of places.
+        scale = np.maximum(scale, np.abs(tangents[0]))
+    elif _NORMALIZING.fullmatch(name):  # Over one or two elements, all but rounding cancels.
+        pairs = zip(operands[:2], tangents[:2], strict=True)
+        speeds = [norm(dx) / size for x, dx in pairs if dx is not None and (size := norm(x)) > 0]
+        scale = np.maximum(scale, np.abs(y) * max(speeds, default=0))
+    return np.asarray(scale)
+
+
+def is_steep(step: Step, tape: Tape) -> bool:
+    """Whether the node's slope may be infinite here, or overflow."""
+    x, y = tape.values[step.inputs[0]], tape.values[step.outputs[0]]
+    if step.kernel.name in ("Pow", "Sqrt") and (y == 0).any():
+        return True
+    if step.kernel.name in ("Acos", "Acosh", "Asin") and (np.abs(x) == 1).any():
+        return True
+    return is_float(y) and any(np.isinf(np.square(array)).any() for array in tensors(y))
