@@ -1,12 +1,13 @@
-"""Operators that rearrange a tensor without changing its entries."""
+"""Operators that rearrange a tensor or repeat its entries."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Dim, Expr
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
+from onnx_autodiff.rules.slicing import entry
 
 
 @vjp("Reshape", "Flatten")
@@ -34,3 +35,40 @@ def transpose(s: Site, g: Expr, x: Expr, *, perm: Sequence[int] | None = None) -
 @vjp("Expand")
 def expand(s: Site, g: Expr, x: Expr, shape: Expr) -> Grads:
     yield x, g.sum_to(x)
+
+
+@vjp("Tile")
+def tile(s: Site, g: Expr, x: Expr, repeats: Expr) -> Grads:
+    shape: list[Dim] = []
+    copies = []
+    for axis, size in enumerate(x.shape):
+        if (count := entry(repeats, axis)) != 1:
+            copies.append(len(shape))
+            shape.append(count)
+        shape.append(size)
+    yield x, g.reshape(shape).sum(copies)
+
+
+@vjp("DepthToSpace")
+def depth_to_space(s: Site, g: Expr, x: Expr, *, blocksize: int, mode: str = "DCR") -> Grads:
+    # SpaceToDepth has no CRD mode before opset 28.
+    batch, _, height, width = x.shape
+    blocks = g.reshape([batch, g.shape[1], height, blocksize, width, blocksize])
+    yield x, blocks.transpose([0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]).reshape_as(x)
+
+
+@vjp("SpaceToDepth")
+def space_to_depth(s: Site, g: Expr, x: Expr, *, blocksize: int, mode: str = "DCR") -> Grads:
+    yield x, s.op.DepthToSpace(g, blocksize=blocksize, mode=mode)
+
+
+@vjp("Trilu")
+def trilu(s: Site, g: Expr, x: Expr, k: Expr | None = None, *, upper: int = 1) -> Grads:
+    yield x, s.op.Trilu(g, k, upper=upper)
+
+
+@vjp("ReverseSequence")
+def reverse_sequence(
+    s: Site, g: Expr, x: Expr, lengths: Expr, *, batch_axis: int = 1, time_axis: int = 0
+) -> Grads:
+    yield x, s.op.ReverseSequence(g, lengths, batch_axis=batch_axis, time_axis=time_axis)

@@ -1,0 +1,84 @@
+"""Cutting tensors apart and joining them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx_autodiff.compiler.expr import END, INT64, Dim, Expr
+from onnx_autodiff.compiler.registry import Grads, vjp
+from onnx_autodiff.compiler.shapes.sizes import non_negative
+from onnx_autodiff.compiler.site import Site
+from onnx_autodiff.rules.index import scatter_distinct, scatter_traced, size_along, zero_pad
+
+
+def entry(vector: Expr, index: int) -> Dim:
+    """One entry of an integer vector: a number if it is known."""
+    known = vector.facts.entries and vector.facts.entries[index]
+    return known if isinstance(known, int) else vector.take(index).cast(INT64)
+
+
+@vjp("Concat")
+def concat(s: Site, g: Expr, *parts: Expr, axis: int) -> Grads:
+    # An empty part need not fit the others in onnxruntime.
+    hollow = [x for x in parts if x.facts.shape is not None and 0 in x.facts.shape]
+    filled = [x for x in parts if x not in hollow]
+    yield from ((x, s.op.zeros_like(x)) for x in hollow)
+    sizes = [size_along(x, axis) for x in filled]
+    wanted = [i for i, x in enumerate(filled) if s.needs(x)]
+    if len(wanted) > 1:
+        yield from zip(filled, s.op.multi("Split", len(filled), g, sizes, axis=axis), strict=True)
+    elif wanted:
+        (i,) = wanted
+        start = sum(sizes[:i])
+        yield filled[i], g if len(filled) == 1 else g.slice(axis, start, start + sizes[i])
+
+
+@vjp("Split", many=True)
+def split(
+    s: Site,
+    gs: Sequence[Expr | None],
+    x: Expr,
+    sizes: Expr | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> Grads:
+    yield x, s.op.concat([s.op.zeros_like(s.output(i)) if g is None else g for i, g in enumerate(gs)], axis)
+
+
+@vjp("Slice")
+def sliced(
+    s: Site, g: Expr, x: Expr, starts: Expr, ends: Expr, axes: Expr | None = None, steps: Expr | None = None
+) -> Grads:
+    along = _sliced_axes(starts, axes)
+    if along is None or x.facts.shape is None:
+        yield x, scatter_traced(x, g, lambda numbers: s.op.Slice(numbers, starts, ends, axes, steps))
+        return
+    margins: dict[int, tuple[Dim, Dim]] = {}
+    for i, axis in enumerate(along):
+        size, start, step = x.shape[axis], entry(starts, i), 1 if steps is None else entry(steps, i)
+        if step == 1:
+            before = _clamped(x, start, size)
+            margins[axis] = before, size - before - g.shape[axis]
+        elif step == -1 and s.op.size_of(g.shape[axis]) == s.op.size_of(size):
+            g = g.slice(axis, -1, -END, -1)
+        else:
+            g = scatter_distinct(size, s.op.arange(size).slice(0, start, entry(ends, i), step), g, axis)
+    yield x, zero_pad(g, margins)
+
+
+def _sliced_axes(starts: Expr, axes: Expr | None) -> Sequence[int] | None:
+    if axes is not None:
+        return axes.ints
+    shape = starts.facts.static_shape
+    return None if shape is None else range(shape[0])
+
+
+def _clamped(x: Expr, start: Dim, size: Dim) -> Dim:
+    """Where a forward slice of `x` really starts."""
+    op = x.op
+    if non_negative(op.size_of(start)):
+        return op.minimum(start, size)
+    if isinstance(start, int):
+        return op.maximum(size + start, 0)
+    return op.minimum(op.maximum(start + (start < 0).cast(INT64) * size, 0), size)
