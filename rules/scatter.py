@@ -28,7 +28,9 @@ def scatter_elements(
 
 
 @vjp("ScatterND")
-def scatter_nd(s: Site, g: Expr, data: Expr, indices: Expr, updates: Expr, *, reduction: str = "none") -> Grads:
+def scatter_nd(
+    s: Site, g: Expr, data: Expr, indices: Expr, updates: Expr, *, reduction: str = "none"
+) -> Grads:
     def read(t: Expr) -> Expr:
         return s.op.GatherND(t, indices).shaped_as(updates)
 

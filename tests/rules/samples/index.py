@@ -8,7 +8,9 @@ SAMPLES = [
     Sample("y = Gather<axis=1>(x, i)", x=(2, 4), i=Fixed([-3, -2], always=True)),
     Sample("y = Gather(x, i)", x=(3,), i=[-1, 0, 1]),
     Sample("s = Squeeze(x) y = Gather<axis=-1>(s, i)", x=(2, 1, 3), i=[2, 2]),
-    Sample("y = GatherElements<axis=-1>(x, i)", x=(3, 3), i=np.array([[0, 0, -1, 1], [1, 2, 1, 1]], np.int32)),
+    Sample(
+        "y = GatherElements<axis=-1>(x, i)", x=(3, 3), i=np.array([[0, 0, -1, 1], [1, 2, 1, 1]], np.int32)
+    ),
     Sample("y = GatherND(x, i)", x=(2, 3, 2), i=[[0, -1], [0, 2], [1, 0]]),
     Sample("y = GatherND<batch_dims=1>(x, i)", x=(2, 3, 2), i=Fixed([[[1], [1]], [[-1], [0]]], always=True)),
     Sample("y, i = TopK<axis=0, largest=0>(x, k)", x=(4, 2), k=[2]),

@@ -17,11 +17,15 @@ SAMPLES = [
         )
         for how in REDUCTIONS
     ),
-    Sample('y = ScatterElements<reduction="mul">(x, i, u)', x=(3,), i=[0, 0, 1, 1, 1, 2, 2, 2, 2], u=WITH_ZEROS),
+    Sample(
+        'y = ScatterElements<reduction="mul">(x, i, u)', x=(3,), i=[0, 0, 1, 1, 1, 2, 2, 2, 2], u=WITH_ZEROS
+    ),
     Sample("y = ScatterND(x, i, u)", x=(2, 3, 2), i=[[1, -1], [0, 1]], u=(2, 2)),
     Sample('y = ScatterND<reduction="add">(x, i, u)', x=(2, 3), i=[[1], [-1]], u=UPDATES),
     Sample('y = ScatterND<reduction="mul">(x, i, u)', x=(2, 3), i=[[1], [-1]], u=UPDATES),
     Sample('y = ScatterND<reduction="max">(x, i, u)', x=(2, 3), i=Fixed([[1], [-1]], always=True), u=UPDATES),
     Sample("y = TensorScatter(cache, u)", cache=(2, 3, 2), u=(2, 2, 2), opset=24),
-    Sample('y = TensorScatter<axis=1, mode="circular">(c, u, i)', c=(2, 3, 2), u=(2, 2, 2), i=[2, 1], opset=24),
+    Sample(
+        'y = TensorScatter<axis=1, mode="circular">(c, u, i)', c=(2, 3, 2), u=(2, 2, 2), i=[2, 1], opset=24
+    ),
 ]

@@ -17,5 +17,7 @@ SAMPLES = [
     Sample("y = Slice(x, s, e, a)", x=(4, 5), s=fixed(-9, 2), e=fixed(-1, FAR), a=fixed(-1, 0)),
     Sample("y = Slice(x, s, e, a, k)", x=(4, 7), s=[-2, 1], e=[-FAR, 4], a=[1, 0], k=[-2, 2]),
     Sample("y = Slice(x, s, e, a, k)", x=(3, 7), s=[1, 1], e=[3, FAR], a=fixed(0, -1), k=fixed(1, 3)),
-    Sample("y = Slice(x, s, e, a, k)", x=(3, 4), s=fixed(-1, 2), e=fixed(-FAR, 0), a=fixed(0, 1), k=fixed(-1, -1)),
+    Sample(
+        "y = Slice(x, s, e, a, k)", x=(3, 4), s=fixed(-1, 2), e=fixed(-FAR, 0), a=fixed(0, 1), k=fixed(-1, -1)
+    ),
 ]
