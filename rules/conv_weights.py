@@ -1,0 +1,109 @@
+"""The gradient of a convolution's weights: one general form, and faster ones for common shapes.
+
+Each takes the image `x` and the windows' gradient `g`, and gives `[filters, channels / group, *kernel]`.
+"""
+
+from __future__ import annotations
+
+import math
+
+from onnx_autodiff.compiler.expr import Dim, Expr, prod
+from onnx_autodiff.rules.windows import Windows, crop
+
+# Gathered columns are at most this many times the image, and this many entries as far as sizes are known.
+_MOST_COPIES = 9
+_MOST_COLUMN_ENTRIES = 2**26
+# With fewer channels, Gather copies runs that are too short to pay.
+_FEWEST_CHANNELS = 8
+# The banded form's work for each entry grows with the width of the image.
+_WIDEST_BAND = 128
+
+
+def weight_gradient(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
+    if group == 1 and all(width == 1 for width in windows.kernel):
+        return pointwise(x, g, windows)
+    if group == 1 and _columns_pay(x, windows):
+        return by_columns(x, g, windows)
+    if x.shape[1] == g.shape[1] == group and _bands_pay(windows):
+        return by_bands(x, g, windows)
+    return by_convolution(x, g, windows, group)
+
+
+def by_convolution(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
+    """The general form: `g` slides over `x` as a kernel, with the batch in the place of the channels."""
+    batch, channels, *spatial = x.shape
+    if group == 1:
+        images = x.move_axis(1, 0)
+    else:
+        grouped = x.reshape([batch, group, channels // group, *spatial])
+        images = grouped.transpose([2, 1, 0, *range(3, grouped.rank)])
+        images = images.reshape([channels // group, group * batch, *spatial])
+    sums = windows.convolve(
+        images, g.move_axis(1, 0), strides=windows.dilations, dilations=windows.strides, group=group
+    )
+    # Entries that no window reached leave room for taps that the kernel does not have.
+    return crop(sums, [0] * len(windows), windows.kernel).move_axis(1, 0)
+
+
+def pointwise(x: Expr, g: Expr, windows: Windows) -> Expr:
+    """With one tap, a convolution is a matrix product over the channels."""
+    x = windows.padded(x)
+    if max(windows.strides) > 1 or x.facts.shape != (*(x.facts.shape or ())[:2], *(g.facts.shape or ())[2:]):
+        ends = [axis.extent for axis in windows]
+        x = x.op.Slice(x, [0] * len(windows), ends, list(range(2, x.rank)), windows.strides)
+    places = prod(windows.counts)
+    product = x.op.Gemm(_by_channel(g, places), _by_channel(x, places), transB=1)
+    return product.unsqueeze(range(2, x.rank))
+
+
+def _by_channel(x: Expr, places: Dim) -> Expr:
+    return x.move_axis(1, 0).reshape([x.shape[1], x.shape[0] * places])
+
+
+def _columns_pay(x: Expr, windows: Windows) -> bool:
+    channels, taps = x.shape[1], prod(windows.kernel)
+    if not isinstance(channels, int) or not isinstance(taps, int):
+        return False
+    known = math.prod(n for n in (x.shape[0], channels, taps, *windows.counts) if isinstance(n, int))
+    return (
+        channels >= _FEWEST_CHANNELS
+        and taps <= _MOST_COPIES * math.prod(windows.strides)
+        and known <= _MOST_COLUMN_ENTRIES
+    )
+
+
+def by_columns(x: Expr, g: Expr, windows: Windows) -> Expr:
+    """Gather what each window covers with the channels last, so that one Gemm sums over all windows."""
+    (batch, channels), filters = x.shape[:2], g.shape[1]
+    rows = batch * prod(windows.counts)
+    columns = windows.flat_padded(x).mT.take(windows.taps(x.op), axis=1)
+    columns = columns.reshape([rows, prod(windows.kernel) * channels])
+    product = _by_channel(g, prod(windows.counts)) @ columns
+    return product.reshape([filters, *windows.kernel, channels]).move_axis(-1, 1)
+
+
+def _bands_pay(windows: Windows) -> bool:
+    width = windows.axes[-1].padded_size
+    return (
+        len(windows) == 2
+        and isinstance(windows.kernel[0], int)
+        and isinstance(width, int)
+        and width <= _WIDEST_BAND
+    )
+
+
+def by_bands(x: Expr, g: Expr, windows: Windows) -> Expr:
+    """Depthwise, in 2-D: multiply every column of `g` by every column of `x`, then sum the bands of taps.
+
+    That is more arithmetic than needed, but all of it is in matrix products.
+    """
+    op, (batch, channels), (down, across) = x.op, x.shape[:2], windows
+    depth = batch * down.count
+    rows = windows.padded(x).transpose([1, 0, 2, 3]).take(down.taps(op), axis=2)
+    rows = rows.reshape([channels, depth, down.kernel * across.padded_size])
+    products = g.transpose([1, 0, 2, 3]).reshape([channels, depth, across.count]).mT @ rows
+    per_column = down.kernel * across.padded_size
+    band = (op.arange(across.count) * per_column).unsqueeze(1) + across.taps(op)
+    band = band.unsqueeze(1) + (op.arange(down.kernel) * across.padded_size).unsqueeze(1)
+    picked = products.reshape([channels, across.count * per_column]).take(band, axis=1)
+    return picked.sum(1, keepdims=True)
