@@ -12,6 +12,10 @@ from onnx_autodiff.compiler.activity import carries_gradient
 from onnx_autodiff.compiler.errors import AutodiffError
 
 
+class NoMatch(AutodiffError):
+    """A name on the command line stands for no tensor."""
+
+
 class Matcher:
     def __init__(self, values: Iterable[ir.Value], aliases: Mapping[str, str]) -> None:
         self._values = {value.name or "": value for value in values}
@@ -37,7 +41,7 @@ class Matcher:
             advice = (
                 f"Did you mean {' or '.join(map(repr, near))}?" if near else "`autodiff inspect` lists them."
             )
-            raise AutodiffError(f"{flag} '{pattern}' matches no tensor. {advice}")
+            raise NoMatch(f"{flag} '{pattern}' matches no tensor. {advice}")
         return [x for x in found if x in preferred] or list(filter(carries_gradient, found)) or found
 
     def match_all(

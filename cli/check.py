@@ -1,0 +1,34 @@
+"""`autodiff check`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from onnx_autodiff.cli.console import Console, aligned
+from onnx_autodiff.cli.flags import PATH, check_flags, with_console
+from onnx_autodiff.cli.verdict import announce, require_pass
+
+
+@click.command("check")
+@click.argument("model", type=PATH, metavar="OUT")
+@click.option("--backward", type=PATH, metavar="FILE", help="The backward model, if OUT is the forward half.")
+@check_flags
+@with_console
+def check_command(console: Console, model: Path, backward: Path | None, inputs: Path | None, strict: bool) -> None:
+    """Check a compiled model again, tensor by tensor."""
+    from onnx_autodiff.runtime.check import check_files
+
+    with console.progress("Checking") as advance:
+        report = check_files(model, backward=backward, inputs=inputs, each_tensor=True, progress=advance)
+    rows = [
+        (name, result.verdict, "" if result.error is None else f"relative error {result.error:.1e}")
+        for name, result in report.tensors.items()
+    ]
+    if rows and not console.quiet:
+        console.report("Gradients", aligned(rows))
+    require_pass(report, strict=strict)
+    announce(console, report)
+    console.result({"check": asdict(report)})

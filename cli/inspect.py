@@ -1,0 +1,68 @@
+"""`autodiff inspect`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from onnx_autodiff.cli.console import Console, aligned, counted
+from onnx_autodiff.cli.flags import PATH, derivative_flags, selection_flags, with_console
+from onnx_autodiff.compiler.options import Options
+
+if TYPE_CHECKING:
+    from onnx_autodiff.passes.inspection import Inspection, Obstacle, Tensor
+
+
+@click.command("inspect", short_help="Show what would be trained and why, and what blocks a gradient.")
+@click.argument("model", type=PATH)
+@selection_flags
+@derivative_flags
+@with_console
+def inspect_command(console: Console, model: Path, **shaping: Any) -> None:
+    """Show MODEL's inputs, outputs and weights, what would be trained and why, and what blocks a gradient."""
+    options = Options.parse(**shaping)
+
+    from onnx_autodiff.compiler.files.load import load_model
+    from onnx_autodiff.passes.inspection import inspect_model
+    from onnx_autodiff.passes.job import Job
+
+    with console.progress("Inspecting"):
+        found = inspect_model(Job(load_model(model), options))
+    opsets = ", ".join(f"{domain} {version}" for domain, version in found.opsets.items())
+    console.report(str(model), [f"{counted(found.nodes, 'node')}; opsets: {opsets}"])
+    for heading, lines in _sections(found).items():
+        if lines:
+            console.report(heading, lines)
+    console.report("It does not compile as it is." if found.obstacles else "Nothing blocks a gradient.")
+    console.result(asdict(found))
+
+
+def _sections(found: Inspection) -> dict[str, list[str]]:
+    trained = [weight for weight in found.weights if weight.trained]
+    left_out = [weight for weight in found.weights if not weight.trained]
+    weights = {weight.name for weight in trained}
+    parameters = counted(sum(weight.size or 0 for weight in trained), "parameter")
+    return {
+        "Inputs": _table(found.inputs),
+        "Outputs": _table(found.outputs),
+        f"Trained: {counted(len(trained), 'weight')}, {parameters}": aligned(
+            (weight.label, weight.signature, weight.reason) for weight in trained
+        ),
+        "Left out": aligned((weight.label, weight.signature, weight.reason) for weight in left_out),
+        "Other gradients": _table([tensor for tensor in found.wrt if tensor.name not in weights]),
+        "Seeded": _table(found.of),
+        "Warnings": found.warnings,
+        "What blocks a gradient": [line for obstacle in found.obstacles for line in _explained(obstacle)],
+    }
+
+
+def _table(tensors: Sequence[Tensor]) -> list[str]:
+    return aligned((tensor.label, tensor.signature) for tensor in tensors)
+
+
+def _explained(obstacle: Obstacle) -> list[str]:
+    return [*obstacle.reason.split("\n"), *(f"  {node}" for node in obstacle.nodes)]

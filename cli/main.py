@@ -1,0 +1,103 @@
+"""The `autodiff` command: picks a subcommand, and turns every failure into a message and an exit status.
+
+The commands import the compiler only when they run, so that `--help` answers at once.
+"""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+import click
+
+from onnx_autodiff.cli.check import check_command
+from onnx_autodiff.cli.compile import compile_command
+from onnx_autodiff.cli.console import Console
+from onnx_autodiff.cli.inspect import inspect_command
+from onnx_autodiff.cli.ops import ops_command
+from onnx_autodiff.cli.verdict import CheckFailed
+from onnx_autodiff.compiler.errors import AutodiffError, UsageError
+
+CANNOT_HANDLE, WRONG_USAGE, CHECK_FAILED, INTERRUPTED = 1, 2, 3, 130
+_HELP = ("-h", "--help")
+_REPORTING_FLAGS = ("--json", "--debug", "--quiet", "-q")
+
+
+class _CompileByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        first = next((word for word in args if word not in _REPORTING_FLAGS), None)
+        if first is None or first in (*_HELP, "--version"):
+            return super().parse_args(ctx, args)
+        if first in self.commands:
+            args.remove(first)
+            return super().parse_args(ctx, [first, *args])
+        if not os.path.lexists(first) and (near := difflib.get_close_matches(first, self.commands, 1, 0.7)):
+            ctx.fail(f"'{first}' is neither a file nor a command. Did you mean '{near[0]}'?")
+        return super().parse_args(ctx, ["compile", *args])
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_CompileByDefault,
+    commands=[compile_command, check_command, inspect_command, ops_command],
+    context_settings={"help_option_names": list(_HELP), "max_content_width": 110},
+    subcommand_metavar="[COMMAND] ARGS...",
+)
+@click.version_option(package_name="onnx-autodiff", message="%(package)s %(version)s")
+def autodiff() -> None:
+    """Compile an ONNX model into a training model that stock onnxruntime runs.
+
+    \b
+        autodiff model.onnx -o train.onnx
+
+    `autodiff compile --help` lists the flags of this default command.
+
+    Exit status: 0 done, 1 the input cannot be handled, 2 wrong usage, 3 the numerical check failed.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # It logs what it finds odd in a file. What matters among that is reported as an error.
+    logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)
+    try:
+        autodiff.main(words, "autodiff", standalone_mode=False, windows_expand_args=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return WRONG_USAGE
+    except Exception as error:
+        # Read from the words themselves, because parsing them may be what failed.
+        if "--debug" in words:
+            traceback.print_exc()
+        status, message = _explain(error)
+        details = error.details if isinstance(error, CheckFailed) else {}
+        Console(as_json="--json" in words).fail(message, {"exit_status": status} | details)
+        return status
+    return 0
+
+
+def _explain(error: Exception) -> tuple[int, str]:
+    match error:
+        case click.UsageError():
+            command = error.ctx.command_path if error.ctx else "autodiff"
+            return WRONG_USAGE, f"{error.format_message()}\nSee `{command} --help`."
+        case click.Abort():
+            return INTERRUPTED, "Interrupted."
+        case UsageError():
+            return WRONG_USAGE, str(error)
+        case CheckFailed():
+            return CHECK_FAILED, str(error)
+        case AutodiffError():
+            return CANNOT_HANDLE, str(error)
+        case MemoryError():
+            return CANNOT_HANDLE, "Out of memory. Allow the process more, or try --no-check."
+    return CANNOT_HANDLE, (
+        f"Unexpected {type(error).__name__}: {error}\n"
+        "This is a bug in onnx-autodiff. Run again with --debug for a traceback to report."
+    )

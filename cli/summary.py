@@ -1,0 +1,79 @@
+"""What a compile tells the user when it is done."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnx_autodiff.cli.console import Console, aligned, counted
+from onnx_autodiff.cli.verdict import announce
+from onnx_autodiff.passes.inspection import Tensor, required_inputs
+from onnx_autodiff.passes.job import Job
+
+if TYPE_CHECKING:
+    from onnx_autodiff.runtime.report import Report
+
+_MOST_ROWS = 8
+_MOST_NAMES = 3
+
+
+def summarize(console: Console, job: Job, written: Sequence[Path], report: Report | None) -> None:
+    trained = [Tensor.of(value, job.aliases) for value in job.selection.wrt]
+    feeds = required_inputs(job)
+    console.note("Wrote", ", ".join(map(str, written)), colour="green")
+    console.note("Gradients", _total(trained), *_rows(trained))
+    if job.selection.left_out:
+        console.note("Left out", *_by_reason(job.selection.left_out, job.aliases))
+    console.note("Feed", *_rows(feeds) or ["nothing"])
+    if job.options.weights == "inputs":
+        console.note("Note", f"Also feed the {counted(len(job.defaults), 'tensor')} of the .safetensors file.")
+    if job.backward_model is not None:
+        console.note(
+            "Note",
+            "Run the forward model, then feed the backward one its seeds, inputs and saved outputs by name.",
+            "Each has its own copy of the weights, so feed new values to both.",
+        )
+    for warning in job.warnings:
+        console.warn(warning)
+    if report is None:
+        console.note("Check", "skipped")
+    else:
+        announce(console, report)
+    console.result(
+        {
+            "files": list(map(str, written)),
+            "wrt": list(map(asdict, trained)),
+            "left_out": job.selection.left_out,
+            "feed": list(map(asdict, feeds)),
+            "seeds": job.manifest.seeds,
+            "gradients": job.manifest.gradients,
+            "warnings": job.warnings,
+            "check": report and asdict(report),
+        }
+    )
+
+
+def _total(tensors: Sequence[Tensor]) -> str:
+    parameters = sum(tensor.size or 0 for tensor in tensors)
+    total = counted(len(tensors), "tensor")
+    return f"{total}, {counted(parameters, 'parameter')}" if parameters else total
+
+
+def _rows(tensors: Sequence[Tensor]) -> list[str]:
+    shown = tensors if len(tensors) <= _MOST_ROWS else tensors[: _MOST_ROWS - 1]
+    rest = len(tensors) - len(shown)
+    return aligned((x.label, x.signature) for x in shown) + ([f"and {rest:,} more"] if rest else [])
+
+
+def _by_reason(left_out: Mapping[str, str], aliases: Mapping[str, str]) -> list[str]:
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name, reason in left_out.items():
+        groups[reason].append(aliases.get(name, name))
+    lines = []
+    for reason, names in groups.items():
+        rest = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+        lines.append(f"{reason}: {', '.join(names[:_MOST_NAMES])}{rest}")
+    return lines if len(lines) <= _MOST_ROWS else [*lines[:_MOST_ROWS], "`autodiff inspect` lists the rest"]
