@@ -2,6 +2,7 @@ import numpy as np
 from sampling import Fixed, Sample, positive, spread
 
 MASK = np.array([[True, False, True], [False, False, True]])
+SMOOTH = ["Identity", "Neg", "Abs", "Exp", "Erf", "Sin", "Cos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh"]
 
 SAMPLES = [
     *(Sample(f"y = {op}(a, b)", a=(2, 1, 3), b=positive(4, 1)) for op in ("Add", "Sub", "Mul", "Div")),

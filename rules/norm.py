@@ -1,0 +1,189 @@
+"""Normalisations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import Expr, prod
+from onnx_autodiff.compiler.registry import Grads, decomposition, vjp
+from onnx_autodiff.compiler.site import Site
+
+_HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def widened(x: Expr) -> Expr:
+    """Statistics overflow in half precision."""
+    return x.cast(ir.DataType.FLOAT) if x.dtype in _HALF_TYPES else x
+
+
+def trailing(x: Expr, axis: int) -> range:
+    """The axes from `axis` on, counted from the back."""
+    return range(axis if axis < 0 else axis - x.rank, 0)
+
+
+def standardised(x: Expr, axis: int, epsilon: float) -> tuple[Expr, Expr]:
+    """`x` with mean 0 and variance 1 over the axes from `axis` on, and the inverse deviation.
+
+    The kernel redoes both in one pass, which leaves the runtime free to fuse the forward nodes.
+    """
+    op, axes = x.op, trailing(x, axis)
+    if x.dtype == ir.DataType.DOUBLE or x.facts.rank is None:
+        centred = x - x.mean(axes, keepdims=True)
+        inverse = op.Reciprocal(op.Sqrt((centred**2).mean(axes, keepdims=True) + epsilon))
+        return centred * inverse, inverse
+    ones = op.full(x.shape[axis:], 1, x.dtype)
+    unit, _, inverse = op.multi("LayerNormalization", 3, x, ones, axis=axis, epsilon=epsilon)
+    return unit, inverse.cast(x.dtype)
+
+
+def _through_standardising(g: Expr, unit: Expr, inverse: Expr, axes: range) -> Expr:
+    return (g - g.mean(axes, keepdims=True) - unit * (g * unit).mean(axes, keepdims=True)) * inverse
+
+
+@vjp("LayerNormalization", many=True, mixes=True)
+def layer_norm(
+    s: Site,
+    gs: Sequence[Expr | None],
+    x: Expr,
+    scale: Expr | None = None,
+    bias: Expr | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Grads:
+    g, g_mean, g_inverse = [*gs, None, None][:3]
+    unit, inverse = standardised(x, axis, epsilon)
+    if g is not None:
+        if s.needs(x):
+            scaled = g if scale is None else (g * scale).shaped_as(x)
+            yield x, _through_standardising(scaled, unit, inverse, trailing(x, axis))
+        if s.needs(scale):
+            yield scale, (g * unit).sum_to(scale)
+        if s.needs(bias):
+            yield bias, g.sum_to(bias)
+    if g_mean is not None or g_inverse is not None:
+        count = s.op.tensor(prod(x.shape[axis:]), x.dtype)
+        if g_mean is not None:
+            yield x, (g_mean.cast(x.dtype) / count).expand_as(x)
+        if g_inverse is not None:
+            yield x, unit * -(g_inverse.cast(x.dtype) * inverse**2 / count)
+
+
+@vjp("RMSNormalization", mixes=True)
+def rms_norm(
+    s: Site, g: Expr, x: Expr, scale: Expr, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Grads:
+    axes, wide = trailing(x, axis), widened(x)
+    inverse = s.op.Reciprocal(s.op.Sqrt((wide**2).mean(axes, keepdims=True) + epsilon)).cast(x.dtype)
+    unit = x * inverse
+    if s.needs(x):
+        scaled = (g * scale).cast(x.dtype).shaped_as(x)
+        yield x, (scaled - unit * (scaled * unit).mean(axes, keepdims=True)) * inverse
+    if s.needs(scale):
+        yield scale, (g * unit.cast(g.dtype)).sum_to(scale)
+
+
+def per_channel(vector: Expr, x: Expr) -> Expr:
+    """A vector of channels, ready to broadcast against `x`."""
+    return vector.cast(x.dtype).unsqueeze(range(1, x.rank - 1))
+
+
+def channel_sum(x: Expr) -> Expr:
+    # onnxruntime has fast kernels for the last axes and for the first, but none for both at once.
+    return x.sum(range(2, x.rank)).sum(0, keepdims=x.rank == 1)
+
+
+@vjp("InstanceNormalization", mixes=True)
+def instance_norm(s: Site, g: Expr, x: Expr, scale: Expr, bias: Expr, *, epsilon: float = 1e-5) -> Grads:
+    unit, inverse = standardised(x, 2, epsilon)
+    if s.needs(x):
+        yield x, _through_standardising(g, unit, inverse * per_channel(scale, x), trailing(x, 2))
+    yield scale, channel_sum(g * unit)
+    yield bias, channel_sum(g)
+
+
+@decomposition("GroupNormalization")
+def group_norm(
+    op: Builder,
+    node: ir.Node,
+    x: Expr,
+    scale: Expr,
+    bias: Expr,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Expr:
+    batch, channels, *rest = x.shape
+    unit, _ = standardised(x.reshape([batch, num_groups, channels // num_groups * prod(rest)]), 2, epsilon)
+    if op.opset < 21:
+        # There was one scale and bias for each group.
+        return (unit * per_channel(scale, unit) + per_channel(bias, unit)).reshape_as(x)
+    return unit.reshape_as(x) * per_channel(scale, x) + per_channel(bias, x)
+
+
+@vjp("BatchNormalization", mixes=True)
+def frozen_batch_norm(
+    s: Site,
+    g: Expr,
+    x: Expr,
+    scale: Expr,
+    bias: Expr,
+    mean: Expr,
+    variance: Expr,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Grads:
+    inverse = s.op.Reciprocal(s.op.Sqrt(variance + epsilon)).cast(g.dtype)
+    gain = scale.cast(g.dtype) * inverse
+    total = channel_sum(g)
+    g_scale = (channel_sum(g * x) - mean.cast(g.dtype) * total) * inverse
+    yield x, g * per_channel(gain, x)
+    yield scale, g_scale.cast(scale.dtype)
+    yield bias, total.cast(bias.dtype)
+    yield mean, -(total * gain).cast(mean.dtype)
+    yield variance, (-0.5 * g_scale * gain * inverse).cast(variance.dtype)
+
+
+@decomposition("BatchNormalization")
+def training_batch_norm(
+    op: Builder,
+    node: ir.Node,
+    x: Expr,
+    scale: Expr,
+    bias: Expr,
+    mean: Expr,
+    variance: Expr,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> list[Expr] | None:
+    """onnxruntime's kernel overwrites the running statistics that it is given, so it cannot stay."""
+    if not training_mode:
+        return None
+    wide = widened(x)
+    count = op.tensor(prod([x.shape[0], *x.shape[2:]]), wide.dtype)
+    batch_mean = channel_sum(wide) / count
+    centred = wide - per_channel(batch_mean, wide)
+    batch_variance = channel_sum(centred**2) / count
+    gain = scale.cast(wide.dtype) / op.Sqrt(batch_variance + epsilon)
+    return [
+        (centred * per_channel(gain, wide) + per_channel(bias, wide)).cast(x.dtype),
+        mean * momentum + batch_mean.cast(mean.dtype) * (1 - momentum),
+        variance * momentum + batch_variance.cast(variance.dtype) * (1 - momentum),
+    ]
+
+
+@vjp("LpNormalization", mixes=True)
+def lp_norm(s: Site, g: Expr, x: Expr, *, axis: int = -1, p: int = 2) -> Grads:
+    norm = x.reduce("ReduceL1" if p == 1 else "ReduceL2", axis, keepdims=True)
+    zero = norm.equals(0).cast(x.dtype)
+    direction = s.op.Sign(x) if p == 1 else s.y
+    yield x, (g - direction * (g * s.y).sum(axis, keepdims=True)) * ((1 - zero) / (norm + zero))
