@@ -58,7 +58,7 @@ class Activity:
             return {output: [x for x in visible if x in reached] for output, reached in found.items()}
         rule = RULES.get(operator_name(node))
         read = [x for i, x in enumerate(node.inputs) if i not in rule.ignores] if rule else operands(node)
-        return dict.fromkeys(outputs, [x for x in read if x is not None and carries_gradient(x)])
+        return dict.fromkeys(outputs, tuple(x for x in read if x is not None and carries_gradient(x)))
 
     def varied(
         self, graph: ir.Graph, wrt: Iterable[ir.Value], stopped: Collection[ir.Value] = ()
@@ -112,7 +112,8 @@ class Activity:
         """From each port of a node and its graphs to the ports that it depends on."""
         wiring: dict[ir.Value, list[ir.Value]] = defaultdict(list)
         for body in run:
-            links = [(inner, outer) for outer, inner in body.entries] + list(body.exits)
+            links: list[tuple[ir.Value | None, ir.Value | None]] = [*body.exits]
+            links += [(inner, outer) for outer, inner in body.entries]
             for state in body.carried:
                 links += [(state.current, state.next), (state.final, state.initial)]
             for value, source in links:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.cloning import Cloner
 from onnx_autodiff.compiler.effects import RANDOM_OPERATORS
 from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.expr import INT64, Dim, Expr, Operand
 from onnx_autodiff.compiler.graphs import OWN_PREFIX, remove
 from onnx_autodiff.compiler.limits import MAX_CONSTANT_ELEMENTS
-from onnx_autodiff.compiler.shapes.facts import Array, Facts, facts_of, of_tensor, record
+from onnx_autodiff.compiler.shapes.facts import Array, Facts, facts_of, input_facts, of_tensor, record
 from onnx_autodiff.compiler.shapes.fallback import schema_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Symbol, unknown
 
@@ -34,11 +35,11 @@ class Builder:
     A number takes the type of the inputs that the schema ties it to. An attribute of None is left out.
     """
 
-    def __init__(self, context: Context, graph: ir.Graph | None = None) -> None:
+    def __init__(self, context: Context, graph: ir.Graph | None = None, prefix: str = "autodiff") -> None:
         self.context = context
         self.graph = ir.Graph([], [], nodes=[]) if graph is None else graph
         self.opset = context.model.opset_imports[""]
-        self._prefix = "autodiff"
+        self._prefix = prefix
         self._emitted: list[ir.Node] = []
         self._shared: ChainMap[Hashable, list[Expr]] = ChainMap()
         self._carriers: dict[Size, tuple[Expr, int]] = {}
@@ -91,11 +92,39 @@ class Builder:
         stem = f"{self._prefix}/{node.op_type}"
         node.name = node.name or self.context.node_names.fresh(stem)
         for value, facts in zip(node.outputs, results, strict=True):
-            value.name = value.name or self.context.names.fresh(stem)
+            value.name = self.context.names.fresh(stem) if value.name is None else value.name
             record(value, facts)
         self.graph.append(node)
         self._emitted.append(node)
         return [self.wrap(value) for value in node.outputs]
+
+    def inline(
+        self,
+        graph: ir.Graph,
+        arguments: Mapping[ir.Value, Expr | None],
+        attributes: Mapping[str, ir.Attr] | None = None,
+        infer: bool = False,
+    ) -> list[Expr | None]:
+        """Copy the nodes of another graph, and return its outputs. Without `infer`, they keep their facts."""
+        given = {port: None if x is None else x.value for port, x in arguments.items()}
+        cloner = Cloner(
+            outer=lambda value: given.get(value, value),
+            rename=lambda name: self.context.names.fresh(f"{OWN_PREFIX}{self._prefix}/{name}"),
+            rename_node=lambda name: self.context.node_names.fresh(f"{self._prefix}/{name}"),
+            attributes=attributes or {},
+        )
+        for node in map(cloner.node, graph):
+            known = (
+                self.context.inference.node(node, input_facts(node)) if infer else map(facts_of, node.outputs)
+            )
+            self.append(node, list(known))
+        return [None if value is None else self.wrap(value) for value in map(cloner.read, graph.outputs)]
+
+    def release(self) -> list[ir.Node]:
+        """Take all nodes out of the graph, to be inserted in another."""
+        nodes = list(self.graph)
+        self.graph.remove(nodes)
+        return nodes
 
     def wrap(self, value: ir.Value) -> Expr:
         """A value that the graph can already see."""
@@ -181,14 +210,11 @@ class Builder:
             if isinstance(size, Symbol):
                 self._carriers.setdefault(size, (x, axis))
 
-    def offered(self, size: Size) -> Dim | None:
-        return (
-            size
-            if isinstance(size, int)
-            else self.size(*self._carriers[size])
-            if size in self._carriers
-            else None
-        )
+    def offered_shape(self, facts: Facts) -> list[Dim] | None:
+        """This shape, if each of its dynamic sizes was offered."""
+        if facts.shape is None or any(isinstance(n, Symbol) and n not in self._carriers for n in facts.shape):
+            return None
+        return [n if isinstance(n, int) else self.size(*self._carriers[n]) for n in facts.shape]
 
     def size(self, x: Expr, axis: int) -> Dim:
         size = (x.facts.shape or ())[axis]
@@ -254,5 +280,5 @@ def _hashable(value: Any) -> Hashable:
 
 
 def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> ir.Attr:
-    kind = ir.AttributeType(int(schema.attributes[name].type))
+    kind = ir.AttributeType(cast(Any, schema.attributes[name].type).value)
     return ir.Attr(name, kind, ir.Tensor(value) if isinstance(value, np.ndarray) else value)

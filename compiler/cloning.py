@@ -5,7 +5,7 @@ onnx-ir only clones whole graphs, and keeps their names and references.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -56,13 +56,12 @@ class Cloner:
             ),
         )
 
-    def graph(self, graph: ir.Graph, inputs: Iterable[ir.Value] | None = None) -> ir.Graph:
-        """A copy of `graph` with all of its inputs, or only these."""
-        copied_inputs = [self.value(value) for value in (graph.inputs if inputs is None else inputs)]
+    def graph(self, graph: ir.Graph) -> ir.Graph:
+        inputs = [self.value(value) for value in graph.inputs]
         initializers = [self.copies.get(x) or self.value(x) for x in graph.initializers.values()]
         nodes = [self.node(node) for node in graph]
         return ir.Graph(
-            copied_inputs,
+            inputs,
             [self.copies[value] for value in graph.outputs],
             nodes=nodes,
             initializers=initializers,

@@ -99,7 +99,9 @@ class Context:
             return None
         op = Builder(self)
         try:
-            outputs = self.decompose(op, node, [facts and op.placeholder("trial", facts) for facts in inputs])
+            outputs = self.decompose(
+                op, node, [None if x is None else op.placeholder("trial", x) for x in inputs]
+            )
         except Unsupported:
             return None
-        return outputs and [Facts() if x is None else x.facts for x in outputs]
+        return None if outputs is None else [Facts() if x is None else x.facts for x in outputs]

@@ -191,7 +191,7 @@ class Expr:
         return self.sum(op.NonZero(padded.equals(1)).reshape([-1]), keepdims=True).reshape_as(target)
 
     def reshape(self, shape: Sequence[Dim] | Expr) -> Expr:
-        """A 0 means 0. A -1 stands for the rest, and fails on an empty tensor unless the others are numbers."""
+        """A 0 means 0. A -1 stands for the rest, and is only safe beside positive numbers."""
         op = self.op
         if isinstance(shape, Expr):
             return op.Reshape(self._unreshaped(), shape, allowzero=1)

@@ -122,7 +122,7 @@ def redirect(old: ir.Value, new: ir.Value) -> None:
 
 def renamed_placement(placement: Placement, values: Mapping[ir.Value, ir.Value]) -> Placement:
     def renamed(spec: ir.ShardingSpec) -> ir.ShardingSpec:
-        return replace(spec, value=values[spec.value]) if spec.value in values else spec
+        return replace(spec, value=values.get(spec.value, spec.value)) if spec.value else spec
 
     return tuple(
         replace(entry, sharding_specs=tuple(map(renamed, entry.sharding_specs))) for entry in placement

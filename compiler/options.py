@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from os import PathLike
@@ -48,7 +49,8 @@ class Options:
             if value is None:
                 continue
             if name == "gradient":
-                parsed[name] = value if isinstance(value, Mapping) else _pairs(name, _strings(name, value))
+                pairs = value if isinstance(value, Mapping) else _pairs(name, _strings(name, value))
+                parsed[name] = {re.sub(r"^(ai\.onnx)?::", "", str(key)): file for key, file in pairs.items()}
             else:
                 parsed[name] = _strings(name, value) if isinstance(defaults[name], tuple) else value
         for name, choices in _CHOICES.items():

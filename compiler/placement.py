@@ -28,19 +28,14 @@ def inherit(nodes: Iterable[ir.Node], forward: ir.Node, counterparts: Mapping[ir
         return
     for node in nodes:
         node.metadata_props.update(metadata)
-        ports = [value for value in dict.fromkeys([*node.inputs, *node.outputs]) if value in counterparts]
-        node.device_configurations = tuple(
-            replace(
-                entry,
-                sharding_specs=tuple(
-                    replace(spec, value=port)
-                    for port in ports
-                    for spec in entry.sharding_specs
-                    if port is not None and spec.value is counterparts[port]
-                ),
-            )
-            for entry in forward.device_configurations
-        )
+        for entry in forward.device_configurations:
+            specs = [
+                replace(spec, value=port)
+                for port in (*node.inputs, *node.outputs)
+                for spec in entry.sharding_specs
+                if port is not None and port in counterparts and spec.value is counterparts[port]
+            ]
+            _merge(node, replace(entry, sharding_specs=tuple(specs)))
 
 
 def mirror(nodes: Iterable[ir.Node], last: Mapping[ir.ModelConfiguration | None, int]) -> None:
@@ -56,13 +51,19 @@ def mirror(nodes: Iterable[ir.Node], last: Mapping[ir.ModelConfiguration | None,
 
 def shard_like(node: ir.Node, port: ir.Value, inside: ir.Value) -> None:
     """Give a port of a call the sharding that the tensor has inside the graph that is called."""
-    entries = {entry.configuration: entry for entry in node.device_configurations}
     for neighbour in inside.producer(), *inside.consumers():
-        for found in neighbour.device_configurations if neighbour is not None else ():
-            entry = entries.get(found.configuration, ir.NodeDeviceConfiguration(found.configuration))
-            specs = [replace(spec, value=port) for spec in found.sharding_specs if spec.value is inside]
-            if specs and all(spec.value is not port for spec in entry.sharding_specs):
-                entries[found.configuration] = replace(
-                    entry, sharding_specs=(*entry.sharding_specs, specs[0])
-                )
+        for entry in neighbour.device_configurations if neighbour is not None else ():
+            if specs := [replace(spec, value=port) for spec in entry.sharding_specs if spec.value is inside]:
+                _merge(node, ir.NodeDeviceConfiguration(entry.configuration, tuple(specs)))
+
+
+def _merge(node: ir.Node, new: ir.NodeDeviceConfiguration) -> None:
+    """Add a stage and sharding to a node, wherever it has none yet."""
+    entries = {entry.configuration: entry for entry in node.device_configurations}
+    old = entries.get(new.configuration, replace(new, sharding_specs=()))
+    specs: dict[ir.Value | None, ir.ShardingSpec] = {}
+    for spec in *old.sharding_specs, *new.sharding_specs:
+        specs.setdefault(spec.value, spec)
+    stage = new.pipeline_stage if old.pipeline_stage is None else old.pipeline_stage
+    entries[new.configuration] = ir.NodeDeviceConfiguration(new.configuration, tuple(specs.values()), stage)
     node.device_configurations = tuple(entries.values())

@@ -57,8 +57,8 @@ def stitch(
         keep = keeps(residual) if override is None else override
         if keep and not residual.can_be_saved:
             raise AutodiffError(
-                f"'{value.name}', from {describe(node)}, cannot be saved, because its shape may change between "
-                f"iterations. Recompute it: use --stitch safe-add-fwd-outputs, or --recompute '{value.name}'."
+                f"'{value.name}', from {describe(node)}, cannot be saved, because its shape may change "
+                f"between iterations. Use --stitch safe-add-fwd-outputs, or --recompute '{value.name}'."
             )
         return keep
 

@@ -17,7 +17,7 @@ from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import captures, describe, operands, operator_name, prune
 from onnx_autodiff.compiler.registry import MATCHERS, Rule, Selected, Whole, call
-from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, record
+from onnx_autodiff.compiler.shapes.facts import facts_of, record
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.compiler.summation import Contribution, Unselected, total, zeros
@@ -58,14 +58,14 @@ def grow(
     of: Sequence[ir.Value],
     *,
     stopped: Collection[ir.Value] = (),
-    dense: bool = True,
+    sparse: Collection[ir.Value] = (),
 ) -> Backward:
-    """The gradients of `wrt` for seeds at `of`. Unless `dense`, those that are zero are left out."""
+    """The gradients of `wrt` for seeds at `of`. Those of `sparse` are left out if they are zero."""
     walk = _Walk(context, graph, wrt, context.activity.active(graph, wrt, of, stopped), stopped)
     walk.seed(of)
     for node in reversed(list(graph)):
         walk.visit(node)
-    walk.finish(dense)
+    walk.finish(sparse)
     return walk.backward
 
 
@@ -103,7 +103,7 @@ class _Walk:
             self.counterparts[seed.value] = value
             if not facts_of(value).containers:
                 self.op.offer_sizes(seed)
-        for value in *graph.inputs, *captures(graph):
+        for value in *captures(graph), *graph.inputs:
             self.op.offer_sizes(self.read(value))
 
     def visit(self, node: ir.Node) -> None:
@@ -117,7 +117,7 @@ class _Walk:
                     self.differentiate(site, flowing)
                 except Unsupported as error:
                     raise AutodiffError(f"Cannot differentiate {describe(node)}: {error}.") from error
-            self.place(emitted, node)
+            self.place(emitted, site.node)
         if site.approximate or not self.backward.approximate.isdisjoint(flowing):
             self.backward.approximate.update(operands(site.node))
 
@@ -193,10 +193,10 @@ class _Walk:
             if forward.device_configurations:
                 placement.mirror(emitted, self.context.last_stages)
 
-    def finish(self, dense: bool) -> None:
+    def finish(self, sparse: Collection[ir.Value]) -> None:
         for value in self.wrt:
             found = self.gradient(value)
-            if found is not None or dense:
+            if found is not None or value not in sparse:
                 with self.op.serving(f"{value.name}/grad") as emitted:
                     g = zeros(self.read(value)) if found is None else found.gradient
                     (result,) = self.op.append(ir.Node("", "Identity", [g.value]), [gradient_facts(value)])
@@ -207,31 +207,22 @@ class _Walk:
 
 
 def _owner(value: ir.Value) -> ir.Node | None:
-    """The node on whose device a tensor lives: its producer or, for an input or a weight, its first reader."""
+    """The node on whose device a tensor lives: its producer or, if it has none, its first reader."""
     return value.producer() or next((use.node for use in value.uses()), None)
 
 
 def _checked(part: Contribution, value: ir.Value) -> Contribution:
     """Hold a rule to the type and shape of the tensor that it contributes to."""
     got, wanted = part.gradient.facts, gradient_facts(value)
-    if _contradict(got, wanted):
+    if got.contradicts(wanted):
         raise Unsupported(
-            f"its rule gives {got.dtype!r} {got.shape} for '{value.name}', which is {wanted.dtype!r} {wanted.shape}. "
-            "Either the model's shapes are inconsistent, or this is a bug in onnx-autodiff"
+            f"its gradient for '{value.name}' is {got}, and should be {wanted}. If it is not a supplied "
+            "one, either the model's shapes are inconsistent or this is a bug in onnx-autodiff"
         )
     facts = replace(
         wanted, dtype=wanted.dtype or got.dtype, shape=got.shape if wanted.shape is None else wanted.shape
     )
     return replace(part, gradient=replace(part.gradient, facts=facts, source=None))
-
-
-def _contradict(a: Facts, b: Facts) -> bool:
-    if a.dtype and b.dtype and a.dtype != b.dtype:
-        return True
-    if a.shape is None or b.shape is None or a.containers or b.containers:
-        return False
-    pairs = zip(a.shape, b.shape, strict=False)
-    return a.rank != b.rank or any(isinstance(m, int) and isinstance(n, int) and m != n for m, n in pairs)
 
 
 def _scales_by_constants(result: Expr, g: Expr) -> bool:

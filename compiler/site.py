@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.expr import Expr
-from onnx_autodiff.compiler.shapes.facts import facts_of, record
+from onnx_autodiff.compiler.shapes.facts import Facts, input_facts, record
 
 if TYPE_CHECKING:
     from onnx_autodiff.compiler.context import Context
@@ -36,8 +36,8 @@ class Site:
     def y(self) -> Expr:
         return self.output(0)
 
-    def output(self, index: int) -> Expr:
-        """An output of the forward node, which gains it if it is an optional one that was left out."""
+    def output(self, index: int, facts: Facts | None = None) -> Expr:
+        """An output of the forward node, which gains it if it was left out. `facts` replace inference."""
         node = self.node
         node.resize_outputs(max(index + 1, len(node.outputs)))
         for value in node.outputs:
@@ -45,7 +45,7 @@ class Site:
         wanted = node.outputs[index]
         if not wanted.name:
             wanted.name = self.context.names.fresh(f"{node.name}/output_{index}")
-            record(wanted, self.context.inference.node(node, [x and facts_of(x) for x in node.inputs])[index])
+            record(wanted, facts or self.context.inference.node(node, input_facts(node))[index])
         return self.read(wanted)
 
     def needs(self, x: Expr | None) -> TypeGuard[Expr]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.cloning import Cloner
 from onnx_autodiff.compiler.functions import callees_first, define, point_at
 from onnx_autodiff.compiler.graphs import is_op, subgraphs
-from onnx_autodiff.compiler.shapes.facts import Facts, common, facts_of, with_symbolic_data
+from onnx_autodiff.compiler.shapes.facts import Facts, common, input_facts, with_symbolic_data
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes
 from onnx_autodiff.passes.job import Job
 
@@ -46,7 +46,7 @@ def annotate(job: Job) -> None:
 
 
 def _arguments(call: ir.Node) -> list[Facts]:
-    return [facts_of(value) for value in call.inputs if value is not None]
+    return [facts or Facts() for facts in input_facts(call)]
 
 
 def _by_signature(calls: list[ir.Node]) -> list[list[ir.Node]]:

@@ -28,7 +28,7 @@ def clean_up(job: Job) -> None:
             for node in graph:
                 _tidy_outputs(context, node)
         _remove_unused_initializers(model.graph, pinned)
-        RemoveUnusedFunctionsPass()(model)
+        RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
         _complete_functions(context, model)
 
 

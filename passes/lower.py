@@ -5,6 +5,7 @@ What is left without a rule is reported, all at once.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -14,12 +15,11 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.cloning import Cloner
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.effects import SIDE_EFFECT
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr
-from onnx_autodiff.compiler.graphs import OWN_PREFIX, describe, operands, release_outputs, remove
+from onnx_autodiff.compiler.graphs import describe, operands, release_outputs, remove
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.shapes.fallback import schema_of, type_proto
 from onnx_autodiff.passes.annotate import annotate
@@ -84,7 +84,7 @@ def _lower(context: Context, node: ir.Node) -> bool:
         return False
     op = Builder(context)
     with op.serving(node.name or name) as emitted:
-        results = context.decompose(op, node, [value and op.wrap(value) for value in node.inputs])
+        results = context.decompose(op, node, _inputs(op, node))
         if results is None and context.rule_for(node) is not None:
             return False
         substitute(op, node, _inline_schema_body(op, node) if results is None else results)
@@ -103,33 +103,28 @@ def substitute(op: Builder, node: ir.Node, results: Sequence[Expr | None]) -> No
     for value, result in zip(release_outputs(node), padded, strict=False):
         if result is not None and value.name:
             op.append(ir.Node("", "Identity", [result.value], outputs=[value]), [result.facts])
-    nodes = list(op.graph)
-    op.graph.remove(nodes)
-    node.prepend(nodes)
+    node.prepend(op.release())
     remove(node)
 
 
 def _inline_schema_body(op: Builder, node: ir.Node) -> list[Expr | None]:
     context = op.context
-    schema = schema_of(node.domain, node.op_type, context.model.opset_imports.get(node.domain, 1))
-    body = schema and _schema_body(schema, node, context.model.opset_imports.get(node.domain, 1))
-    if schema is None or body is None:
+    opset = context.model.opset_imports.get(node.domain, 1)
+    schema = schema_of(node.domain, node.op_type, opset)
+    if schema is None or (body := _schema_body(schema, node, opset)) is None:
         raise Unsupported("it has no gradient rule")
-    function = ir.serde.deserialize_function(body)
+    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
     defaults = [x.default_value for x in schema.attributes.values() if x.default_value.name]
-    cloner = Cloner(
-        outer=dict(zip(function.inputs, node.inputs, strict=False)).get,
-        rename=lambda name: context.names.fresh(f"{OWN_PREFIX}{node.name}/{name}"),
-        rename_node=lambda name: context.node_names.fresh(f"{node.name}/{name}"),
-        attributes={x.name: ir.serde.deserialize_attribute(x) for x in defaults} | dict(node.attributes),
-    )
-    for inner in function:
-        clone = cloner.node(inner)
-        op.append(clone, [Facts()] * len(clone.outputs))
-    return [(value := cloner.read(output)) and op.wrap(value) for output in function.outputs]
+    attributes = {x.name: ir.serde.deserialize_attribute(x) for x in defaults} | dict(node.attributes)
+    arguments = dict(itertools.zip_longest(function.inputs, _inputs(op, node)))
+    return op.inline(function.graph, arguments, attributes)
 
 
-def _schema_body(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> onnx.FunctionProto | None:
+def _inputs(op: Builder, node: ir.Node) -> list[Expr | None]:
+    return [None if value is None else op.wrap(value) for value in node.inputs]
+
+
+def _schema_body(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> bytes | None:
     """The standard's own definition of an operator in terms of others."""
     native: Any = schema
     if versions := [
@@ -147,7 +142,7 @@ def _schema_body(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> onnx.
         return None
     if not body:
         raise Unsupported("onnx cannot expand it; declare its inputs' types and shapes in the model")
-    return onnx.FunctionProto.FromString(body)
+    return bytes(body)
 
 
 def _report(blocked: dict[str, list[ir.Node]]) -> str:

@@ -28,7 +28,7 @@ def normalise(job: Job) -> None:
     _hoist_initializers(model)
     for function in model.functions.values():
         for graph in nested(function.graph):
-            _to_constants(graph)
+            initializers_to_constants(graph)
 
 
 def _to_initializer(node: ir.Node) -> None:
@@ -58,8 +58,8 @@ def _hoist_initializers(model: ir.Model) -> None:
             top.register_initializer(value)
 
 
-def _to_constants(graph: ir.Graph) -> None:
-    """A function has nowhere to hoist them to."""
+def initializers_to_constants(graph: ir.Graph) -> None:
+    """For a graph that has nowhere to hoist them to."""
     for value in _release_initializers(graph):
         assert value.const_value is not None
         node = ir.Node("", "Constant", [], [ir.AttrTensor("value", value.const_value)], outputs=[value])

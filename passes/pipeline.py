@@ -22,10 +22,12 @@ from onnx_autodiff.passes.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalise import normalise
 from onnx_autodiff.passes.selection import select
 from onnx_autodiff.passes.stitching import stitch_backward
+from onnx_autodiff.passes.supplied import supply_gradients
 
 PASSES: dict[str, Callable[[Job], None]] = {
     "modifying-op check": refuse_modifying_nodes,
     "normalise": normalise,
+    "supplied gradients": supply_gradients,
     "shapes": annotate,
     "selection": select,
     "lower": lower,

@@ -67,6 +67,19 @@ class Facts:
         """Whether this is a tensor whose shape was already determined at `moment`."""
         return not self.containers and self.shape is not None and all(born(n) < moment for n in self.shape)
 
+    def contradicts(self, other: Facts) -> bool:
+        """Whether no value can have both sets of facts."""
+        if self.dtype and other.dtype and self.dtype != other.dtype:
+            return True
+        if self.shape is None or other.shape is None or self.containers or other.containers:
+            return False
+        numbers = [(m, n) for m, n in zip(self.shape, other.shape, strict=False) if isinstance(m, int)]
+        return self.rank != other.rank or any(isinstance(n, int) and m != n for m, n in numbers)
+
+    def __str__(self) -> str:
+        sizes = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return " of ".join([*self.containers, f"{self.dtype.name.lower() if self.dtype else '?'}{sizes}"])
+
     def without_data(self) -> Facts:
         return self if self.data is None else replace(self, data=None)
 
@@ -99,6 +112,10 @@ _NOTHING = Facts()
 def facts_of(value: ir.Value) -> Facts:
     found: Facts = value.meta.get("facts", _NOTHING)
     return found
+
+
+def input_facts(node: ir.Node) -> list[Facts | None]:
+    return [None if value is None else facts_of(value) for value in node.inputs]
 
 
 def record(value: ir.Value, facts: Facts) -> None:

@@ -22,6 +22,7 @@ from onnx_autodiff.compiler.shapes.facts import (
     common,
     declared,
     facts_of,
+    input_facts,
     of_tensor,
     record,
     with_symbolic_data,
@@ -80,7 +81,7 @@ class Inference:
             )
             record(value, with_symbolic_data(known))
         for node in graph:
-            results = self.node(node, [x and facts_of(x) for x in node.inputs])
+            results = self.node(node, input_facts(node))
             for value, facts in zip(node.outputs, results, strict=True):
                 record(value, facts)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.shapes import sizes
@@ -191,8 +192,8 @@ def sliced(
     if x.shape is None:
         return None
     first, last = starts.entries, ends.entries
-    along = numbers(axes) if axes is not None else first and range(len(first))
-    strides = numbers(steps) if steps is not None else first and [1] * len(first)
+    along = numbers(axes) if axes is not None else None if first is None else range(len(first))
+    strides = numbers(steps) if steps is not None else [1] * len(x.shape)
     if along is None:
         return tuple(unknown() for _ in x.shape)
     result = list(x.shape)
@@ -322,6 +323,39 @@ def pool(x: Facts, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **attribu
     else:
         spatial = _windows(x.shape, kernel_shape, **attributes)
     return [Facts(dtype, (*x.shape[:2], *spatial)) for dtype in (x.dtype, ir.DataType.INT64)]
+
+
+@shape_rule("Resize")
+def resize(
+    x: Facts,
+    roi: Facts | None = None,
+    scales: Facts | None = None,
+    wanted: Facts | None = None,
+    *,
+    axes: Sequence[int] = (),
+    keep_aspect_ratio_policy: str = "stretch",
+    **_: Any,
+) -> Inferred:
+    if x.shape is None:
+        return None
+    shape, listed = list(x.shape), axes or range(len(x.shape))
+    resized: Sequence[Size] = [unknown() for _ in listed]
+    if wanted is not None and wanted.entries:
+        if keep_aspect_ratio_policy != "stretch":
+            return None
+        resized = [as_dimension(size) for size in wanted.entries]
+    elif scales is not None and scales.constant is not None and scales.constant.size:
+        resized = [_scaled(shape[axis], scale) for axis, scale in zip(listed, scales.constant, strict=False)]
+    for axis, size in zip(listed, resized, strict=False):
+        shape[axis] = size
+    return tuple(shape)
+
+
+def _scaled(size: Size, scale: np.float32) -> Size:
+    if isinstance(size, int):
+        # In float32, as onnxruntime does it: 10 * 0.7 is then 7, and not 6.
+        return int(np.float32(size) * scale)
+    return size * int(scale) if scale.is_integer() else sizes.derived(f"scaled by {scale}", size)
 
 
 @shape_rule("SequenceEmpty")

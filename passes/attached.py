@@ -1,0 +1,55 @@
+"""Loads a small model of the user's whose nodes are to be copied into the one being compiled."""
+
+from __future__ import annotations
+
+import os
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.graphs import all_nodes, describe, nested
+from onnx_autodiff.compiler.shapes.fallback import schema_of
+from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.normalise import initializers_to_constants
+from onnx_autodiff.passes.upgrade import upgrade
+
+# After opset 18, new versions of all other operators only admit more types or attributes.
+_CHANGED_MEANING = ("DFT", "GridSample", "GroupNormalization")
+
+
+def load_attachment(job: Job, source: onnx.ModelProto | str | os.PathLike[str], role: str) -> ir.Graph:
+    """A graph of nodes alone, each of which means the same at the opset of the job's model."""
+    try:
+        loaded = load_model(source)
+    except AutodiffError as error:
+        raise AutodiffError(f"{role}: {error}") from error
+    job.source.files.extend(loaded.files)
+    model = loaded.model
+    try:
+        InlinePass()(model)
+    except (ir.passes.PassError, ValueError) as error:
+        raise AutodiffError(f"{role}: its functions cannot be inlined ({error}).") from error
+    upgrade(model)
+    model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
+    for graph in nested(model.graph):
+        initializers_to_constants(graph)
+    for node in all_nodes(model):
+        theirs = model.opset_imports.get(node.domain, 1)
+        ours = job.model.opset_imports.setdefault(node.domain, theirs)
+        if not _same_meaning(node, theirs, ours):
+            raise AutodiffError(
+                f"{role} has opset {theirs}, and {describe(node)} differs at the model's. "
+                f"Write it for opset {ours}."
+            )
+    return model.graph
+
+
+def _same_meaning(node: ir.Node, theirs: int, ours: int) -> bool:
+    written, read = (schema_of(node.domain, node.op_type, version) for version in (theirs, ours))
+    if written is None or read is None:
+        return written is None
+    unchanged = written.since_version == read.since_version or node.op_type not in _CHANGED_MEANING
+    return unchanged and set(node.attributes) <= set(read.attributes)

@@ -1,0 +1,204 @@
+"""Loop and Scan. The gradient of each is its like, which visits the iterations from the last to the first."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler import flow
+from onnx_autodiff.compiler.activity import gradient_facts
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import Dim, Expr
+from onnx_autodiff.compiler.graphs import is_op, operands
+from onnx_autodiff.compiler.ports import loop_body, scan_layout
+from onnx_autodiff.compiler.registry import Grads, vjp
+from onnx_autodiff.compiler.residuals import splice, stitch
+from onnx_autodiff.compiler.reverse import grow
+from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
+from onnx_autodiff.compiler.site import Site
+from onnx_autodiff.compiler.summation import add, zeros
+from onnx_autodiff.rules.index import scatter_add
+from onnx_autodiff.rules.nesting import shape_inside, tasks
+from onnx_autodiff.rules.tapes import Stack, Tape, can_be_stacked, tape
+
+
+@vjp("Loop", many=True)
+def loop(s: Site, gs: Sequence[Expr | None], *inputs: Expr | None, body: ir.Graph) -> Grads:
+    back = Reversal(s, gs)
+    stacks = [x for x in back.tapes.values() if isinstance(x, Stack)]
+    trips: Dim = body.meta["trips"]
+    if not isinstance(trips, int):
+        counted = stacks[0] if stacks else tape(s, body.inputs[0])
+        assert isinstance(counted, Stack)
+        trips = s.op.Shape(counted.tensor).take(0)
+    last = trips - 1
+
+    def step(index: Expr, states: list[Expr]) -> flow.Step:
+        iteration = last - index
+        return back.step(states, {port: read(iteration) for port, read in back.tapes.items()})
+
+    yield from back.gradients(*flow.loop(s.op, trips, back.initial, step, back.carried_facts), trips)
+
+
+@vjp("Scan", many=True)
+def scan(s: Site, gs: Sequence[Expr | None], *inputs: Expr, **attributes: Any) -> Grads:
+    back = Reversal(s, gs)
+    stacks = [x for x in back.tapes.values() if isinstance(x, Stack)] or list(back.scanned.values())[:1]
+
+    def step(states: list[Expr], slices: list[Expr]) -> flow.Step:
+        return back.step(states, dict(zip(back.tapes, slices, strict=False)))
+
+    written = [back.scanned[inner] for _, inner in back.task.body.inputs]
+    results = flow.scan(
+        s.op,
+        back.initial,
+        [x.tensor for x in stacks],
+        step,
+        inputs=[(x.axis, 1 - x.direction) for x in stacks],
+        outputs=[(x.axis, 1 - x.direction) for x in written] + [(0, 0)] * 2 * len(back.lookups),
+    )
+    yield from back.gradients(*results, s.op.Shape(stacks[0].tensor).take(stacks[0].axis))
+
+
+class Reversal:
+    """The backward body of a Loop or a Scan, and what it needs from outside.
+
+    It carries the gradients of the carried values, a running total for each capture, and each forward value
+    that is simply what the iteration after it started with. It stacks the gradients of scanned inputs, and
+    the gradient and indices of each lookup.
+    """
+
+    def __init__(self, s: Site, gs: Sequence[Expr | None]) -> None:
+        (self.task,), seeds = tasks(s, gs)
+        self.s, self.body = s, loop_body(s.node)
+        layout = scan_layout(s.node, "input", len(self.body.inputs))
+        self.scanned = {
+            inner: Stack(s.read(outer), *place)
+            for (outer, inner), place in zip(self.body.inputs, layout, strict=True)
+            if outer is not None
+        }
+        self._grow()
+        # What feeds each port: the same in all iterations, read from a tape, or handed back from the next.
+        self.fixed: dict[ir.Value, Expr] = {}
+        self.tapes: dict[ir.Value, Tape] = {}
+        self.handed_back: dict[ir.Value, ir.Value] = {}
+        starts = [seeds.get(state.final) for state in self.task.body.carried]
+        self.initial = [
+            zeros(self._final(state.next)) if g is None else g
+            for g, state in zip(starts, self.task.body.carried, strict=True)
+        ]
+        self.initial += [zeros(s.read(value)) for value in self.captured]
+        self._connect(seeds)
+
+    def _grow(self) -> None:
+        context, task, graph = self.s.context, self.task, self.body.graph
+        captured = task.wrt[len(task.body.entries) :]
+        lookups = [node for node in graph if self._is_lookup(node, captured)]
+        found = [node.outputs[0] for node in lookups]
+        self.backward = backward = grow(
+            context, graph, [*task.wrt, *found], task.of, stopped=found, sparse=[*captured, *found]
+        )
+        self.captured = [value for value in captured if value in backward.gradients]
+        op = Builder(context, backward.graph, prefix=f"{self.s.node.name}/grad")
+        self.lookups = {
+            node: op.Identity(op.wrap(backward.port(indices))).value
+            for node in lookups
+            if node.outputs[0] in backward.gradients and (indices := node.inputs[1]) is not None
+        }
+        returned = {context.effects.origin(inner) for _, inner in self.body.exits}
+        stitch(context, backward, can_be_saved=lambda x: x in returned or can_be_stacked(x, graph))
+        self.s.approximate |= bool(backward.approximate)
+
+    def _is_lookup(self, node: ir.Node, captured: Sequence[ir.Value]) -> bool:
+        """A Gather from a capture. A dense gradient for it in each iteration would take quadratic time."""
+        if not is_op(node, "Gather") or "Gather" in self.s.context.supplied:
+            return False
+        table, indices = node.inputs
+        return (
+            table in captured
+            and indices is not None
+            and facts_of(indices).static_shape is not None
+            and facts_of(node.outputs[0]).shape is not None
+        )
+
+    def _connect(self, seeds: Mapping[ir.Value | None, Expr]) -> None:
+        s, backward = self.s, self.backward
+        layout = dict(
+            zip(self.body.outputs, scan_layout(s.node, "output", len(self.body.outputs)), strict=True)
+        )
+        stacked_seeds = backward.seeds[len(self.task.body.carried) :]
+        for port, link in zip(stacked_seeds, self.task.body.outputs, strict=True):
+            self.tapes[port] = Stack(seeds[link.outer], *layout[link])
+        for value, port in backward.values.items():
+            self._provide(port, value)
+        for value in operands(s.node):
+            s.op.offer_sizes(s.read(value))
+        for value, port in backward.shapes.items():
+            if value.graph is not self.body.graph:
+                self.fixed[port] = s.op.Shape(s.read(value))
+            elif (shape := s.op.offered_shape(facts_of(value))) is not None:
+                self.fixed[port] = s.op.pack(shape)
+            else:
+                self.tapes[port] = tape(s, shape_inside(s.context, self.body.graph, value))
+
+    def _provide(self, port: ir.Value, value: ir.Value) -> None:
+        s, graph, origin = self.s, self.body.graph, self.s.context.effects.origin
+        state = next((x for x in self.body.carried if origin(value) is origin(x.next)), None)
+        if value.graph is not graph:
+            self.fixed[port] = s.read(value)
+        elif value in self.scanned:
+            self.tapes[port] = self.scanned[value]
+        elif is_op(s.node, "Loop") and value is graph.inputs[0]:
+            self.tapes[port] = lambda iteration: iteration.reshape(facts_of(value).static_shape or [])
+        elif state is not None and origin(value) is state.current:
+            self.fixed[port] = s.read(state.initial)
+        elif state is not None and state.current in self.backward.values:
+            self.handed_back[port] = self.backward.values[state.current]
+            self.initial.append(self._final(state.next))
+        else:
+            self.tapes[port] = tape(s, value)
+
+    def _final(self, following: ir.Value) -> Expr:
+        """The forward node's result for the carried value that the body returns as `following`."""
+        index, state = next((i, x) for i, x in enumerate(self.body.carried) if x.next is following)
+        return self.s.output(index, Facts(facts_of(state.current).dtype))
+
+    @property
+    def carried_facts(self) -> list[Facts]:
+        currents = [gradient_facts(state.current) for state in self.task.body.carried]
+        return [*currents, *map(gradient_facts, self.captured), *map(facts_of, self.handed_back.values())]
+
+    def step(self, states: list[Expr], taped: Mapping[ir.Value, Expr]) -> flow.Step:
+        op, carried = self.s.op, self.task.body.carried
+        gs, totals, later = _cut(states, len(carried), len(self.captured))
+        connections = self.fixed | dict(taped) | dict(zip(self.backward.seeds, gs, strict=False))
+        connections |= dict(zip(self.handed_back, later, strict=True))
+        found = splice(op, self.backward, connections)
+        following = [found[state.current] for state in carried]
+        following += [
+            add([total, found[x]], f"{x.name}/GradSum")
+            for total, x in zip(totals, self.captured, strict=True)
+        ]
+        following += [connections[port] for port in self.handed_back.values()]
+        stacked = [found[inner] for _, inner in self.task.body.inputs]
+        stacked += [x for node, at in self.lookups.items() for x in (found[node.outputs[0]], op.wrap(at))]
+        return following, stacked
+
+    def gradients(self, finals: list[Expr], stacks: list[Expr], trips: Dim) -> Grads:
+        s, body = self.s, self.task.body
+        outers = [*(state.initial for state in body.carried), *self.captured]
+        yield from zip(map(s.read, outers), finals, strict=False)
+        yield from zip((self.scanned[inner].tensor for _, inner in body.inputs), stacks, strict=False)
+        pairs = iter(stacks[len(body.inputs) :])
+        for node, g, indices in zip(self.lookups, pairs, pairs, strict=True):
+            table = s.read(operands(node)[0])
+            axis = node.attributes.get_int("axis", 0) % table.rank
+            # After no iteration, the stack has lost its dynamic sizes.
+            g = g.reshape([trips, *table.shape[:axis], *indices.shape[1:], *table.shape[axis + 1 :]])
+            yield table, scatter_add(table, indices, g.move_axis(0, axis), axis)
+
+
+def _cut(items: list[Expr], first: int, second: int) -> tuple[list[Expr], list[Expr], list[Expr]]:
+    return items[:first], items[first : first + second], items[first + second :]
