@@ -50,7 +50,8 @@ def _per_channel(g: Expr) -> Expr:
 
 
 def _image_gradient(g: Expr, w: Expr, windows: Windows, group: int, frozen: bool) -> Expr:
-    light = w.shape[1] == 1 or all(width == 1 for width in windows.kernel)
+    # Flipping costs nothing for a constant, and little for a depthwise or pointwise kernel.
+    light = w.shape[:2] == (group, 1) or all(width == 1 for width in windows.kernel)
     if (frozen or light) and (mirrored := _mirrored(windows)) is not None:
         return mirrored.convolve(g, _flipped(w, group), dilations=windows.dilations, group=group)
     return windows.spread(g, w, group)

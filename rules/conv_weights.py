@@ -5,10 +5,11 @@ Each takes the image `x` and the windows' gradient `g`, and gives `[filters, cha
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from onnx_autodiff.compiler.expr import Dim, Expr, prod
-from onnx_autodiff.rules.windows import Windows, crop
+from onnx_autodiff.rules.windows import Axis, Windows, crop, pad
 
 # Gathered columns are at most this many times the image, and this many entries as far as sizes are known.
 _MOST_COPIES = 9
@@ -17,6 +18,9 @@ _MOST_COLUMN_ENTRIES = 2**26
 _FEWEST_CHANNELS = 8
 # The banded form's work for each entry grows with the width of the image.
 _WIDEST_BAND = 128
+_WIDEST_BAND_AGAINST_DOTS = 20
+# Each dot product is a node.
+_MOST_DOTS = 49
 
 
 def weight_gradient(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
@@ -24,8 +28,11 @@ def weight_gradient(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
         return pointwise(x, g, windows)
     if group == 1 and _columns_pay(x, windows):
         return by_columns(x, g, windows)
-    if x.shape[1] == g.shape[1] == group and _bands_pay(windows):
+    depthwise = x.shape[1] == g.shape[1] == group
+    if depthwise and _bands_pay(windows):
         return by_bands(x, g, windows)
+    if depthwise and _dots_pay(windows):
+        return by_dots(x, g, windows)
     return by_convolution(x, g, windows, group)
 
 
@@ -48,11 +55,15 @@ def by_convolution(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
 def pointwise(x: Expr, g: Expr, windows: Windows) -> Expr:
     """With one tap, a convolution is a matrix product over the channels."""
     x = windows.padded(x)
-    if max(windows.strides) > 1 or x.facts.shape != (*(x.facts.shape or ())[:2], *(g.facts.shape or ())[2:]):
+    if max(windows.strides) > 1:
         ends = [axis.extent for axis in windows]
         x = x.op.Slice(x, [0] * len(windows), ends, list(range(2, x.rank)), windows.strides)
-    places = prod(windows.counts)
-    product = x.op.Gemm(_by_channel(g, places), _by_channel(x, places), transB=1)
+    places, entries = prod(windows.counts), g.shape[1] * x.shape[1]
+    if isinstance(places, int) and isinstance(entries, int) and entries <= places:
+        # Summing a small product for each example costs less than transposing large images.
+        product = (g.reshape([*g.shape[:2], places]) @ x.reshape([*x.shape[:2], places]).mT).sum(0)
+    else:
+        product = x.op.Gemm(_by_channel(g, places), _by_channel(x, places), transB=1)
     return product.unsqueeze(range(2, x.rank))
 
 
@@ -84,12 +95,9 @@ def by_columns(x: Expr, g: Expr, windows: Windows) -> Expr:
 
 def _bands_pay(windows: Windows) -> bool:
     width = windows.axes[-1].padded_size
-    return (
-        len(windows) == 2
-        and isinstance(windows.kernel[0], int)
-        and isinstance(width, int)
-        and width <= _WIDEST_BAND
-    )
+    if len(windows) != 2 or not isinstance(width, int) or not isinstance(windows.kernel[0], int):
+        return False
+    return width <= (_WIDEST_BAND_AGAINST_DOTS if _dots_pay(windows) else _WIDEST_BAND)
 
 
 def by_bands(x: Expr, g: Expr, windows: Windows) -> Expr:
@@ -107,3 +115,30 @@ def by_bands(x: Expr, g: Expr, windows: Windows) -> Expr:
     band = band.unsqueeze(1) + (op.arange(down.kernel) * across.padded_size).unsqueeze(1)
     picked = products.reshape([channels, across.count * per_column]).take(band, axis=1)
     return picked.sum(1, keepdims=True)
+
+
+def _dots_pay(windows: Windows) -> bool:
+    taps = prod(windows.kernel)
+    return isinstance(taps, int) and taps <= _MOST_DOTS and max(windows.strides) == 1
+
+
+def by_dots(x: Expr, g: Expr, windows: Windows) -> Expr:
+    """Depthwise, with a stride of 1: one dot product for each tap and channel.
+
+    `x` is shifted along the last axis and `g` along the others, so that taps share their copies.
+    """
+    (batch, channels), (*outer, last) = x.shape[:2], windows
+    flat = [channels, 1, prod([batch, last.count, *(axis.padded_size for axis in outer)])]
+    x, g = windows.padded(x.move_axis(1, 0)), g.move_axis(1, 0)
+    columns = [x.slice(-1, start, start + last.count).reshape(flat).mT for start in _offsets(last)]
+    dots = []
+    for shifts in itertools.product(*map(_offsets, outer)):
+        rest = [_offsets(axis)[-1] - shift for axis, shift in zip(outer, shifts, strict=True)]
+        row = pad(g, [*shifts, 0], [*rest, 0]).reshape(flat)
+        dots += [row @ column for column in columns]
+    return x.op.concat(dots, axis=2).reshape([channels, 1, *windows.kernel])
+
+
+def _offsets(axis: Axis) -> range:
+    assert isinstance(axis.kernel, int)
+    return range(0, axis.kernel * axis.dilation, axis.dilation)

@@ -12,7 +12,9 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.expr import INT64, Expr, prod
 from onnx_autodiff.compiler.registry import Grads, vjp
+from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.compiler.site import Site
+from onnx_autodiff.rules.index import count_of, scatter_elements
 from onnx_autodiff.rules.windows import Windows, sliding, with_rank
 
 FLOAT = ir.DataType.FLOAT
@@ -41,10 +43,9 @@ def max_pool(
         # A dilated window can step over every entry. It then gives the lowest float, and a stray index.
         found = ~s.y.reshape([-1]).equals(float(g.dtype.min))
         g, winners = s.keep(g, found), winners * found.cast(INT64)
-    # MaxUnpool would overwrite where windows overlap, and onnxruntime cannot add half floats in a scatter.
-    wide = g.dtype if g.dtype == ir.DataType.DOUBLE else FLOAT
-    zeros = s.op.full([prod(x.shape)], 0, wide)
-    yield x, s.op.ScatterElements(zeros, winners, g.cast(wide), reduction="add").cast(g.dtype).reshape_as(x)
+    # MaxUnpool would overwrite where windows overlap.
+    zeros = s.op.full([count_of(x)], 0, g.dtype)
+    yield x, scatter_elements(zeros, winners, g, axis=0).reshape_as(x)
 
 
 def _row_major(indices: Expr, x: Expr) -> Expr:
@@ -104,14 +105,13 @@ def average_pool(
     share = s.op.constant(1.0)
     if count_include_pad:
         # How much of the padding counts varies with the opset and the rounding, so the pool itself is asked.
-        attributes = {name: attribute.value for name, attribute in s.node.attributes.items()}
-        share = s.op.AveragePool(s.op.full([1, 1, *windows.sizes], 1, FLOAT), **attributes)
+        share = s.op.AveragePool(s.op.full([1, 1, *windows.sizes], 1, FLOAT), **attribute_values(s.node))
     yield x, _add_to_entries(g * (share / _entries_under(s.op, windows)).cast(g.dtype), windows)
 
 
 def _pooled(g: Expr, x: Expr, kernel_shape: Sequence[int], **layout: Any) -> tuple[Expr, Windows]:
     g, x = (with_rank(tensor, len(kernel_shape) + 2) for tensor in (g, x))
-    return g, sliding(x, g, kernel_shape, dilated_same=False, **layout)
+    return g, sliding(x, g, kernel_shape, pool=True, **layout)
 
 
 def _entries_under(op: Builder, windows: Windows) -> Expr:

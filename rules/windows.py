@@ -141,21 +141,23 @@ def sliding(
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
-    dilated_same: bool = True,
+    pool: bool = False,
 ) -> Windows:
-    """The windows by which `x` became `y`. Unless `dilated_same`, SAME padding disregards dilations."""
+    """The windows by which `x` became `y`. A `pool` works out its SAME padding in its own way."""
     op, rank, axes = x.op, len(kernel), []
     for i, (size, count, width) in enumerate(zip(x.shape[2:], y.shape[2:], kernel, strict=True)):
         stride, dilation = strides[i] if strides else 1, dilations[i] if dilations else 1
         padding: Sequence[Dim] = (pads[i], pads[i + rank]) if pads and auto_pad == "NOTSET" else ()
         if auto_pad.startswith("SAME"):
-            reach = (width - 1) * (dilation if dilated_same else 1) + 1
-            padding = _same_padding(op, size, reach, stride, auto_pad)
+            reach = (width - 1) * (1 if pool else dilation) + 1
+            padding = _same_padding(op, size, reach, stride, auto_pad, pool)
         axes.append(Axis(size, count, width, stride, dilation, *padding))
     return Windows(axes)
 
 
-def _same_padding(op: Builder, size: Dim, reach: Dim, stride: int, auto_pad: str) -> tuple[Dim, Dim, Dim]:
+def _same_padding(
+    op: Builder, size: Dim, reach: Dim, stride: int, auto_pad: str, pool: bool
+) -> tuple[Dim, Dim, Dim]:
     """The zeros before and after, and the entries skipped."""
     total = reach - 1 - (0 if stride == 1 else (size + (stride - 1)) % stride)
     rounded = total + int(auto_pad == "SAME_LOWER")
@@ -163,7 +165,7 @@ def _same_padding(op: Builder, size: Dim, reach: Dim, stride: int, auto_pad: str
         return rounded // 2, total - rounded // 2, 0
     # With a stride beyond the kernel the total can be negative, and onnxruntime then starts further in.
     before = op.maximum(rounded, 0) // 2
-    return before, op.maximum(total - before, 0), op.maximum(-rounded, 0) // 2
+    return before, op.maximum(total - before, 0), op.maximum(-rounded - int(not pool), 0) // 2
 
 
 def with_rank(x: Expr, rank: int) -> Expr:

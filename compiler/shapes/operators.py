@@ -153,6 +153,12 @@ def transpose(x: Facts, *, perm: Sequence[int] | None = None) -> Inferred:
     return x.shape[::-1] if perm is None else tuple(x.shape[axis] for axis in perm)
 
 
+@shape_rule("Squeeze")
+def squeeze(x: Facts, axes: Facts | None = None) -> Inferred:
+    # With an empty list of axes, onnx removes none, and onnxruntime all those of size 1.
+    return [Facts(x.dtype)] if axes is not None and axes.shape == (0,) else None
+
+
 @shape_rule("Unsqueeze")
 def unsqueeze(x: Facts, axes: Facts) -> Inferred:
     new = numbers(axes)
@@ -311,6 +317,34 @@ def conv(x: Facts, w: Facts, bias: Facts | None = None, **attributes: Any) -> In
     return (shape[0], w.shape[0], *_windows(shape, w.shape[2:], **attributes))
 
 
+@shape_rule("ConvTranspose")
+def conv_transpose(
+    x: Facts,
+    w: Facts,
+    bias: Facts | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+    output_shape: Sequence[int] = (),
+    **lists: Sequence[int],
+) -> Inferred:
+    if w.shape is None:
+        return None
+    shape, rank = x.shape or tuple(unknown() for _ in w.shape), len(w.shape) - 2
+    strides, dilations = (lists.get(name, [1] * rank) for name in ("strides", "dilations"))
+    pads, extras = lists.get("pads", [0] * 2 * rank), lists.get("output_padding", [0] * rank)
+    spatial: list[Size] = []
+    for i, (size, width) in enumerate(zip(shape[2:], w.shape[2:], strict=True)):
+        last = (width - 1) * dilations[i] + 1 + extras[i]
+        last = (
+            sizes.minimum(last, strides[i])
+            if auto_pad.startswith("SAME")
+            else last - pads[i] - pads[i + rank]
+        )
+        spatial.append(as_dimension((size - 1) * strides[i] + last))
+    return (shape[0], w.shape[1] * group, *(output_shape[-rank:] or spatial))
+
+
 @shape_rule("AveragePool LpPool MaxPool")
 def pool(x: Facts, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **attributes: Any) -> Inferred:
     if x.shape is None:
@@ -322,6 +356,8 @@ def pool(x: Facts, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **attribu
         spatial: Sizes = tuple(sizes.derived(kind, size, axis) for axis, size in enumerate(x.shape[2:]))
     else:
         spatial = _windows(x.shape, kernel_shape, **attributes)
+        # A window that is a little larger than the image still counts, since onnx rounds towards zero.
+        spatial = tuple(unknown() if size == 0 else size for size in spatial)
     return [Facts(dtype, (*x.shape[:2], *spatial)) for dtype in (x.dtype, ir.DataType.INT64)]
 
 
@@ -352,9 +388,9 @@ def resize(
 
 
 def _scaled(size: Size, scale: np.float32) -> Size:
-    if isinstance(size, int):
-        # In float32, as onnxruntime does it: 10 * 0.7 is then 7, and not 6.
-        return int(np.float32(size) * scale)
+    # onnx multiplies in float64 and onnxruntime in float32, so they differ on 10 * 0.7.
+    if isinstance(size, int) and int(size * float(scale)) == int(np.float32(size) * scale):
+        return int(size * float(scale))
     return size * int(scale) if scale.is_integer() else sizes.derived(f"scaled by {scale}", size)
 
 

@@ -22,6 +22,8 @@ SAMPLES = [
     conv("kernel_shape=[1, 1], strides=[2, 1], pads=[1, 0, 0, 0]", (2, 3, 5, 2), (2, 3, 1, 1)),
     conv("strides=[1, 2], dilations=[2, 1], pads=[1, 1, 0, 1]", (2, 8, 4, 4), (2, 8, 2, 3)),
     conv("group=3, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 1, 2]", (2, 3, 4, 5), (3, 1, 3, 2)),
+    conv("kernel_shape=[1]", (2, 2, 5), (2, 2, 1)),
+    conv("group=2, kernel_shape=[2, 3], dilations=[2, 1], pads=[1, 1, 0, 1]", (2, 2, 3, 20), (2, 1, 2, 3)),
     conv("group=2, pads=[1, 1, 1, 1]", (2, 2, 3, 3), (4, 1, 3, 3)),
     transposed("strides=[2, 2]", (2, 2, 2, 3), (2, 3, 2, 2), b=(3,)),
     transposed("group=2, strides=[3], dilations=[2], output_padding=[1], pads=[1, 0]", (1, 4, 3), (4, 1, 3)),

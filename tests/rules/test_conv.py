@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from support import assert_gradients_match, compile_model, count, gradients, normal, parse, run
+
+# name: (attributes, the image's shape after the batch, the weight's shape, an operator that tells the form)
+FORMS = {
+    "general": ("group=2", (4, 4, 4), (2, 2, 3, 3), "Conv"),
+    "pointwise": ("strides=[2, 2]", (3, 4, 4), (2, 3, 1, 1), "Gemm"),
+    "pointwise on a large image": ("group=1", (2, 4, 4), (2, 2, 1, 1), "MatMul"),
+    "columns": ("pads=[1, 1, 1, 1]", (8, 3, 3), (2, 8, 3, 3), "MatMul"),
+    "bands": ("group=2, strides=[2, 2]", (2, 6, 6), (2, 1, 3, 3), "MatMul"),
+    "dots": ("group=2", (2, 3, 24), (2, 1, 3, 3), "MatMul"),
+}
+
+
+def convolution(attributes, image, weight, dtype="float"):
+    inputs = f"{dtype}[N, {str(list(image))[1:]} x, {dtype}{list(weight)} w"
+    return parse(f"g ({inputs}) => ({dtype}[N, M, H, W] y) {{ y = Conv<{attributes}>(x, w) }}")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_is_chosen_and_takes_an_empty_batch(form):
+    attributes, image, weight, operator = FORMS[form]
+    source = convolution(attributes, image, weight)
+    model = compile_model(source, wrt="w")
+    assert count(model, operator) > count(source, operator)
+    assert_gradients_match(source, model, {"x": normal(2, *image), "w": normal(*weight)})
+
+    feeds = {"x": normal(0, *image), "w": normal(*weight)}
+    found = gradients(model, feeds, run(source, feeds))
+    np.testing.assert_array_equal(found["w"], np.zeros(weight, np.float32), strict=True)
+
+
+def test_columns_are_not_gathered_when_they_would_be_huge():
+    model = compile_model(convolution("group=1", (64, 1024, 1024), (2, 64, 3, 3)), wrt="w")
+    assert (count(model, "Conv"), count(model, "MatMul")) == (2, 0)
+
+
+def test_half_precision():
+    attributes, image, weight, _ = FORMS["columns"]
+    model = compile_model(convolution(attributes, image, weight, "float16"), wrt=["x", "w"])
+    feeds = {"x": np.ones((1, *image), np.float16), "w": np.ones(weight, np.float16)}
+    found = gradients(model, feeds, {"y": np.ones((1, 2, 3, 3), np.float16)})
+    overlaps = np.float16([[4, 6, 4], [6, 9, 6], [4, 6, 4]])
+    np.testing.assert_array_equal(found["w"][0, 0], overlaps, strict=True)
+    np.testing.assert_array_equal(found["x"][0, 0], 2 * overlaps, strict=True)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Conv<strides=[2]>(image, w)",
+        "ConvTranspose<strides=[2]>(image, w)",
+        "AveragePool<kernel_shape=[2], pads=[1, 0]>(image)",
+        "MaxPool<kernel_shape=[2]>(image)",
+        "GlobalAveragePool(image)",
+    ],
+)
+def test_an_image_of_unknown_rank(node):
+    source = parse(
+        f"""g (float[12] x, int64[R] shape, float[2, 2, 3] w) => (float[N, C, L] y) {{
+            image = Reshape(x, shape)  y = {node} }}"""
+    )
+    feeds = {"x": normal(12), "shape": np.array([1, 2, 6]), "w": normal(2, 2, 3)}
+    model = compile_model(source, wrt=["x", "w"], allow_unused=True)
+    assert_gradients_match(source, model, feeds, step=0.004)
