@@ -11,6 +11,9 @@ from onnx_autodiff.compiler.expr import INT64, Dim, Expr, prod
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
 
+# Up to this many rows, a product with one-hot vectors is several times faster than a scatter.
+_FEW_ROWS = 64
+
 
 def widened(x: Expr) -> Expr:
     """`x` in at least single precision."""
@@ -60,20 +63,19 @@ def scatter_add(x: Expr, indices: Expr, g: Expr, axis: int) -> Expr:
 def _scatter_add(shape: Sequence[Dim], indices: Expr, g: Expr, axis: int) -> Expr:
     op, size, count = g.op, shape[axis], count_of(indices)
     slices = g.reshape([*shape[:axis], count, *shape[axis + 1 :]])
-    if (start := _start_of_run(indices, size)) is not None:
+    if _is_run(indices):
+        first = indices.ints[0] if indices.ints else indices.reshape([]).cast(INT64)
+        start = first if isinstance(first, int) and first >= 0 else first % size
         return zero_pad(slices, {axis: (start, size - start - count)})
     return scatter_slices(op.full(shape, 0, widened(g).dtype), indices.reshape([count]), slices, axis)
 
 
-def _start_of_run(indices: Expr, size: Dim) -> Dim | None:
-    """Where `indices` begin, if they are known to be consecutive."""
-    listed = indices.ints
-    if not listed:
-        return indices.reshape([]).cast(INT64) % size if count_of(indices) == 1 else None
+def _is_run(indices: Expr) -> bool:
+    """Whether `indices` are known to address consecutive slices."""
+    if not (listed := indices.ints):
+        return count_of(indices) == 1
     first, last = listed[0], listed[-1]
-    if listed != list(range(first, first + len(listed))) or first < 0 <= last:
-        return None
-    return first + size if first < 0 else first
+    return listed == list(range(first, first + len(listed))) and not first < 0 <= last
 
 
 def scatter_distinct(size: Dim, indices: Expr, g: Expr, axis: int) -> Expr:
@@ -104,8 +106,18 @@ def addressed_rows(op: Builder, x: Expr, indices: Expr, batch_dims: int = 0) -> 
 def gather(s: Site, g: Expr, x: Expr, indices: Expr, *, axis: int = 0) -> Grads:
     if x.facts.shape is None:
         yield x, scatter_traced(x, g, lambda numbers: s.op.Gather(numbers, indices, axis=axis))
+    # The product would carry an infinite gradient into the other rows as NaN.
+    elif axis % x.rank == 0 and _is_short_table(x) and not (s.unbounded or _is_run(indices)):
+        rows, count = x.shape[0], count_of(indices)
+        picked = s.op.arange(rows).unsqueeze(1).equals(indices.reshape([count]).cast(INT64) % rows)
+        yield x, picked.cast(g.dtype) @ g.reshape([count, x.shape[1]])
     else:
         yield x, scatter_add(x, indices, g, axis)
+
+
+def _is_short_table(x: Expr) -> bool:
+    shape = x.facts.static_shape
+    return shape is not None and len(shape) == 2 and 0 < shape[0] <= min(shape[1], _FEW_ROWS)
 
 
 @vjp("GatherElements")

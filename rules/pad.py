@@ -43,7 +43,9 @@ def _cropped(g: Expr, pads: Expr, axes: Expr | None) -> Expr:
     if not listed or min(listed) < 0 or (axes is not None and axes.ints is None):
         return g.op.Pad(g, -pads, None, axes)
     half = len(listed) // 2
-    return g.op.Slice(g, listed[:half], [-after or END for after in listed[half:]], None if axes is None else axes.ints)
+    return g.op.Slice(
+        g, listed[:half], [-after or END for after in listed[half:]], None if axes is None else axes.ints
+    )
 
 
 def _folded(g: Expr, axis: int, size: Dim, before: Dim, after: Dim, mode: str) -> Expr:

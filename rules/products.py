@@ -14,7 +14,8 @@ def product_gradient(g: Expr, x: Expr, *, multiply: Map, add: Map, spread: Map) 
     """The gradient of `multiply(x)`. `add` sums the same groups of entries, and `spread` is its transpose.
 
     Zeros are counted instead of divided by. Where a product has one zero besides the factor in question,
-    that zero stays in the formula as a variable, which makes second derivatives exact.
+    that zero stays in the formula as a variable, which makes second derivatives exact. Third derivatives
+    by three zeros of the same product come out as 0.
     """
     op, is_zero = x.op, x.equals(0)
     nonzero, zero = op.where(is_zero, 1, x), op.where(is_zero, x, 0)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from onnx_autodiff.compiler.expr import Dim, Expr
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
+from onnx_autodiff.rules.index import scatter_traced
 from onnx_autodiff.rules.slicing import entry
 
 
@@ -39,6 +40,9 @@ def expand(s: Site, g: Expr, x: Expr, shape: Expr) -> Grads:
 
 @vjp("Tile")
 def tile(s: Site, g: Expr, x: Expr, repeats: Expr) -> Grads:
+    if x.facts.shape is None:
+        yield x, scatter_traced(x, g, lambda numbers: s.op.Tile(numbers, repeats))
+        return
     shape: list[Dim] = []
     copies = []
     for axis, size in enumerate(x.shape):

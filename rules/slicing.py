@@ -19,18 +19,13 @@ def entry(vector: Expr, index: int) -> Dim:
 
 @vjp("Concat")
 def concat(s: Site, g: Expr, *parts: Expr, axis: int) -> Grads:
-    # An empty part need not fit the others in onnxruntime.
-    hollow = [x for x in parts if x.facts.shape is not None and 0 in x.facts.shape]
-    filled = [x for x in parts if x not in hollow]
-    yield from ((x, s.op.zeros_like(x)) for x in hollow)
-    sizes = [size_along(x, axis) for x in filled]
-    wanted = [i for i, x in enumerate(filled) if s.needs(x)]
+    sizes = [size_along(x, axis) for x in parts]
+    wanted = [i for i, x in enumerate(parts) if s.needs(x)]
     if len(wanted) > 1:
-        yield from zip(filled, s.op.multi("Split", len(filled), g, sizes, axis=axis), strict=True)
-    elif wanted:
-        (i,) = wanted
-        start = sum(sizes[:i])
-        yield filled[i], g if len(filled) == 1 else g.slice(axis, start, start + sizes[i])
+        yield from zip(parts, s.op.multi("Split", len(parts), g, sizes, axis=axis), strict=True)
+    else:
+        start = sum(sizes[: wanted[0]])
+        yield parts[wanted[0]], g.slice(axis, start, start + sizes[wanted[0]])
 
 
 @vjp("Split", many=True)

@@ -2,6 +2,7 @@ import numpy as np
 from sampling import Fixed, Sample
 
 SAMPLES = [
+    Sample("y = Gather(x, i)", x=(2, 3), i=np.array([[1, -1], [1, -2]], np.int32)),
     Sample("y = Gather(x, i)", x=(4, 3), i=[[1, -1], [1, 0]]),
     Sample("y = Gather<axis=-2>(x, i)", x=(2, 4, 2), i=np.array([3, -4, 3], np.int32)),
     Sample("y = Gather<axis=1>(x, i)", x=(2, 3), i=np.int32(-1)),

@@ -2,6 +2,7 @@ from sampling import Fixed, Sample
 
 SAMPLES = [
     Sample("y = Pad(x, p, v)", x=(2, 3), p=[0, 2, 1, 0], v=()),
+    Sample("y = Pad(x, p, v, a)", x=(2, 3), p=[1, 0], v=(1,), a=[-1]),
     Sample("y = Pad(x, p, v, a)", x=(2, 4), p=[-1, 2], v=(), a=[-1]),
     Sample('y = Pad<mode="reflect">(x, p)', x=(3, 4), p=Fixed([1, 3, 0, 2], always=True)),
     Sample('y = Pad<mode="reflect">(x, p)', x=(2, 5), p=[0, -1, 1, 2]),

@@ -9,6 +9,7 @@ SAMPLES = [
     Sample("y = Transpose(x)", x=(2, 3)),
     Sample("y = Expand(x, shape)", x=(3, 1), shape=[2, 1, 2]),
     Sample("y = Tile(x, repeats)", x=(2, 3, 1), repeats=[2, 1, 3]),
+    Sample("s = Squeeze(x) y = Tile(s, repeats)", x=(2, 1), repeats=[2]),
     Sample("y = DepthToSpace<blocksize=2>(x)", x=(1, 8, 1, 2)),
     Sample('y = DepthToSpace<blocksize=2, mode="CRD">(x)', x=(1, 8, 2, 1)),
     Sample("y = SpaceToDepth<blocksize=2>(x)", x=(1, 2, 2, 4)),
