@@ -17,7 +17,9 @@ from onnx_autodiff.cli.verdict import announce, require_pass
 @click.option("--backward", type=PATH, metavar="FILE", help="The backward model, if OUT is the forward half.")
 @check_flags
 @with_console
-def check_command(console: Console, model: Path, backward: Path | None, inputs: Path | None, strict: bool) -> None:
+def check_command(
+    console: Console, model: Path, backward: Path | None, inputs: Path | None, strict: bool
+) -> None:
     """Check a compiled model again, tensor by tensor."""
     from onnx_autodiff.runtime.check import check_files
 

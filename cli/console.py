@@ -75,7 +75,9 @@ def counted(number: int, noun: str) -> str:
 
 
 def _labelled(label: str, lines: Sequence[str], colour: str) -> list[str]:
-    margins = [click.style(label.ljust(_LABEL_WIDTH), fg=colour, bold=True)] + [" " * _LABEL_WIDTH] * len(lines)
+    margins = [click.style(label.ljust(_LABEL_WIDTH), fg=colour, bold=True)] + [" " * _LABEL_WIDTH] * len(
+        lines
+    )
     return [margin + printable(line) for margin, line in zip(margins, lines, strict=False)]
 
 

@@ -29,7 +29,9 @@ def _names(flag: str, text: str) -> Decorator:
 
 def _choice(name: str, choices: tuple[str, ...], text: str) -> Decorator:
     default = getattr(Options, name)
-    return click.option(f"--{name}", type=click.Choice(choices), default=default, show_default=True, help=text)
+    return click.option(
+        f"--{name}", type=click.Choice(choices), default=default, show_default=True, help=text
+    )
 
 
 selection_flags = _together(
@@ -57,14 +59,18 @@ derivative_flags = _together(
 )
 
 layout_flags = _together(
-    _choice("weights", WEIGHT_MODES, "With 'inputs', weights must be fed; their values go to OUT.safetensors."),
+    _choice(
+        "weights", WEIGHT_MODES, "With 'inputs', weights must be fed; their values go to OUT.safetensors."
+    ),
     _choice("stitch", STRATEGIES, "How a backward graph gets the forward values that it reads."),
     _names("--save", "Save this forward value, whatever the strategy."),
     _names("--recompute", "Recompute this forward value, whatever the strategy."),
 )
 
 check_flags = _together(
-    click.option("--inputs", type=PATH, metavar="FILE.npz", help="Check on these inputs, not on made-up ones."),
+    click.option(
+        "--inputs", type=PATH, metavar="FILE.npz", help="Check on these inputs, not on made-up ones."
+    ),
     click.option("--strict", is_flag=True, help="Let an inconclusive check fail."),
 )
 

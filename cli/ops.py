@@ -19,7 +19,9 @@ def ops_command(console: Console, patterns: tuple[str, ...]) -> None:
     from onnx_autodiff.passes.catalogue import catalogue
 
     entries = catalogue(patterns)
-    rows = [(entry.name, f"{entry.method}: {entry.reason}" if entry.reason else entry.method) for entry in entries]
+    rows = [
+        (entry.name, f"{entry.method}: {entry.reason}" if entry.reason else entry.method) for entry in entries
+    ]
     console.report(counted(len(entries), "operator"), aligned(rows))
     tally = Counter(entry.method for entry in entries)
     console.report(", ".join(f"{method}: {number}" for method, number in tally.most_common()))

@@ -29,7 +29,9 @@ def summarize(console: Console, job: Job, written: Sequence[Path], report: Repor
         console.note("Left out", *_by_reason(job.selection.left_out, job.aliases))
     console.note("Feed", *_rows(feeds) or ["nothing"])
     if job.options.weights == "inputs":
-        console.note("Note", f"Also feed the {counted(len(job.defaults), 'tensor')} of the .safetensors file.")
+        console.note(
+            "Note", f"Also feed the {counted(len(job.defaults), 'tensor')} of the .safetensors file."
+        )
     if job.backward_model is not None:
         console.note(
             "Note",

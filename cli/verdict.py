@@ -22,7 +22,9 @@ def require_pass(report: Report, *, strict: bool, consequence: str = "") -> None
     if report.status == "failed":
         raise CheckFailed(f"The check failed. {report.reason}{consequence}", report)
     if report.status == "inconclusive" and strict:
-        raise CheckFailed(f"The check is inconclusive, which --strict forbids. {report.reason}{consequence}", report)
+        raise CheckFailed(
+            f"The check is inconclusive, which --strict forbids. {report.reason}{consequence}", report
+        )
 
 
 def announce(console: Console, report: Report) -> None:

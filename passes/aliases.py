@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
 import onnx_ir as ir
 
@@ -27,37 +26,45 @@ def find_aliases(model: ir.Model) -> dict[str, str]:
     """An alias for each such weight whose module the file reveals. No alias is another tensor's name."""
     names, aliases = Names.of_values(model), {}
     for name, value in model.graph.initializers.items():
-        tensor = value.const_value
-        if tensor is None or not (tensor.dtype.is_floating_point() and len(tensor.shape) and is_generated(name)):
+        is_float = value.dtype is not None and value.dtype.is_floating_point()
+        if not (is_float and value.shape is not None and len(value.shape) and is_generated(name)):
             continue
         for node, index in places_of(value, model.functions):
-            if module := next(filter(None, _modules(node)), None):
-                aliases[name] = names.fresh(f"{module}.{_part(node, index)}")
+            if prefix := _prefix_of_companion(node) or _prefix_of_scope(node):
+                aliases[name] = names.fresh(prefix + _part(node, index))
                 break
     return aliases
 
 
-def _modules(node: ir.Node) -> Iterator[str]:
-    """Guesses at the path of the module that `node` belongs to, best first."""
-    for neighbour in _companions(node):
-        if neighbour.is_initializer() and (found := re.fullmatch(r"(.+)\.(bias|weight)", neighbour.name or "")):
-            yield found[1]
-    # The list ends with the name of the traced call itself.
-    yield from re.findall(r"'([^']*)'", node.metadata_props.get(_SCOPES, ""))[-2:-1]
-    if (node.name or "").startswith("/"):
-        yield _path_of_scopes((node.name or "").split("/")[1:-1])
-
-
-def _companions(node: ir.Node) -> list[ir.Value]:
-    """Where the other parameters of a node's module would be: its inputs, and the bias added after it."""
+def _prefix_of_companion(node: ir.Node) -> str | None:
+    """The "fc." of a "fc.bias" that the node reads, or that is added to its product."""
     adds = [x for x in node.successors() if is_op(x, "Add")] if is_op(node, "MatMul") else []
-    return [value for x in (node, *adds) for value in x.inputs if value is not None]
+    for reader in node, *adds:
+        for value in reader.inputs:
+            # Exporters merge equal tensors, and the name of a shared one fits only one of its modules.
+            if value is None or not value.is_initializer() or len(value.uses()) > 1:
+                continue
+            found = re.fullmatch(r"(.+[._])(bias|weight)", value.name or "")
+            if found and (reader is node or found[2] == "bias"):
+                return found[1]
+    return None
 
 
-def _path_of_scopes(scopes: list[str]) -> str:
-    """TorchScript writes "layers.0" in "/layers/layers.0/fc", and would so repeat "layers"."""
-    following = [*scopes[1:], ""]
-    return ".".join(a for a, b in zip(scopes, following, strict=False) if not b.startswith(f"{a}."))
+def _prefix_of_scope(node: ir.Node) -> str | None:
+    """The path of the module that made `node`, or failing that, the name of the traced call."""
+    name = node.name or ""
+    if scopes := re.findall(r"'([^', ]+)'", node.metadata_props.get(_SCOPES, "")):
+        path = scopes[:-1][-1:] or scopes  # The last is the call itself.
+    elif name.startswith("/"):
+        path = _without_repeats(name.split("/")[1:-1])
+    else:
+        path = re.findall(r"^node_([a-z].*)", name)
+    return "".join(f"{step}." for step in path) or None
+
+
+def _without_repeats(scopes: list[str]) -> list[str]:
+    """TorchScript writes the module "layers.0.fc" as "/layers/layers.0/fc"."""
+    return [a for a, b in zip(scopes, [*scopes[1:], ""], strict=False) if not b.startswith(f"{a}.")]
 
 
 def _part(node: ir.Node, index: int) -> str:

@@ -147,5 +147,6 @@ def count_nodes(job: Job) -> int:
 
 def _type_name(kind: ir.TypeProtocol | None) -> str:
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
-        return f"{'sequence' if isinstance(kind, ir.SequenceType) else 'optional'} of {_type_name(kind.elem_type)}"
-    return "unknown" if kind is None else kind.dtype.name.lower()
+        container = "sequence" if isinstance(kind, ir.SequenceType) else "optional"
+        return f"{container} of {_type_name(kind.elem_type)}"
+    return "unknown" if kind is None or kind.dtype is None else kind.dtype.name.lower()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import is_op
-from onnx_autodiff.compiler.ports import Functions, bodies
+from onnx_autodiff.compiler.ports import Functions
 
 # Places of learned values.
 KERNEL = "a kernel"
@@ -69,10 +69,10 @@ _PLACES: dict[str, dict[int, str]] = {
     }.items()
     for op_type in op_types.split()
 }
-_REARRANGING = frozenset(
-    "Cast CastLike Concat Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze "
-    "QuantizeLinear DequantizeLinear".split()
-)
+_REARRANGING = {
+    *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose"),
+    *("Unsqueeze", "Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"),
+}
 _LINEAR = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
 _NORMS = ("InstanceNormalization", "LayerNormalization", "LpNormalization", "MeanVarianceNormalization")
 _DYNAMIC_QUANTIZATION = ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger")
@@ -82,25 +82,23 @@ def roles_of(constant: ir.Value, functions: Functions) -> set[str]:
     return {_role(node, index) for node, index in places_of(constant, functions)}
 
 
-def places_of(constant: ir.Value, functions: Functions) -> Iterator[ir.Usage]:
+def places_of(constant: ir.Value, functions: Functions) -> Iterator[tuple[ir.Node, int]]:
     """The inputs of operators at which the constant arrives, rearranged or not."""
     reached, seen = [constant], {constant}
     for value in reached:
-        for use in value.uses():
-            onward = _handed_on(use, value, functions)
+        for node, index in value.uses():
+            onward = _handed_on(node, index, functions)
             if not onward:
-                yield use
+                yield node, index
             reached.extend(x for x in onward if x not in seen)
             seen.update(onward)
 
 
-def _handed_on(use: ir.Usage, value: ir.Value, functions: Functions) -> list[ir.Value]:
-    node, index = use
+def _handed_on(node: ir.Node, index: int, functions: Functions) -> list[ir.Value]:
     if node.op_type in _REARRANGING and (index == 0 or node.op_type == "Concat") and not _tests(node):
         return list(node.outputs)
-    if node.op_identifier() in functions:
-        return [link.inner for body in bodies(node, functions) for link in body.inputs if link.outer is value]
-    return []
+    function = functions.get(node.op_identifier())
+    return [] if function is None else list(function.inputs[index : index + 1])
 
 
 def _tests(node: ir.Node) -> bool:
@@ -122,7 +120,7 @@ def _role(node: ir.Node, index: int) -> str:
 
 def _origin(value: ir.Value | None) -> ir.Node | None:
     """The operator that computed the entries of `value`."""
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     while node is not None and is_op(node, "Cast", "Identity", "Reshape", "Transpose") and node.inputs[0]:
         node = node.inputs[0].producer()
     return node
@@ -145,5 +143,5 @@ def _scales_a_norm(node: ir.Node | None) -> bool:
 
 def becomes_an_angle(constant: ir.Value, functions: Functions) -> bool:
     """Whether a product with the constant goes into a sine or a cosine."""
-    products = (use.node for use in places_of(constant, functions) if is_op(use.node, "Mul", *_LINEAR))
-    return any(is_op(use.node, "Sin", "Cos") for x in products for use in places_of(x.outputs[0], functions))
+    products = (node for node, _ in places_of(constant, functions) if is_op(node, "Mul", *_LINEAR))
+    return any(is_op(node, "Sin", "Cos") for x in products for node, _ in places_of(x.outputs[0], functions))

@@ -71,12 +71,12 @@ def _objection(model: ir.Model, value: ir.Value, tensor: ir.TensorProtocol, kind
     name, roles = value.name or "", role.roles_of(value, model.functions)
     if name.startswith(OWN_PREFIX):
         return "a constant of an earlier compile"
+    if len(tensor.shape) == 0 and kind != "PARAMETER":
+        return "a rank-0 constant"
     if roles and roles.issubset(role.FIXED_PLACES):
         return next(place for place in role.FIXED_PLACES if place in roles)
     if kind == "PARAMETER":
         return None
-    if len(tensor.shape) == 0:
-        return "a rank-0 constant"
     if tensor.size == 0:
         return "empty"
     # Exporters merge equal tensors, so a fresh norm's scale may go by the name of a running variance.
@@ -147,7 +147,9 @@ def _is_sinusoid(values: Array) -> bool:
 
 def _are_frequencies(model: ir.Model, value: ir.Value, vector: ir.TensorProtocol) -> bool:
     """Rotary frequencies fall from exactly 1, which tells them from the weights of a sine layer."""
-    if not 1 < vector.size <= limits.MAX_CONSTANT_ELEMENTS or not role.becomes_an_angle(value, model.functions):
+    if not 1 < vector.size <= limits.MAX_CONSTANT_ELEMENTS or not role.becomes_an_angle(
+        value, model.functions
+    ):
         return False
     values = _values(vector).ravel()
     return bool(values[0] == 1 and values[-1] > 0 and (np.diff(values) < 0).all())

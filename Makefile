@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_FLAGS ?=
+
+BIN := $(VENV)/bin
+# The editable install links each file, so it is redone when a folder gains or loses one.
+SOURCE_FOLDERS := $(shell find api cli compiler passes rules runtime -type d ! -name __pycache__)
+
+.PHONY: demo test lint bench install
+
+demo: install
+	mkdir -p build/demo
+	$(BIN)/autodiff inspect fixtures/digits.onnx
+	$(BIN)/autodiff fixtures/digits.onnx -o build/demo/train.onnx --strict
+
+test: install
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p onnx_autodiff
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/run.py
+
+install: $(VENV)/.installed-dev
+
+$(VENV)/.installed-%: pyproject.toml $(SOURCE_FOLDERS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]" --config-settings editable_mode=strict
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
