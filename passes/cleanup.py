@@ -16,6 +16,8 @@ from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.fallback import schema_of
 from onnx_autodiff.passes.job import Job
 
+_OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
+
 
 def clean_up(job: Job) -> None:
     context, selection = job.context, job.selection
@@ -59,19 +61,14 @@ def _remove_copies(context: Context, graph: ir.Graph, pinned: Collection[ir.Valu
 def _tidy_outputs(context: Context, node: ir.Node) -> None:
     """Drop optional outputs that a rule asked for in vain, and declare no shape that is not proven."""
     schema = schema_of(node.domain, node.op_type, context.model.opset_imports.get(node.domain, 1))
-    for index, value in enumerate(node.outputs):
-        if value.is_graph_output():
-            continue
-        formal = schema.outputs[index] if schema is not None and index < len(schema.outputs) else None
-        optional = formal is not None and formal.option == onnx.defs.OpSchema.FormalParameterOption.Optional
-        if (
-            optional
-            and not value.uses()
-            and value.name not in context.source_names
-            and not is_op(node, "BatchNormalization")
-        ):
-            value.name = ""
-        if value.type is not None:
+    optional = [formal.option == _OPTIONAL for formal in schema.outputs] if schema is not None else []
+    for index, value in reversed(list(enumerate(node.outputs))):
+        in_use = value.uses() or value.is_graph_output() or value.name in context.source_names
+        if in_use or not 0 < index < len(optional) or not optional[index]:
+            break
+        node.resize_outputs(index)
+    for value in node.outputs:
+        if value.type is not None and value.name and not value.is_graph_output():
             declare_numbers(value, facts_of(value))
 
 

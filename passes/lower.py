@@ -113,11 +113,16 @@ def _inline_schema_body(op: Builder, node: ir.Node) -> list[Expr | None]:
     schema = schema_of(node.domain, node.op_type, opset)
     if schema is None or (body := _schema_body(schema, node, opset)) is None:
         raise Unsupported("it has no gradient rule")
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
+    proto = onnx.FunctionProto.FromString(body)
+    # A body lists the optional outputs that it leaves out, too.
+    listed, produced = list(proto.output), {name for inner in proto.node for name in inner.output}
+    proto.output[:] = [name for name in listed if name in produced]
+    function = ir.serde.deserialize_function(proto)
     defaults = [x.default_value for x in schema.attributes.values() if x.default_value.name]
     attributes = {x.name: ir.serde.deserialize_attribute(x) for x in defaults} | dict(node.attributes)
     arguments = dict(itertools.zip_longest(function.inputs, _inputs(op, node)))
-    return op.inline(function.graph, arguments, attributes)
+    results = dict(zip(proto.output, op.inline(function.graph, arguments, attributes), strict=True))
+    return [results.get(name) for name in listed]
 
 
 def _inputs(op: Builder, node: ir.Node) -> list[Expr | None]:
