@@ -64,7 +64,14 @@ def _fills_a_weights_place(model: ir.Model, value: ir.Value, tensor: ir.TensorPr
     is_formula = tensor.size == 1 and _is_formula(float(_values(tensor).item()))
     if is_op(next(iter(value.consumers()), None), "Add", "Mul") and (is_formula or not is_vector):
         return False
+    # A norm without parameters gets constant ones and zeros. Only a frozen model keeps real ones that way.
+    if roles == {role.NORM} and _is_neutral(_values(tensor)) and _has_float_initializers(model):
+        return False
     return not roles.isdisjoint({*role.WEIGHT_PLACES, role.INSTANCE_NORM})
+
+
+def _has_float_initializers(model: ir.Model) -> bool:
+    return any(x.dtype is not None and x.dtype.is_floating_point() for x in model.graph.initializers.values())
 
 
 def _objection(model: ir.Model, value: ir.Value, tensor: ir.TensorProtocol, kind: str | None) -> str | None:
@@ -102,7 +109,7 @@ def _objection_to_values(value: ir.Value, values: Array, roles: set[str]) -> str
         return role.ROTARY
     if (values != first).any():
         return None
-    if roles == {role.INSTANCE_NORM} and first in (0, 1) and (is_generated(name) or _norms_groups(value)):
+    if _is_neutral(values) and _stands_in_for_a_parameter(value, roles):
         return "the ones or zeros of a norm without parameters"
     if roles == {role.INITIAL} and first == 0 and is_generated(name):
         return "zeros to start from"
@@ -120,10 +127,19 @@ def _values(tensor: ir.TensorProtocol) -> Array:
     return values
 
 
-def _norms_groups(value: ir.Value) -> bool:
-    """GroupNorm is exported as an InstanceNormalization of a reshaped input, with the weights after it."""
-    inputs = [node.inputs[0] for node in value.consumers()]
-    return all(x is not None and is_op(x.producer(), "Reshape") for x in inputs)
+def _is_neutral(values: Array) -> bool:
+    return bool((values == 0).all() or (values == 1).all())
+
+
+def _stands_in_for_a_parameter(value: ir.Value, roles: set[str]) -> bool:
+    name, readers = value.name or "", value.consumers()
+    if roles == {role.INSTANCE_NORM}:
+        # GroupNorm is exported as an InstanceNormalization of a reshaped input, with the weights after it.
+        inputs = [node.inputs[0] for node in readers]
+        return is_generated(name) or all(x is not None and is_op(x.producer(), "Reshape") for x in inputs)
+    # The dynamo exporter keeps the name of a parameter that goes straight into a norm.
+    is_direct = all(node.op_type.endswith("Normalization") for node in readers)
+    return roles == {role.NORM} and is_direct and name.startswith("val_")
 
 
 def _is_mask(values: Array) -> bool:
