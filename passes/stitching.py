@@ -11,7 +11,7 @@ from onnx_autodiff.compiler.graphs import defined
 from onnx_autodiff.compiler.residuals import SAVING_STRATEGIES, shape_facts, splice, stitch
 from onnx_autodiff.compiler.reverse import Backward
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
-from onnx_autodiff.compiler.shapes.sizes import Size, name_of
+from onnx_autodiff.compiler.shapes.sizes import Size, is_disputed, name_of
 from onnx_autodiff.passes.job import Job
 
 
@@ -105,5 +105,5 @@ def _declare_like(port: ir.Value, value: ir.Value, facts: Facts) -> ir.Value:
 
 def _best(size: Size, ours: int | ir.SymbolicDim, theirs: int | ir.SymbolicDim) -> int | ir.SymbolicDim:
     if isinstance(theirs, int):
-        return ours if isinstance(size, int) or name_of(size) else theirs
+        return ours if isinstance(size, int) or name_of(size) or is_disputed(size) else theirs
     return ours if theirs.value is None else theirs

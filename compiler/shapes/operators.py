@@ -351,8 +351,9 @@ def pool(x: Facts, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **attribu
         return None
     # Runtimes and onnx disagree about the last window when rounding up, and about dilated SAME padding.
     dilated = set(attributes.get("dilations", [1])) != {1}
-    if ceil_mode or (dilated and attributes.get("auto_pad", "").startswith("SAME")):
-        kind = f"pool {kernel_shape} {ceil_mode} {sorted(attributes.items())}"
+    disputed = dilated and attributes.get("auto_pad", "").startswith("SAME")
+    if ceil_mode or disputed:
+        kind = f"{sizes.DISPUTED * disputed}pool {kernel_shape} {ceil_mode} {sorted(attributes.items())}"
         spatial: Sizes = tuple(sizes.derived(kind, size, axis) for axis, size in enumerate(x.shape[2:]))
     else:
         spatial = _windows(x.shape, kernel_shape, **attributes)

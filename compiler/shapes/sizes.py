@@ -12,6 +12,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import TypeAlias
 
 _MOST_TERMS = 16
+# Starts the kind of a size for which onnxruntime gives another number than a valid file declares.
+DISPUTED = "disputed "
 _clock = itertools.count(1)
 
 
@@ -122,6 +124,10 @@ def name_of(size: Size) -> str | None:
     """The name that the model gives this size, if it gives one."""
     atom = _lone_atom(size)
     return atom.name if atom else None
+
+
+def is_disputed(size: Size) -> bool:
+    return any(atom.kind.startswith(DISPUTED) for monomial in _terms(size) for atom in monomial)
 
 
 def born(size: Size) -> int:

@@ -37,3 +37,12 @@ def test_average_pool_follows_the_runtime(attributes, length, opset, want):
     found = gradients(compile_model(source), feeds, {"y": np.ones_like(y)})["x"]
     np.testing.assert_allclose(found.ravel(), want, rtol=1e-6)
     np.testing.assert_allclose(np.sum(found * feeds["x"]), y.sum(), rtol=1e-6)
+
+
+def test_a_seed_fits_the_output_where_the_runtime_departs_from_the_declared_size():
+    node = 'AveragePool<kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER">(x)'
+    source = parse(f"g (float[1, 1, 3] x) => (float[1, 1, 3] y) {{ y = {node} }}", 19)
+    feeds = {"x": np.ones((1, 1, 3), np.float32)}
+    seed = run(source, feeds)["y"]
+    assert seed.shape == (1, 1, 2)
+    assert gradients(compile_model(source), feeds, {"y": seed})["x"].ravel().tolist() == [0.5, 1, 0.5]
