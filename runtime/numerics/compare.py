@@ -17,7 +17,7 @@ TOLERANCE = 0.02  # Of one gradient's norm.
 _AT_FIRST_SIGHT = 0.002  # Stricter, since a single random direction can understate an error.
 _ROUNDING = 1e-5  # About a hundred float32 roundings.
 _RANDOM_DIRECTIONS = 3
-_GROUP_TENSORS = 32
+_GROUP_TENSORS = 64
 _GROUP_ELEMENTS = 1 << 26
 _GROUP_SPREAD = 1e4  # Between the norms in one group. Gradients that are only rounding noise end up apart.
 

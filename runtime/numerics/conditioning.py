@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
 from onnx_autodiff.runtime.numerics.arrays import Array, is_float, norm, tensors
 from onnx_autodiff.runtime.numerics.differences import Tangents
 from onnx_autodiff.runtime.numerics.kernels import Operands
-from onnx_autodiff.runtime.numerics.tape import Step, Tape
+from onnx_autodiff.runtime.numerics.tape import Slot, Step, Tape
 
 _SATURATING = re.compile("Celu|Elu|Erf|Gelu|LogSoftmax|Mish|Selu|Sigmoid|Softmax|Softplus|Tanh")
 _NORMALIZING = re.compile("Div|.*Normalization|.*Attention")
@@ -27,10 +28,22 @@ def rounding_scale(name: str, operands: Operands, tangents: Tangents, y: Array, 
     return np.asarray(scale)
 
 
-def is_steep(step: Step, tape: Tape) -> bool:
-    """Whether the node's slope may be infinite here, or overflow."""
+def has_singularity(tape: Tape, steps: Iterable[Step], start: Iterable[Slot]) -> bool:
+    """Whether a change that begins at `start` meets an infinite or undefined slope, or an overflow."""
+    moving = set(start)
+    for step in steps:
+        if not moving.isdisjoint(step.inputs):
+            if _is_steep(step, tape, moving):
+                return True
+            moving.update(step.outputs)
+    return False
+
+
+def _is_steep(step: Step, tape: Tape, moving: set[Slot]) -> bool:
     x, y = tape.values[step.inputs[0]], tape.values[step.outputs[0]]
     if step.kernel.name in ("Pow", "Sqrt") and (y == 0).any():
+        return True
+    if step.kernel.name == "Pow" and step.inputs[1] in moving and (x < 0).any():
         return True
     if step.kernel.name in ("Acos", "Acosh", "Asin") and (np.abs(x) == 1).any():
         return True

@@ -133,7 +133,7 @@ class _Examination:
     def _screen(self, name: str, claim: object, objective: Objective) -> TensorResult | None:
         """The result for a gradient that cannot be compared, and otherwise None."""
         finite = is_finite(claim)
-        if not finite and not objective.is_singular():
+        if not finite and not objective.is_singular(name):
             return TensorResult("failed")
         if name in self._manifest.estimated:
             return TensorResult("estimated")

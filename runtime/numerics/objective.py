@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.runtime.numerics.arrays import Array, Values, each, is_finite, is_float, noise, tensors
-from onnx_autodiff.runtime.numerics.conditioning import is_steep, rounding_scale
+from onnx_autodiff.runtime.numerics.conditioning import has_singularity, rounding_scale
 from onnx_autodiff.runtime.numerics.differences import BLUR, Stencil, Tangents
 from onnx_autodiff.runtime.numerics.tangents import Carrier
 from onnx_autodiff.runtime.numerics.tape import Slot, Step, Tape
@@ -66,9 +66,9 @@ class Objective:
     def is_finite(self) -> bool:
         return all(is_finite(self._tape.values[slot]) for slot in self._ends)
 
-    def is_singular(self) -> bool:
-        """Whether an infinite slope or an overflow lies on the way, so that no gradient need be finite."""
-        return bool(self._not_finite) or any(is_steep(step, self._tape) for step in self._steps)
+    def is_singular(self, name: str) -> bool:
+        """Whether an infinite slope or an overflow lies on the way, so the gradient need not be finite."""
+        return bool(self._not_finite) or has_singularity(self._tape, self._steps, [self._tape.slots[name]])
 
     def _advance(self, step: Step, moving: dict[Slot, Any], stencil: Stencil) -> None:
         values = self._tape.values

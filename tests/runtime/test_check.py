@@ -164,12 +164,12 @@ def test_a_backward_graph_that_does_not_run_fails():
 
 
 def test_one_wrong_tensor_is_found_among_many():
-    names = [f"w{i}" for i in range(40)]
+    names = [f"w{i}" for i in range(70)]
     text = f"""g (float[4] y_grad, {", ".join(f"float[4] {w}" for w in names)})
         => (float[4] y, {", ".join(f"float[4] {w}_grad" for w in names)})
-        <{", ".join(f"float k{i} = {{{0.7**i:.9f}}}" for i in range(40))}> {{
+        <{", ".join(f"float k{i} = {{{0.85**i:.9f}}}" for i in range(70))}> {{
         {" ".join(f"p{i} = Mul({w}, k{i})  {w}_grad = Mul(y_grad, k{i})" for i, w in enumerate(names))}
-        y = Sum({", ".join(f"p{i}" for i in range(40))}) }}"""
+        y = Sum({", ".join(f"p{i}" for i in range(70))}) }}"""
     report = check(scaled(training(text, wrt=" ".join(names)), "w33_grad", 0.9))
     assert [name for name, result in report.tensors.items() if result.verdict != "passed"] == ["w33"]
 
@@ -227,6 +227,11 @@ def test_a_kink_that_no_nudge_leaves_is_undecided():
         { t = Sub(x, x)  y = LeakyRelu(t)  t_grad = Mul(y_grad, leak) }"""
     report = check(training(text, wrt="t"))
     assert (report.status, report.tensors["t"].verdict) == ("inconclusive", "undecided")
+
+
+def test_a_gradient_that_does_not_exist_is_undecided():
+    body = "b = Neg(two)  e = Div(x, x)  y = Pow(b, e)  l = Log(b)  x_grad = Mul(y_grad, l)"
+    assert check(unary(body)).status == "inconclusive"
 
 
 def test_an_operator_that_onnxruntime_lacks_is_inconclusive():
