@@ -75,7 +75,9 @@ class _Examination:
             found = self._compare(point, names, first=not results)
             found |= self._second_opinion(point, found)
             for name, result in found.items():
-                results[name] = max(result, results.get(name, result), key=_severity)
+                # Later points only add branches, at odd sizes: doubt there does not undo a pass.
+                if name not in results or result.verdict != "undecided":
+                    results[name] = max(result, results.get(name, result), key=_severity)
         return summarize(results)
 
     def _points(self) -> Iterable[Point]:

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ _KEEP_VALUES = (
     "Cast Concat Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze"
 )
 _SEQUENCE_LENGTH = 3
+_DRAWS = 4
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -64,11 +65,7 @@ class Recipe:
 
 def recipes(ports: Sequence[ir.Value]) -> Iterator[Recipe]:
     """Sizes and ranges to try until the model runs, likeliest first."""
-    plans: list[Shapes] = []
-    for sizes in _SIZES:
-        shapes = _shapes(ports, sizes)
-        if shapes not in plans and _bytes(ports, shapes) <= MAX_MADE_UP_BYTES:
-            plans.append(shapes)
+    plans = _plans(ports, MAX_MADE_UP_BYTES)
     if not plans:
         raise RunError(f"they would pass the limit of {MAX_MADE_UP_BYTES >> 20} MiB")
     types = [port.dtype for port in ports if port.dtype is not None]
@@ -76,6 +73,23 @@ def recipes(ports: Sequence[ir.Value]) -> Iterator[Recipe]:
     # Floats can be refused too: as a Dropout ratio or a Resize scale, or by keeping a Loop going.
     floats = [None, *FLOATS[:2]] if any(dtype.is_floating_point() for dtype in types) else [None]
     return itertools.starmap(Recipe, itertools.product(plans, integers, floats))
+
+
+def variations(ports: Sequence[ir.Value], recipe: Recipe) -> Iterator[Recipe]:
+    """Recipes that may take other branches than `recipe`: other draws, then other modest sizes."""
+    yield from (replace(recipe, draw=draw) for draw in range(1, _DRAWS))
+    for shapes in _plans(ports, min(4 * _bytes(ports, recipe.shapes), MAX_MADE_UP_BYTES)):
+        if shapes != recipe.shapes:
+            yield replace(recipe, shapes=shapes)
+
+
+def _plans(ports: Sequence[ir.Value], most_bytes: int) -> list[Shapes]:
+    plans: list[Shapes] = []
+    for sizes in _SIZES:
+        shapes = _shapes(ports, sizes)
+        if shapes not in plans and _bytes(ports, shapes) <= most_bytes:
+            plans.append(shapes)
+    return plans
 
 
 def make_up(ports: Sequence[ir.Value], recipe: Recipe) -> Values:

@@ -15,7 +15,6 @@ from onnx_autodiff.runtime.numerics.subject import Subject
 from onnx_autodiff.runtime.numerics.tape import Tape, TooLong
 from onnx_autodiff.runtime.session import RunError
 
-_DRAWS_FOR_BRANCHES = 6
 _ENDLESS_TRIES = 2
 _NUDGE = 0.02
 
@@ -32,11 +31,11 @@ def made_up_points(subject: Subject) -> Iterator[Point]:
     yield point
     ifs = [node for graph in graphs.nested(subject.graph) for node in graph if graphs.is_op(node, "If")]
     taken = set(point.tape.branches)
-    for draw in range(1, _DRAWS_FOR_BRANCHES):
+    for variation in made_up.variations(subject.required, recipe):
         if all(len(taken.intersection(graphs.subgraphs(node))) != 1 for node in ifs):
             return
         try:
-            point = _point(subject, replace(recipe, draw=draw))
+            point = _point(subject, variation)
         except TooLong:
             return
         except RunError:

@@ -202,6 +202,13 @@ def test_the_branch_that_the_first_inputs_miss_is_checked_too():
     assert check(training(text), {"c": True, "x": [1.0, 2.0]}).status == "passed"
 
 
+def test_a_branch_that_needs_other_sizes_is_checked_too():
+    body = """n = Size(x)  limit = Constant<value_int=2>()  long = Greater(n, limit)  x_grad = Neg(y_grad)
+        y = If(long) <then_branch = a () => (float[N] r) { r = Neg(x) },
+            else_branch = b () => (float[N] s) { s = Identity(x) }>"""
+    assert check(unary(body)).status == "failed"
+
+
 def test_four_bit_weights_and_a_map_output_are_no_obstacle():
     model = training(
         """g (float[1, 2] x, float[1, 2] y_grad)
