@@ -104,7 +104,8 @@ def _padded(position: Expr, length: Dim, padding_mode: str, align_corners: int) 
 def affine_grid(s: Site, g: Expr, theta: Expr, size: Expr, *, align_corners: int = 0) -> Grads:
     op, (count, *lengths, _) = s.op, g.shape
     rank, points = len(lengths), prod(lengths)
-    identity = op.constant(np.eye(rank, rank + 1)[None], g.dtype)
+    # In half precision, onnxruntime's AffineGrid fails on a batch of one.
+    identity = op.constant(np.eye(rank, rank + 1)[None], widened(g).dtype)
     plain = op.AffineGrid(identity, [1, 1, *lengths], align_corners=align_corners).reshape([points, rank])
-    homogeneous = op.concat([plain, op.full([points, 1], 1, g.dtype)], 1)
+    homogeneous = op.concat([plain.cast(g.dtype), op.full([points, 1], 1, g.dtype)], 1)
     yield theta, (g.reshape([count, points, rank]).mT @ homogeneous).shaped_as(theta)

@@ -69,6 +69,10 @@ class Geometry:
             return 1.0
         return after / before if isinstance(before, int) and isinstance(after, int) and before else None
 
+    @property
+    def maybe_channels_last(self) -> bool:
+        return self.x.rank == 4 and 1 in self.axes and self.known_scale(self.axes.index(1)) != 1
+
     def probe(self, position: int, rows: Dim, attributes: dict[str, Any]) -> Probe:
         op, roi = self.x.op, None
         if self.roi is not None:
@@ -125,13 +129,13 @@ def resize(
     s.hold(scales, "its scales count as constants")
     if not s.needs(x):
         return
-    if sizes is not None and keep_aspect_ratio_policy != "stretch" and min(axes or [0]) < 0:
-        raise Unsupported(
-            "onnxruntime departs from the standard when keep_aspect_ratio_policy meets a negative axis; "
-            "count its axes from the front"
-        )
     listed = [axis % x.rank for axis in axes or range(x.rank)]
     geometry = Geometry(x, g, listed, roi, scales, sizes, keep_aspect_ratio_policy)
+    _refuse_runtime_faults(
+        geometry, axes or [], wide_filter=mode == "cubic" or bool(attributes.get("antialias"))
+    )
+    if mode == "cubic" and geometry.maybe_channels_last:
+        geometry, attributes = _as_antialiasing_kernel(geometry, attributes)
     for position, axis in enumerate(listed):
         scale = geometry.known_scale(position)
         if scale == 1:
@@ -143,9 +147,36 @@ def resize(
     yield x, g.shaped_as(x)
 
 
+def _refuse_runtime_faults(geometry: Geometry, given_axes: list[int], wide_filter: bool) -> None:
+    """Where onnxruntime's forward pass is wrong, no gradient can agree with both it and the standard."""
+    if geometry.sizes is not None and geometry.policy != "stretch" and any(axis < 0 for axis in given_axes):
+        raise Unsupported(
+            "onnxruntime departs from the standard when keep_aspect_ratio_policy meets a negative axis; "
+            "count its axes from the front"
+        )
+    if geometry.maybe_channels_last and wide_filter and geometry.roi is not None:
+        raise Unsupported(
+            "onnxruntime extrapolates in the wrong places when a cubic or antialiased crop resizes axis 1; "
+            "put the channels first, and set axes=[2, 3]"
+        )
+
+
+def _as_antialiasing_kernel(
+    geometry: Geometry, attributes: dict[str, Any]
+) -> tuple[Geometry, dict[str, Any]]:
+    """onnxruntime gives channels-last cubic scaling to the kernel that copies each axis whose size stays."""
+    x, axes, scales = geometry.x, geometry.axes, geometry.scales
+    if scales is None:
+        return geometry, attributes if geometry.policy == "stretch" else attributes | {"antialias": 1}
+    stays = x.shape_tensor.equals(geometry.y.shape_tensor).take(axes)
+    copied = stays & ~scales.take(axes.index(1)).equals(1)
+    return replace(geometry, scales=x.op.where(copied, 1, scales)), attributes
+
+
 def _sum_repeats(g: Expr, axis: int, length: Dim, repeats: int) -> Expr:
     before, after = g.shape[:axis], g.shape[axis + 1 :]
-    runs = g.reshape([prod([*before, length]), repeats, prod(after)])
+    # A trailing axis of size 1 would make onnxruntime's sum many times slower.
+    runs = g.reshape([prod([*before, length]), repeats, *([prod(after)] if prod(after) != 1 else [])])
     return runs.sum(1).reshape([*before, length, *after])
 
 

@@ -36,6 +36,8 @@ SAMPLES = [
     ),
     scaled('mode="linear", antialias=1', [1, 0.3], (2, 14)),
     scaled('mode="cubic", cubic_coeff_a=-0.5, exclude_outside=1', [1.5, 1.7], (3, 6)),
+    scaled('mode="cubic"', [1, 1.1, 1.5, 1], (1, 3, 4, 2), always=False),
+    sized('mode="cubic", axes=[1, 2], keep_aspect_ratio_policy="not_larger"', [9, 7], (1, 2, 6, 2)),
     sized('mode="linear", coordinate_transformation_mode="align_corners"', [1, 1, 3, 2, 5], (1, 1, 2, 3, 2)),
     sized('mode="cubic", antialias=1, coordinate_transformation_mode="pytorch_half_pixel"', [1, 4], (3, 13)),
     sized('mode="linear", axes=[3, 2], keep_aspect_ratio_policy="not_larger"', [9, 5]),
