@@ -1,0 +1,103 @@
+"""The standard's Attention."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.errors import Unsupported
+from onnx_autodiff.compiler.expr import Dim, Expr
+from onnx_autodiff.compiler.registry import decomposition
+from onnx_autodiff.rules import heads
+
+
+@decomposition("Attention")
+def attention(
+    op: Builder,
+    node: ir.Node,
+    query: Expr,
+    key: Expr,
+    value: Expr,
+    mask: Expr | None = None,
+    past_key: Expr | None = None,
+    past_value: Expr | None = None,
+    lengths: Expr | None = None,
+    *,
+    is_causal: int = 0,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 0,
+    qk_matmul_output_mode: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> list[Expr | None]:
+    merged = query.rank == 3
+    if merged:
+        if min(q_num_heads, kv_num_heads) < 1:
+            raise Unsupported("with inputs of rank 3, it needs q_num_heads and kv_num_heads")
+        query = heads.split_heads(query, q_num_heads)
+        key, value = heads.split_heads(key, kv_num_heads), heads.split_heads(value, kv_num_heads)
+    key, value = heads.after(past_key, key), heads.after(past_value, value)
+
+    reach = left_window_size, 0 if is_causal else right_window_size
+    restriction = heads.penalty(_visible(query, key, past_key, lengths, *reach), query.dtype)
+    bias = heads.total(None if mask is None else _as_bias(mask, key.shape[2], query.dtype), restriction)
+    may_hide_all = mask is not None or lengths is not None or left_window_size >= 0
+    alive = _rows_alive(bias) if bias is not None and may_hide_all else None
+
+    raw = heads.scores_of(query, key, scale)
+    scores = heads.capped(raw, softcap)
+    # A row without keys gets finite weights and is zeroed afterwards: no NaN arises, and none is hidden.
+    finite = bias if alive is None or bias is None else op.where(alive, bias, 0)
+    weights = _softmax(heads.plus(scores, finite), softmax_precision)
+    context = _zeroed(heads.context_of(weights.cast(value.dtype), value), alive).cast(query.dtype)
+    stages = {0: raw, 1: scores, 2: heads.plus(scores, bias), 3: _zeroed(weights, alive)}
+    return [heads.merge_heads(context) if merged else context, key, value, stages.get(qk_matmul_output_mode)]
+
+
+def _visible(
+    query: Expr, key: Expr, past: Expr | None, lengths: Expr | None, left: int, right: int
+) -> list[Expr]:
+    """The conditions under which a query sees a key. A negative reach is unbounded."""
+    op, count = query.op, query.shape[2]
+    keys, conditions = op.arange(key.shape[2]), []
+    offset: Dim = 0 if past is None else past.shape[2]
+    if lengths is not None:
+        conditions.append(keys < heads.per_example(lengths))
+        offset = heads.per_example(lengths) - count
+    queries = heads.query_positions(op, count, offset)
+    if left >= 0:
+        conditions.append(keys >= queries - left)
+    if right >= 0:
+        conditions.append(keys <= queries + right)
+    return conditions
+
+
+def _as_bias(mask: Expr, width: Dim, dtype: ir.DataType) -> Expr:
+    """A mask that is too short hides the keys after its end."""
+    op = mask.op
+    bias = op.where(mask, op.constant(0, dtype), -math.inf) if mask.dtype == ir.DataType.BOOL else mask
+    missing = width - mask.shape[-1]
+    if op.size_of(missing) == 0:
+        return bias.cast(dtype)
+    return op.Pad(bias.cast(dtype), [*[0] * (2 * mask.rank - 1), missing], -math.inf)
+
+
+def _rows_alive(bias: Expr) -> Expr:
+    hidden = bias.equals(-math.inf)
+    return (~hidden).cast(ir.DataType.FLOAT).sum(-1, keepdims=True) > 0
+
+
+def _zeroed(x: Expr, alive: Expr | None) -> Expr:
+    return x if alive is None else x * alive.cast(x.dtype)
+
+
+def _softmax(scores: Expr, precision: int) -> Expr:
+    """A narrower precision than that of the scores would only add rounding."""
+    dtype = ir.DataType(precision) if precision else scores.dtype
+    wide = scores.cast(dtype) if dtype.itemsize > scores.dtype.itemsize else scores
+    return scores.op.Softmax(wide, axis=-1).cast(scores.dtype)
