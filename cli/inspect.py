@@ -14,6 +14,7 @@ from onnx_autodiff.cli.flags import PATH, derivative_flags, selection_flags, wit
 from onnx_autodiff.compiler.options import Options
 
 if TYPE_CHECKING:
+    from onnx_autodiff.passes.call_tree import Branch, Saved
     from onnx_autodiff.passes.inspection import Inspection, Obstacle, Tensor
 
 
@@ -55,6 +56,9 @@ def _sections(found: Inspection) -> dict[str, list[str]]:
         "Left out": aligned((weight.label, weight.signature, weight.reason) for weight in left_out),
         "Other gradients": _table([tensor for tensor in found.wrt if tensor.name not in weights]),
         "Seeded": _table(found.of),
+        "Graphs, and what each --stitch saves in one run of each (the top graph with --backward)": [
+            line for branch in found.graphs for line in _branch(branch)
+        ],
         "Warnings": found.warnings,
         "What blocks a gradient": [line for obstacle in found.obstacles for line in _explained(obstacle)],
     }
@@ -62,6 +66,23 @@ def _sections(found: Inspection) -> dict[str, list[str]]:
 
 def _table(tensors: Sequence[Tensor]) -> list[str]:
     return aligned((tensor.label, tensor.signature) for tensor in tensors)
+
+
+def _branch(branch: Branch) -> list[str]:
+    facts = [f"'{output}' is '{origin}'" for output, origin in branch.aliases.items()]
+    facts += [f"modifies '{name}'" for name in branch.modifies]
+    facts += ["random"] * branch.random + ["has a side effect"] * branch.side_effect
+    heading = branch.name + (f", run by {branch.run_by}" if branch.run_by else "")
+    savings = aligned((f"  {strategy}", _saved(saved)) for strategy, saved in branch.saved.items())
+    return ["    " * branch.depth + line for line in ["; ".join([heading, *facts]), *savings]]
+
+
+def _saved(saved: Saved | None) -> str:
+    if saved is None:
+        return "cannot save all that it needs"
+    sizes = [counted(saved.bytes, "byte")] * (saved.tensors > saved.unknown)
+    sizes += [f"{saved.unknown:,} of dynamic size"] * bool(saved.unknown)
+    return f"{counted(saved.tensors, 'tensor')}: {' and '.join(sizes)}" if sizes else "nothing"
 
 
 def _explained(obstacle: Obstacle) -> list[str]:

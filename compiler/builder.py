@@ -120,6 +120,10 @@ class Builder:
             self.append(node, list(known))
         return [None if value is None else self.wrap(value) for value in map(cloner.read, graph.outputs)]
 
+    def copy(self, x: Expr) -> Expr:
+        """`x` as a value of its own, which is never shared or folded."""
+        return self.append(ir.Node("", "Identity", [x.value]), [x.facts])[0]
+
     def release(self) -> list[ir.Node]:
         """Take all nodes out of the graph, to be inserted in another."""
         nodes = list(self.graph)

@@ -103,7 +103,7 @@ def add_output(op: Builder, x: Expr) -> ir.Value:
 
     onnxruntime cannot return an input or a capture, and returns garbage for a value that is listed twice.
     """
-    (output,) = op.append(ir.Node("", "Identity", [x.value]), [x.facts])
+    output = op.copy(x)
     op.graph.outputs.append(declare_numbers(output.value, x.facts))
     return output.value
 

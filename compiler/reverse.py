@@ -199,7 +199,7 @@ class _Walk:
             if found is not None or value not in sparse:
                 with self.op.serving(f"{value.name}/grad") as emitted:
                     g = zeros(self.read(value)) if found is None else found.gradient
-                    (result,) = self.op.append(ir.Node("", "Identity", [g.value]), [gradient_facts(value)])
+                    result = self.op.copy(replace(g, facts=gradient_facts(value)))
                 self.counterparts[result.value] = value
                 self.place(emitted, _owner(value))
                 self.backward.gradients[value] = result.value

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.cloning import Cloner
 from onnx_autodiff.compiler.functions import callees_first, define, point_at
 from onnx_autodiff.compiler.graphs import is_op, subgraphs
+from onnx_autodiff.compiler.quantized import mark_quantized
 from onnx_autodiff.compiler.shapes.facts import Facts, common, input_facts, with_symbolic_data
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes
 from onnx_autodiff.passes.job import Job
@@ -42,6 +43,7 @@ def annotate(job: Job) -> None:
             visit(
                 function.graph, any(call.graph is not None and call.graph.meta["repeated"] for call in alike)
             )
+    mark_quantized(model)
     job.context.forget_analyses()
 
 
@@ -59,5 +61,5 @@ def _by_signature(calls: list[ir.Node]) -> list[list[ir.Node]]:
 
 def _copy(model: ir.Model, function: ir.Function) -> ir.Function:
     graph = Cloner().graph(function.graph)
-    graph.meta["source"] = function.graph.meta["source"]
+    graph.meta["source"] = function.graph.meta.get("source", function.graph.name)
     return define(model, function.domain, function.name, graph)

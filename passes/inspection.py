@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -12,6 +12,8 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import all_nodes, describe
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
 from onnx_autodiff.passes.aliases import find_aliases
+from onnx_autodiff.passes.annotate import annotate
+from onnx_autodiff.passes.call_tree import Branch, add_savings, call_tree
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.lower import lower, lower_what_can_be
 from onnx_autodiff.passes.matching import NoMatch
@@ -76,11 +78,12 @@ class Inspection:
     # Empty if the model compiles.
     obstacles: list[Obstacle] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    graphs: list[Branch] = field(default_factory=list)
 
 
 def inspect_model(job: Job) -> Inspection:
     """Compile as far as possible, and record what a compile would stop at."""
-    graph = job.model.graph
+    graph, untouched = job.model.graph, replace(job.source, model=job.model.clone())
     found = Inspection(
         opsets={domain or "ai.onnx": version for domain, version in job.model.opset_imports.items()},
         nodes=count_nodes(job),
@@ -90,7 +93,7 @@ def inspect_model(job: Job) -> Inspection:
     for run in PASSES.values():
         try:
             if run is lower:
-                for reason, nodes in lower_what_can_be(job).items():
+                for reason, nodes in lower_what_can_be(job, job.selection).items():
                     found.obstacles.append(Obstacle(reason, list(map(describe, nodes))))
             else:
                 run(job)
@@ -102,8 +105,12 @@ def inspect_model(job: Job) -> Inspection:
                 break
         if run is select:
             _record_selection(job, found)
+        if run in (annotate, lower):
+            found.graphs = call_tree(job)
         if run is lower and found.obstacles:
             break
+    if not found.obstacles:
+        add_savings(found.graphs, untouched, job.options)
     found.weights = found.weights or _weights(job)
     found.warnings = job.warnings
     return found

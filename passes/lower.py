@@ -20,22 +20,27 @@ from onnx_autodiff.compiler.effects import SIDE_EFFECT
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import describe, operands, release_outputs, remove
+from onnx_autodiff.compiler.quantized import computes_on_codes
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.shapes.fallback import schema_of, type_proto
 from onnx_autodiff.passes.annotate import annotate
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.job import Job, Selection
 
 _MOST_NAMED = 5
 
 
 def lower(job: Job) -> None:
-    if blocked := lower_what_can_be(job):
+    lower_path(job, job.selection)
+
+
+def lower_path(job: Job, selection: Selection) -> None:
+    if blocked := lower_what_can_be(job, selection):
         raise AutodiffError(_report(blocked))
 
 
-def lower_what_can_be(job: Job) -> dict[str, list[ir.Node]]:
+def lower_what_can_be(job: Job, selection: Selection) -> dict[str, list[ir.Node]]:
     """Returns the nodes that still block a gradient, by reason."""
-    context, selection = job.context, job.selection
+    context = job.context
     while True:
         blocked: dict[str, list[ir.Node]] = defaultdict(list)
         changed = False
@@ -82,6 +87,8 @@ def _lower(context: Context, node: ir.Node) -> bool:
         raise Unsupported("it is marked autodiff.recursive=false, so it needs a gradient from --gradient")
     if node.op_identifier() in context.model.functions:
         return False
+    if computes_on_codes(node):
+        raise Unsupported("it has no gradient rule for quantized integers; dequantize its operands first")
     op = Builder(context)
     with op.serving(node.name or name) as emitted:
         results = context.decompose(op, node, _inputs(op, node))

@@ -14,6 +14,7 @@ from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.cleanup import clean_up
+from onnx_autodiff.passes.gradient_nodes import expand_gradient_nodes
 from onnx_autodiff.passes.growth import grow_backward
 from onnx_autodiff.passes.interface import finish_interface
 from onnx_autodiff.passes.job import Job
@@ -29,6 +30,7 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "normalise": normalise,
     "supplied gradients": supply_gradients,
     "shapes": annotate,
+    "Gradient nodes": expand_gradient_nodes,
     "selection": select,
     "lower": lower,
     "backward growth and summation": grow_backward,

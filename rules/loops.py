@@ -103,7 +103,7 @@ class Reversal:
         self.captured = [value for value in captured if value in backward.gradients]
         op = Builder(context, backward.graph, prefix=f"{self.s.node.name}/grad")
         self.lookups = {
-            node: op.Identity(op.wrap(backward.port(indices))).value
+            node: op.copy(op.wrap(backward.port(indices))).value
             for node in lookups
             if node.outputs[0] in backward.gradients and (indices := node.inputs[1]) is not None
         }

@@ -92,7 +92,7 @@ class Writer:
             text = graph_text(
                 [f"int64 {index}", f"bool {go}", *carried],
                 [f"bool {go}_on", *results],
-                inner + [f"{go}_on = Identity({go})"],
+                [*inner, f"{go}_on = Identity({go})"],
             )
             op, inputs = f"Loop<body={text}>", ["n", '""', *states]
         first, _, stack = self.node(lines, op, *inputs, count=3)
@@ -124,6 +124,7 @@ def random_program(seed):
         for index, function in enumerate([] if unrolled else functions):
             lines = []
             results = writer.block(lines, function, ["p", "q"])
-            text += f"\n{LOCAL} F{index} (p, q, rows, n, yes, no) => ({', '.join(results)}) {{ {'  '.join(lines)} }}"
+            signature = f"F{index} (p, q, rows, n, yes, no) => ({', '.join(results)})"
+            text += f"\n{LOCAL} {signature} {{ {'  '.join(lines)} }}"
         texts.append(text)
     return texts
