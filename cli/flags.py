@@ -40,6 +40,10 @@ selection_flags = _together(
     _names("--freeze", "Take a tensor out of --wrt."),
     _names("--stop-gradient", "Let no gradient flow back through this tensor."),
     click.option("--allow-unused", is_flag=True, help="Give zeros for a tensor that no seed reaches."),
+    click.option(
+        "--tie", multiple=True, metavar="A=B|auto", help="Make the weight B the weight A, or its transpose."
+    ),
+    _names("--untie", "Split a weight that serves several layers into one for each."),
 )
 
 derivative_flags = _together(

@@ -11,6 +11,7 @@ import click
 
 from onnx_autodiff.cli.console import Console, aligned, counted
 from onnx_autodiff.cli.flags import PATH, derivative_flags, selection_flags, with_console
+from onnx_autodiff.cli.sharing import advice, changes
 from onnx_autodiff.compiler.options import Options
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ def _sections(found: Inspection) -> dict[str, list[str]]:
     trained = [weight for weight in found.weights if weight.trained]
     left_out = [weight for weight in found.weights if not weight.trained]
     weights = {weight.name for weight in trained}
+    aliases = {weight.name: weight.alias for weight in found.weights if weight.alias}
     parameters = counted(sum(weight.size or 0 for weight in trained), "parameter")
     return {
         "Inputs": _table(found.inputs),
@@ -54,6 +56,8 @@ def _sections(found: Inspection) -> dict[str, list[str]]:
             (weight.label, weight.signature, weight.reason) for weight in trained
         ),
         "Left out": aligned((weight.label, weight.signature, weight.reason) for weight in left_out),
+        "Tied and untied": changes(found.sharing),
+        "Perhaps copied or merged by the exporter": advice(found.accidents, aliases),
         "Other gradients": _table([tensor for tensor in found.wrt if tensor.name not in weights]),
         "Seeded": _table(found.of),
         "Graphs, and what each --stitch saves in one run of each (the top graph with --backward)": [

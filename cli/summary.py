@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnx_autodiff.cli.console import Console, aligned, counted
+from onnx_autodiff.cli.sharing import advice, changes
 from onnx_autodiff.cli.verdict import announce
 from onnx_autodiff.passes.inspection import Tensor, required_inputs
 from onnx_autodiff.passes.job import Job
@@ -27,6 +28,8 @@ def summarize(console: Console, job: Job, written: Sequence[Path], report: Repor
     console.note("Gradients", _total(trained), *_rows(trained))
     if job.selection.left_out:
         console.note("Left out", *_by_reason(job.selection.left_out, job.aliases))
+    if shared := changes(job.sharing) + advice(job.accidents, job.aliases):
+        console.note("Sharing", *_shortened(shared))
     console.note("Feed", *_rows(feeds) or ["nothing"])
     if job.options.weights == "inputs":
         console.note(
@@ -49,6 +52,8 @@ def summarize(console: Console, job: Job, written: Sequence[Path], report: Repor
             "files": list(map(str, written)),
             "wrt": list(map(asdict, trained)),
             "left_out": job.selection.left_out,
+            "sharing": asdict(job.sharing),
+            "accidents": asdict(job.accidents),
             "feed": list(map(asdict, feeds)),
             "seeds": job.manifest.seeds,
             "gradients": job.manifest.gradients,
@@ -78,4 +83,8 @@ def _by_reason(left_out: Mapping[str, str], aliases: Mapping[str, str]) -> list[
     for reason, names in groups.items():
         rest = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
         lines.append(f"{reason}: {', '.join(names[:_MOST_NAMES])}{rest}")
+    return _shortened(lines)
+
+
+def _shortened(lines: list[str]) -> list[str]:
     return lines if len(lines) <= _MOST_ROWS else [*lines[:_MOST_ROWS], "`autodiff inspect` lists the rest"]

@@ -29,6 +29,9 @@ class Options:
     freeze: tuple[str, ...] = ()
     stop_gradient: tuple[str, ...] = ()
     allow_unused: bool = False
+    # "A=B", or "auto".
+    tie: tuple[str, ...] = ()
+    untie: tuple[str, ...] = ()
     ties: str = "split"
     straight_through: tuple[str, ...] = ()
     weights: str = "initializers"
@@ -57,6 +60,8 @@ class Options:
             value = parsed.get(name, ())
             if wrong := [x for x in (value if isinstance(value, tuple) else [value]) if x not in choices]:
                 raise UsageError(f"{flag(name)} takes one of {', '.join(choices)}, not {wrong[0]!r}.")
+        if wrong := [x for x in parsed.get("tie", ()) if not re.fullmatch(r"auto|[^=]+=.+", x)]:
+            raise UsageError(f"--tie takes ORIGINAL=COPY or auto, not {wrong[0]!r}.")
         return cls(**parsed)
 
 

@@ -14,6 +14,7 @@ _GENERATED = re.compile(
 )
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _RECURRENT = {1: "weight_ih", 2: "weight_hh", 3: "bias"}
+_STATISTICS = {3: "running_mean", 4: "running_var"}
 _BIAS_INPUT = 2
 
 
@@ -30,10 +31,16 @@ def find_aliases(model: ir.Model) -> dict[str, str]:
         if not (is_float and value.shape is not None and len(value.shape) and is_generated(name)):
             continue
         for node, index in places_of(value, model.functions):
-            if prefix := _prefix_of_companion(node) or _prefix_of_scope(node):
-                aliases[name] = names.fresh(prefix + _part(node, index))
+            if alias := name_for_input(node, index):
+                aliases[name] = names.fresh(alias)
                 break
     return aliases
+
+
+def name_for_input(node: ir.Node, index: int) -> str | None:
+    """What the weight at this input was probably called in its module."""
+    prefix = _prefix_of_companion(node) or _prefix_of_scope(node)
+    return prefix and prefix + _part(node, index)
 
 
 def _prefix_of_companion(node: ir.Node) -> str | None:
@@ -70,4 +77,6 @@ def _without_repeats(scopes: list[str]) -> list[str]:
 def _part(node: ir.Node, index: int) -> str:
     if is_op(node, "RNN", "GRU", "LSTM"):
         return _RECURRENT.get(index, "state")
+    if is_op(node, "BatchNormalization") and index in _STATISTICS:
+        return _STATISTICS[index]
     return "bias" if is_op(node, "Add") or index == _BIAS_INPUT else "weight"

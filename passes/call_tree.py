@@ -18,6 +18,7 @@ from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.modifying import Modifications
 from onnx_autodiff.passes.pipeline import PASSES
 from onnx_autodiff.passes.stitching import stitch_backward
+from onnx_autodiff.passes.tying import find_accidents
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ def _savings(job: Job) -> list[Saved]:
             before = {
                 graph: set(graph.outputs) for graph, _, _ in _walk(job, job.model.graph, 0, None, set())
             }
-        run(job)
+        if run is not find_accidents:
+            run(job)
         if run is stitch_backward:
             break
     found = []

@@ -14,7 +14,7 @@ from onnx_autodiff.compiler.shapes.facts import declare, facts_of
 from onnx_autodiff.passes.aliases import find_aliases
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.call_tree import Branch, add_savings, call_tree
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.job import Accidents, Job, Sharing
 from onnx_autodiff.passes.lower import lower, lower_what_can_be
 from onnx_autodiff.passes.matching import NoMatch
 from onnx_autodiff.passes.modifying import refuse_modifying_nodes
@@ -75,6 +75,8 @@ class Inspection:
     weights: list[Weight] = field(default_factory=list)
     wrt: list[Tensor] = field(default_factory=list)
     of: list[Tensor] = field(default_factory=list)
+    sharing: Sharing = field(default_factory=Sharing)
+    accidents: Accidents = field(default_factory=Accidents)
     # Empty if the model compiles.
     obstacles: list[Obstacle] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -112,7 +114,7 @@ def inspect_model(job: Job) -> Inspection:
     if not found.obstacles:
         add_savings(found.graphs, untouched, job.options)
     found.weights = found.weights or _weights(job)
-    found.warnings = job.warnings
+    found.sharing, found.accidents, found.warnings = job.sharing, job.accidents, job.warnings
     return found
 
 

@@ -25,6 +25,33 @@ class Selection:
     left_out: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The weight whose values another one has."""
+
+    original: str
+    transposed: bool = False
+
+
+@dataclass
+class Sharing:
+    """What `--tie` and `--untie` did."""
+
+    # Each copy that is now computed from its original.
+    tied: dict[str, Origin] = field(default_factory=dict)
+    # Each new weight, and the one that it was split from.
+    untied: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Accidents:
+    """What `--tie` and `--untie` could still do for the weights that are trained."""
+
+    copies: dict[str, Origin] = field(default_factory=dict)
+    # Each weight that serves several layers, and how many.
+    shared: dict[str, int] = field(default_factory=dict)
+
+
 @dataclass
 class Job:
     source: Source
@@ -33,6 +60,8 @@ class Job:
     manifest: Manifest = field(default_factory=Manifest)
     # Readable names for weights that the exporter left with names like `onnx::MatMul_705`.
     aliases: dict[str, str] = field(default_factory=dict)
+    sharing: Sharing = field(default_factory=Sharing)
+    accidents: Accidents = field(default_factory=Accidents)
     grown: Backward | None = None
     backward_model: ir.Model | None = None
     # With `weights="inputs"`, the values that the optional inputs would have had.

@@ -23,12 +23,17 @@ def normalise(job: Job) -> None:
     bind_attributes(model)
     upgrade(model)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OPSET_18)
-    for node in constants_that_are_weights(model):
-        _to_initializer(node)
-    _hoist_initializers(model)
+    gather_weights(model)
     for function in model.functions.values():
         for graph in nested(function.graph):
             initializers_to_constants(graph)
+
+
+def gather_weights(model: ir.Model) -> None:
+    """Make every weight an initializer of the top graph."""
+    for node in constants_that_are_weights(model):
+        _to_initializer(node)
+    _hoist_initializers(model)
 
 
 def _to_initializer(node: ir.Node) -> None:

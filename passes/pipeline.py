@@ -18,23 +18,28 @@ from onnx_autodiff.passes.gradient_nodes import expand_gradient_nodes
 from onnx_autodiff.passes.growth import grow_backward
 from onnx_autodiff.passes.interface import finish_interface
 from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.kernels import fill_kernel_gaps
 from onnx_autodiff.passes.lower import lower
 from onnx_autodiff.passes.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalise import normalise
 from onnx_autodiff.passes.selection import select
 from onnx_autodiff.passes.stitching import stitch_backward
 from onnx_autodiff.passes.supplied import supply_gradients
+from onnx_autodiff.passes.tying import find_accidents, tie_weights
 
 PASSES: dict[str, Callable[[Job], None]] = {
     "modifying-op check": refuse_modifying_nodes,
+    "tying": tie_weights,
     "normalise": normalise,
     "supplied gradients": supply_gradients,
     "shapes": annotate,
     "Gradient nodes": expand_gradient_nodes,
     "selection": select,
+    "accidents": find_accidents,
     "lower": lower,
     "backward growth and summation": grow_backward,
     "stitching": stitch_backward,
+    "kernel gaps": fill_kernel_gaps,
     "clean-up": clean_up,
     "interface": finish_interface,
 }
@@ -58,6 +63,8 @@ def differentiate(
     freeze: Repeatable = None,
     stop_gradient: Repeatable = None,
     allow_unused: bool = False,
+    tie: Repeatable = None,
+    untie: Repeatable = None,
     ties: str = "split",
     straight_through: Repeatable = None,
     weights: str = "initializers",

@@ -94,6 +94,10 @@ def places_of(constant: ir.Value, functions: Functions) -> Iterator[tuple[ir.Nod
             seen.update(onward)
 
 
+def reads_only_shape(node: ir.Node, index: int) -> bool:
+    return _role(node, index) == SHAPE
+
+
 def _handed_on(node: ir.Node, index: int, functions: Functions) -> list[ir.Value]:
     if node.op_type in _REARRANGING and (index == 0 or node.op_type == "Concat") and not _tests(node):
         return list(node.outputs)
