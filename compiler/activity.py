@@ -18,18 +18,22 @@ Edges = Mapping[ir.Value, Sequence[ir.Value]]
 
 def carries_gradient(value: ir.Value) -> bool:
     """A value of unknown type counts, so that what blocks its gradient is reported and not skipped."""
-    dtype = facts_of(value).dtype
-    return bool(value.name) and (dtype is None or dtype.is_floating_point())
+    facts = facts_of(value)
+    return bool(value.name) and (facts.dtype is None or facts.dtype.is_floating_point() or facts.quantized)
 
 
 def gradient_type(facts: Facts) -> ir.DataType | None:
-    return facts.dtype
+    """A tensor's own type, or float32 for the integers and the tiny floats of quantized models."""
+    dtype = facts.dtype
+    return (
+        dtype if dtype is None or (dtype.is_floating_point() and dtype.bitwidth >= 16) else ir.DataType.FLOAT
+    )
 
 
 def gradient_facts(value: ir.Value) -> Facts:
     facts = facts_of(value)
     containers = tuple(kind for kind in facts.containers if kind != "optional")
-    return replace(facts, dtype=gradient_type(facts), data=None, containers=containers)
+    return replace(facts, dtype=gradient_type(facts), data=None, containers=containers, quantized=False)
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Activity:
             found = {output: _reachable([output], wiring) for output in outputs}
             return {output: [x for x in visible if x in reached] for output, reached in found.items()}
         rule = RULES.get(operator_name(node))
+        if rule and rule.constant_outputs:
+            outputs = [y for y in outputs if y.index() not in rule.constant_outputs]
         read = [x for i, x in enumerate(node.inputs) if i not in rule.ignores] if rule else operands(node)
         return dict.fromkeys(outputs, tuple(x for x in read if x is not None and carries_gradient(x)))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -91,17 +91,25 @@ class Context:
     ) -> list[Expr | None] | None:
         """Build the outputs of `node` from simpler operators, if it has a decomposition that applies."""
         function = DECOMPOSITIONS.get(operator_name(node))
-        outputs = None if function is None else call(function, [op, node, *inputs], attribute_values(node))
-        return outputs if outputs is None else [outputs] if isinstance(outputs, Expr) else list(outputs)
+        return None if function is None else _expand(function, op, node, inputs)
 
     def _facts_by_decomposition(self, node: ir.Node, inputs: Sequence[Facts | None]) -> list[Facts] | None:
-        if operator_name(node) not in DECOMPOSITIONS:
+        rule = RULES.get(operator_name(node))
+        function = DECOMPOSITIONS.get(operator_name(node)) or (rule.surrogate if rule else None)
+        if function is None:
             return None
         op = Builder(self)
         try:
-            outputs = self.decompose(
-                op, node, [None if x is None else op.placeholder("trial", x) for x in inputs]
+            outputs = _expand(
+                function, op, node, [None if x is None else op.placeholder("trial", x) for x in inputs]
             )
         except Unsupported:
             return None
         return None if outputs is None else [Facts() if x is None else x.facts for x in outputs]
+
+
+def _expand(
+    function: Callable[..., Any], op: Builder, node: ir.Node, inputs: Sequence[Expr | None]
+) -> list[Expr | None] | None:
+    outputs = call(function, [op, node, *inputs], attribute_values(node))
+    return outputs if outputs is None else [outputs] if isinstance(outputs, Expr) else list(outputs)

@@ -45,6 +45,10 @@ class Rule:
     mixes: bool = False
     # Inputs of which only the type or shape is read.
     ignores: Collection[int] = ()
+    # Outputs that count as constants, although they are computed from the inputs.
+    constant_outputs: Collection[int] = ()
+    # The formula that is differentiated in the operator's place. It also gives the outputs' shapes.
+    surrogate: Callable[..., Any] | None = None
     # Why there is no derivative, if there is none.
     reason: str | None = None
 

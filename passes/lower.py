@@ -27,6 +27,10 @@ from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.job import Job, Selection
 
 _MOST_NAMED = 5
+_NCHWC_ADVICE = (
+    "its memory layout belongs to one processor; use the original model, or optimise it at "
+    "ORT_ENABLE_EXTENDED or a lower level"
+)
 
 
 def lower(job: Job) -> None:
@@ -119,7 +123,9 @@ def _inline_schema_body(op: Builder, node: ir.Node) -> list[Expr | None]:
     opset = context.model.opset_imports.get(node.domain, 1)
     schema = schema_of(node.domain, node.op_type, opset)
     if schema is None or (body := _schema_body(schema, node, opset)) is None:
-        raise Unsupported("it has no gradient rule")
+        raise Unsupported(
+            _NCHWC_ADVICE if node.domain == "com.microsoft.nchwc" else "it has no gradient rule"
+        )
     proto = onnx.FunctionProto.FromString(body)
     # A body lists the optional outputs that it leaves out, too.
     listed, produced = list(proto.output), {name for inner in proto.node for name in inner.output}

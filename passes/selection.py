@@ -6,9 +6,8 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.activity import carries_gradient
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
-from onnx_autodiff.compiler.graphs import all_graphs, defined, describe
+from onnx_autodiff.compiler.graphs import all_graphs, defined, describe, is_op, operator_name
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.aliases import find_aliases
 from onnx_autodiff.passes.annotate import annotate
@@ -69,14 +68,22 @@ def _floats(flag: str, values: list[ir.Value]) -> list[ir.Value]:
 
 def _default_seeds(job: Job, wanted: Sequence[ir.Value]) -> list[ir.Value]:
     graph = job.model.graph
-    outputs = [
-        x for x in dict.fromkeys(graph.outputs) if carries_gradient(x) and facts_of(x).dtype is not None
-    ]
+    results = dict.fromkeys(map(_unzipped, graph.outputs))
+    outputs = [x for x in results if (dtype := facts_of(x).dtype) is not None and dtype.is_floating_point()]
     if not outputs:
         raise AutodiffError("The model has no float output to seed. Name a float tensor inside it with --of.")
     varied = job.context.activity.varied(graph, wanted, set(job.selection.stopped))
     dependent = [value for value in outputs if value in varied] or outputs
     return list(filter(_is_float_tensor, dependent)) or dependent
+
+
+def _unzipped(output: ir.Value) -> ir.Value:
+    """A map cannot be seeded, but the probabilities that a classifier puts into it can."""
+    node = output.producer()
+    while node is not None and is_op(node, "Identity") and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    is_zipped = node is not None and operator_name(node) == "ai.onnx.ml::ZipMap"
+    return (node.inputs[0] if node is not None and is_zipped else None) or output
 
 
 def _reachable(job: Job, wanted: Sequence[ir.Value], named: Collection[ir.Value]) -> list[ir.Value]:

@@ -78,6 +78,8 @@ def _objection(model: ir.Model, value: ir.Value, tensor: ir.TensorProtocol, kind
     name, roles = value.name or "", role.roles_of(value, model.functions)
     if name.startswith(OWN_PREFIX):
         return "a constant of an earlier compile"
+    if tensor.dtype.bitwidth < 16:
+        return "a quantized weight"
     if len(tensor.shape) == 0 and kind != "PARAMETER":
         return "a rank-0 constant"
     if roles and roles.issubset(role.FIXED_PLACES):

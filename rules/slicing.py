@@ -8,6 +8,7 @@ from onnx_autodiff.compiler.expr import END, INT64, Dim, Expr
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.shapes.sizes import non_negative
 from onnx_autodiff.compiler.site import Site
+from onnx_autodiff.compiler.summation import zeros
 from onnx_autodiff.rules.index import scatter_distinct, scatter_traced, size_along, zero_pad
 
 
@@ -38,7 +39,7 @@ def split(
     axis: int = 0,
     num_outputs: int | None = None,
 ) -> Grads:
-    yield x, s.op.concat([s.op.zeros_like(s.output(i)) if g is None else g for i, g in enumerate(gs)], axis)
+    yield x, s.op.concat([zeros(s.output(i)) if g is None else g for i, g in enumerate(gs)], axis)
 
 
 @vjp("Slice")

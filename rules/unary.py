@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from onnx_autodiff.compiler.activity import gradient_type
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.options import ROUNDING_OPERATORS
 from onnx_autodiff.compiler.registry import Grads, vjp
@@ -19,7 +20,7 @@ def identity(s: Site, g: Expr, x: Expr) -> Grads:
 
 @vjp("Cast", "CastLike", elementwise=True, ignores={1})
 def cast(s: Site, g: Expr, x: Expr, like: Expr | None = None, **conversion: Any) -> Grads:
-    yield x, g.cast(x.dtype)
+    yield x, g.cast(gradient_type(x.facts) or x.dtype)
 
 
 @vjp("Neg", elementwise=True)

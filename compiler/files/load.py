@@ -14,6 +14,7 @@ from onnx_autodiff.compiler import graphs
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files import protos, tensors, validate
 from onnx_autodiff.compiler.files.formats import read_proto
+from onnx_autodiff.compiler.files.maps import hide_maps
 from onnx_autodiff.compiler.files.nesting import check_nesting
 from onnx_autodiff.compiler.files.repair import repair
 from onnx_autodiff.compiler.files.scopes import resolve_scopes
@@ -60,6 +61,7 @@ def _own_proto(source: object) -> tuple[onnx.ModelProto, Path | None]:
 
 
 def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+    hide_maps(proto)
     try:
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, NotImplementedError) as error:

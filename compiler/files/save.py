@@ -14,6 +14,7 @@ from google.protobuf.message import EncodeError
 
 from onnx_autodiff.compiler import graphs, limits
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files.maps import restore_maps
 from onnx_autodiff.compiler.files.tensors import SMALL_BYTES
 
 _ALIGNMENT = 64  # onnxruntime maps the data file, and vector instructions read it in place.
@@ -133,7 +134,9 @@ def _serialize(model: ir.Model, store: _Store) -> onnx.ModelProto:
         for owner, attribute, may_be_external in _tensor_attributes(model):
             undo.callback(owner.__setitem__, attribute.name, attribute)
             owner[attribute.name] = _stored(attribute, store if may_be_external else _read_in)
-        return ir.serde.serialize_model(model)
+        proto = ir.serde.serialize_model(model)
+    restore_maps(proto)
+    return proto
 
 
 def _stored(attribute: ir.Attr, store: _Store) -> ir.Attr:

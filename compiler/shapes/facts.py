@@ -36,6 +36,8 @@ class Facts:
     ragged: frozenset[int] = frozenset()
     # A container that holds nothing, and so does not constrain the shape of what is added to it.
     empty: bool = False
+    # Integers that stand for real numbers, and so carry a gradient.
+    quantized: bool = False
 
     @property
     def rank(self) -> int | None:

@@ -101,6 +101,9 @@ class Inference:
             return self._loop(node, run[0]) if run[0].graph in subgraphs(node) else self._call(run[0])
         attributes = attribute_values(node)
         results = self._own(node, inputs, attributes)
+        # onnx has schemas for these operators, but infers little from most of them.
+        if node.domain == "ai.onnx.ml":
+            results = self._expand(node, inputs)
         if results is None and not subgraphs(node):
             results = ask_onnx(node, inputs, self._model.opset_imports.get(node.domain, 1))
         if results is None:

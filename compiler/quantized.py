@@ -1,0 +1,80 @@
+"""Tells the integer tensors that stand for real numbers, and so carry a gradient, from indices and sizes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.graphs import all_nodes, is_op, operator_name
+from onnx_autodiff.compiler.ports import bodies
+from onnx_autodiff.compiler.registry import RULES
+from onnx_autodiff.compiler.shapes.facts import facts_of, record
+
+# Their results say where or how many, whatever their operands stand for.
+_COUNTING = ("ArgMax", "ArgMin", "NonZero", "Shape", "Size")
+# Only their first result holds values. The others are indices or zero points.
+_FIRST_ONLY = ("DynamicQuantizeLinear", "MaxPool", "TopK", "Unique")
+# Their rules hold for integers too, because they never multiply a gradient by a forward value.
+_INTEGER_SAFE = (
+    *("Add", "Cast", "CastLike", "Clip", "Concat", "DepthToSpace", "DynamicQuantizeLinear", "Expand"),
+    *("Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Max", "MaxPool", "Min", "Neg", "Pad"),
+    *("Relu", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Sub", "Tile", "Transpose"),
+    *("Unsqueeze", "Where"),
+)
+
+
+def mark(value: ir.Value) -> None:
+    record(value, replace(facts_of(value), quantized=True))
+
+
+def mark_quantized(model: ir.Model) -> None:
+    """Mark the results of quantizing operators, and the integers that are computed from them."""
+    pending = [x for node in all_nodes(model) if _quantizes(node) for x in node.outputs[:1] if _is_code(x)]
+    onward = defaultdict(list)
+    for source, value in _flows(model) if pending else ():
+        onward[source].append(value)
+    seen = set(pending)
+    for value in pending:
+        mark(value)
+        found = [x for x in onward[value] if x not in seen and _is_code(x)]
+        seen.update(found)
+        pending.extend(found)
+
+
+def computes_on_codes(node: ir.Node) -> bool:
+    """Whether `node` does integer arithmetic on quantized tensors that its rule was not written for."""
+    return any(facts_of(x).quantized for x in node.outputs) and not (
+        is_op(node, *_INTEGER_SAFE, "If", "Loop", "Scan") or _has_surrogate(node)
+    )
+
+
+def _has_surrogate(node: ir.Node) -> bool:
+    rule = RULES.get(operator_name(node))
+    return rule is not None and rule.surrogate is not None
+
+
+def _quantizes(node: ir.Node) -> bool:
+    # The name also catches quantizers without a rule, which must be refused and not passed over.
+    return "Quantize" in node.op_type or (_has_surrogate(node) and node.domain != "ai.onnx.ml")
+
+
+def _is_code(value: ir.Value) -> bool:
+    dtype = facts_of(value).dtype
+    return dtype is not None and dtype.is_integer()
+
+
+def _flows(model: ir.Model) -> Iterator[tuple[ir.Value | None, ir.Value]]:
+    """Pairs of a tensor and one that is computed from its values."""
+    for node in all_nodes(model):
+        run = bodies(node, model.functions)
+        for body in run:
+            yield from body.entries
+            yield from ((inner, outer) for outer, inner in body.exits if outer is not None)
+            yield from ((state.next, state.current) for state in body.carried)
+            yield from ((state.initial, state.final) for state in body.carried if state.final is not None)
+        if not run and not is_op(node, *_COUNTING):
+            results = node.outputs[:1] if is_op(node, *_FIRST_ONLY) else node.outputs
+            yield from ((x, result) for x in node.inputs for result in results)
