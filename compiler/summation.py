@@ -46,7 +46,7 @@ class Contribution:
 
     def summed_to(self, x: Expr) -> Contribution:
         """Undo broadcasting. An entry of `x` was selected if any entry that it went into was."""
-        if self.gradient.same_shape(x):
+        if x.facts.containers or self.gradient.same_shape(x):
             return self
         g, mask = self.settled().gradient, self.mask
         if mask is not None:

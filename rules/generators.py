@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from onnx_autodiff.compiler.expr import Expr
-from onnx_autodiff.compiler.registry import Grads, vjp
+from onnx_autodiff.compiler.registry import Grads, no_derivative, vjp
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.rules.index import count_of, widened
+
+no_derivative("BitCast", reason="it reinterprets bits")
 
 
 @vjp("OneHot", ignores={0, 1})

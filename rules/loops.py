@@ -20,6 +20,7 @@ from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.compiler.summation import add, zeros
 from onnx_autodiff.rules.index import scatter_add
+from onnx_autodiff.rules.loop_weights import weight_gradient, weight_products
 from onnx_autodiff.rules.nesting import shape_inside, tasks
 from onnx_autodiff.rules.tapes import Stack, Tape, can_be_stacked, tape
 
@@ -57,7 +58,7 @@ def scan(s: Site, gs: Sequence[Expr | None], *inputs: Expr, **attributes: Any) -
         [x.tensor for x in stacks],
         step,
         inputs=[(x.axis, 1 - x.direction) for x in stacks],
-        outputs=[(x.axis, 1 - x.direction) for x in written] + [(0, 0)] * 2 * len(back.lookups),
+        outputs=[(x.axis, 1 - x.direction) for x in written] + [(0, 0)] * 2 * len(back.deferred),
     )
     yield from back.gradients(*results, s.op.Shape(stacks[0].tensor).take(stacks[0].axis))
 
@@ -67,7 +68,7 @@ class Reversal:
 
     It carries the gradients of the carried values, a running total for each capture, and each forward value
     that is simply what the iteration after it started with. It stacks the gradients of scanned inputs, and
-    the gradient and indices of each lookup.
+    the gradient and other operand of each lookup and weight product, which are finished after the loop.
     """
 
     def __init__(self, s: Site, gs: Sequence[Expr | None]) -> None:
@@ -97,15 +98,19 @@ class Reversal:
         captured = task.wrt[len(task.body.entries) :]
         lookups = [node for node in graph if self._is_lookup(node, captured)]
         found = [node.outputs[0] for node in lookups]
+        products = weight_products(context, graph, captured)
+        weights = {node.inputs[1] for node in products}
+        results = [*found, *(node.outputs[0] for node in products)]
+        wrt = [*(value for value in task.wrt if value not in weights), *results]
         self.backward = backward = grow(
-            context, graph, [*task.wrt, *found], task.of, stopped=found, sparse=[*captured, *found]
+            context, graph, wrt, task.of, stopped=found, sparse=[*captured, *results]
         )
         self.captured = [value for value in captured if value in backward.gradients]
         op = Builder(context, backward.graph, prefix=f"{self.s.node.name}/grad")
-        self.lookups = {
-            node: op.copy(op.wrap(backward.port(indices))).value
-            for node in lookups
-            if node.outputs[0] in backward.gradients and (indices := node.inputs[1]) is not None
+        self.deferred = {
+            node: op.copy(op.wrap(backward.port(operands(node)[int(node in lookups)]))).value
+            for node in (*lookups, *products)
+            if node.outputs[0] in backward.gradients
         }
         returned = {context.effects.origin(inner) for _, inner in self.body.exits}
         stitch(context, backward, can_be_saved=lambda x: x in returned or can_be_stacked(x, graph))
@@ -183,7 +188,7 @@ class Reversal:
         ]
         following += [connections[port] for port in self.handed_back.values()]
         stacked = [found[inner] for _, inner in self.task.body.inputs]
-        stacked += [x for node, at in self.lookups.items() for x in (found[node.outputs[0]], op.wrap(at))]
+        stacked += [x for node, at in self.deferred.items() for x in (found[node.outputs[0]], op.wrap(at))]
         return following, stacked
 
     def gradients(self, finals: list[Expr], stacks: list[Expr], trips: Dim) -> Grads:
@@ -192,8 +197,12 @@ class Reversal:
         yield from zip(map(s.read, outers), finals, strict=False)
         yield from zip((self.scanned[inner].tensor for _, inner in body.inputs), stacks, strict=False)
         pairs = iter(stacks[len(body.inputs) :])
-        for node, g, indices in zip(self.lookups, pairs, pairs, strict=True):
-            table = s.read(operands(node)[0])
+        for node, g, other in zip(self.deferred, pairs, pairs, strict=True):
+            if not is_op(node, "Gather"):
+                weight = s.read(operands(node)[1])
+                yield weight, weight_gradient(node, weight, g, other)
+                continue
+            table, indices = s.read(operands(node)[0]), other
             axis = node.attributes.get_int("axis", 0) % table.rank
             # After no iteration, the stack has lost its dynamic sizes.
             g = g.reshape([trips, *table.shape[:axis], *indices.shape[1:], *table.shape[axis + 1 :]])
