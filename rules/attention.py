@@ -46,17 +46,18 @@ def attention(
     reach = left_window_size, 0 if is_causal else right_window_size
     restriction = heads.penalty(_visible(query, key, past_key, lengths, *reach), query.dtype)
     bias = heads.total(None if mask is None else _as_bias(mask, key.shape[2], query.dtype), restriction)
+    # Before opset 25, onnxruntime's kernel lets the lowest finite number stand for minus infinity.
+    floor = float(query.dtype.min) if op.opset < 25 else -math.inf
     may_hide_all = mask is not None or lengths is not None or left_window_size >= 0
-    alive = _rows_alive(bias) if bias is not None and may_hide_all else None
+    finite, alive = heads.revived(bias, floor) if bias is not None and may_hide_all else (bias, 1)
 
     raw = heads.scores_of(query, key, scale)
     scores = heads.capped(raw, softcap)
-    # A row without keys gets finite weights and is zeroed afterwards: no NaN arises, and none is hidden.
-    finite = bias if alive is None or bias is None else op.where(alive, bias, 0)
     weights = _softmax(heads.plus(scores, finite), softmax_precision)
-    context = _zeroed(heads.context_of(weights.cast(value.dtype), value), alive).cast(query.dtype)
-    stages = {0: raw, 1: scores, 2: heads.plus(scores, bias), 3: _zeroed(weights, alive)}
-    return [heads.merge_heads(context) if merged else context, key, value, stages.get(qk_matmul_output_mode)]
+    context = heads.grouped_product(weights, value.cast(query.dtype)) * alive
+    stages = [raw, scores, scores if bias is None else scores + op.Max(bias, floor), weights * alive]
+    shown = dict(enumerate(stages)).get(qk_matmul_output_mode)
+    return [heads.merge_heads(context) if merged else context, key, value, shown]
 
 
 def _visible(
@@ -85,15 +86,6 @@ def _as_bias(mask: Expr, width: Dim, dtype: ir.DataType) -> Expr:
     if op.size_of(missing) == 0:
         return bias.cast(dtype)
     return op.Pad(bias.cast(dtype), [*[0] * (2 * mask.rank - 1), missing], -math.inf)
-
-
-def _rows_alive(bias: Expr) -> Expr:
-    hidden = bias.equals(-math.inf)
-    return (~hidden).cast(ir.DataType.FLOAT).sum(-1, keepdims=True) > 0
-
-
-def _zeroed(x: Expr, alive: Expr | None) -> Expr:
-    return x if alive is None else x * alive.cast(x.dtype)
 
 
 def _softmax(scores: Expr, precision: int) -> Expr:

@@ -1,4 +1,4 @@
-"""The products and activations that onnxruntime's optimiser fuses, taken apart again."""
+"""Fused products and activations, most of them from onnxruntime's optimiser, taken apart again."""
 
 from __future__ import annotations
 
@@ -115,3 +115,9 @@ def fast_gelu(op: Builder, node: ir.Node, x: Expr, bias: Expr | None = None) -> 
 @decomposition("com.microsoft::QuickGelu")
 def quick_gelu(op: Builder, node: ir.Node, x: Expr, *, alpha: float = 1.702) -> Expr:
     return x * op.Sigmoid(x * alpha)
+
+
+@decomposition("SwiGLU")
+def swiglu(op: Builder, node: ir.Node, gate: Expr, value: Expr, *, alpha: float = 1.0) -> Expr:
+    """The schema's body calls Swish, which onnxruntime lacks at the opsets that have SwiGLU."""
+    return quick_gelu(op, node, gate, alpha=alpha) * value

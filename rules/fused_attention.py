@@ -69,7 +69,9 @@ def multi_head_attention(
     if key is None or value is None:
         raise Unsupported("packed inputs are not covered; export it with separate queries, keys and values")
     hidden = query.shape[2]
-    biases = [None] * 3 if bias is None else heads.split_last(bias, [hidden, hidden, bias.shape[0] - 2 * hidden])
+    biases = (
+        [None] * 3 if bias is None else heads.split_last(bias, [hidden, hidden, bias.shape[0] - 2 * hidden])
+    )
     # Keys and values of rank 4 come from a cache, and already have their bias.
     query, key, value = (
         x if x.rank == 4 else heads.split_heads(heads.plus(x, term), num_heads)
@@ -83,19 +85,23 @@ def multi_head_attention(
 
 def _attended(query: Expr, key: Expr, value: Expr, bias: Expr | None, scale: float) -> Expr:
     weights = query.op.Softmax(heads.plus(heads.scores_of(query, key, scale or None), bias), axis=-1)
-    return heads.merge_heads(heads.context_of(weights, value))
+    return heads.merge_heads(heads.grouped_product(weights, value))
 
 
-def _masking(query: Expr, key: Expr, mask: Expr | None, fill: float, causal_offset: Dim | None) -> Expr | None:
-    """Padding lowers a score by `fill`, while the future is hidden altogether."""
-    op, (batch, _, length, _), width = query.op, query.shape, key.shape[2]
-    keys = op.arange(width)
+def _masking(
+    query: Expr, key: Expr, mask: Expr | None, fill: float, causal_offset: Dim | None
+) -> Expr | None:
+    """Padding lowers a score by `fill`, and the future by the most that a finite number can."""
+    op, (batch, _, length, _) = query.op, query.shape
+    keys, lowest = op.arange(key.shape[2]), float(query.dtype.min)
+    fill = max(fill, lowest)
     padding = None if mask is None else heads.penalty(_unpadded(mask, keys, batch), query.dtype, fill)
     if causal_offset is None:
         return padding
-    # The kernel lets a lone query see every key.
-    offset = causal_offset + op.maximum(2 - length, 0) * width
-    return heads.total(padding, heads.penalty([keys <= heads.query_positions(op, length, offset)], query.dtype))
+    queries = heads.query_positions(op, length, causal_offset)
+    # The kernel lets the last query see every key, even where there are more keys than queries.
+    visible = (keys <= queries) | queries.equals(causal_offset + length - 1)
+    return op.where(visible, op.constant(0, query.dtype) if padding is None else padding, lowest)
 
 
 def _unpadded(mask: Expr, keys: Expr, batch: Dim) -> list[Expr]:

@@ -43,9 +43,9 @@ def skip_layer_norm(
     epsilon: float = 1e-12,
 ) -> list[Expr | None]:
     total = plus(x, bias) + skip
-    count = 3 if any(value.name for value in node.outputs[1:3]) else 1
-    y, *statistics = op.multi("LayerNormalization", count, total, scale, shift, epsilon=epsilon)
-    return [y, *(statistics or [None, None]), total]
+    if any(value.name for value in node.outputs[1:3]):
+        return [*op.multi("LayerNormalization", 3, total, scale, shift, epsilon=epsilon), total]
+    return [op.LayerNormalization(total, scale, shift, epsilon=epsilon), None, None, total]
 
 
 @decomposition("com.microsoft::SkipSimplifiedLayerNormalization")

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr
+from onnx_autodiff.compiler.expr import INT64, Dim, Expr, Operand
 from onnx_autodiff.compiler.registry import decomposition
 from onnx_autodiff.rules import heads
 from onnx_autodiff.rules.rotary import rotated
@@ -48,28 +48,50 @@ def group_query_attention(
         raise Unsupported("sliding and quantized caches are not covered; export it with a plain cache")
     query, key, value = _by_head(query, key, value, num_heads, kv_num_heads)
     count, lengths = query.shape[2], heads.per_example(last_positions) + 1
-    # A first prompt is padded on the right, so it can be longer than an example's length.
-    starts = op.Max(lengths - count, 0)
-    queries = heads.query_positions(op, count, starts)
+    most: Dim = longest.ints[0] if longest.ints else longest.cast(INT64).reshape([])
+    queries = heads.query_positions(op, count, _starts(lengths, count))
     if do_rotary:
         if cos is None or sin is None:
             raise Unsupported("do_rotary needs cos_cache and sin_cache")
-        rows = queries.squeeze(3) if positions is None else positions.unsqueeze(1)
+        rows = queries.squeeze(3) if positions is None else _given_rows(positions, count, most)
         turn = cos.take(rows), sin.take(rows), 2 * cos.shape[1], rotary_interleaved
         query, key = rotated(query, *turn), rotated(key, *turn)
 
-    width: Dim = longest.ints[0] if longest.ints else longest.cast(INT64).reshape([])
-    width = width if past_key is None else op.maximum(width, past_key.shape[2])
-    key, value = _cached(past_key, key, starts, width), _cached(past_value, value, starts, width)
+    width = most if past_key is None else op.maximum(most, past_key.shape[2])
+    key, value = _cached(past_key, key, lengths, width), _cached(past_value, value, lengths, width)
     scores = heads.capped(heads.scores_of(query, key, scale or None), softcap)
     scores = scores if bias is None else scores + _widened(bias, width)
 
-    keys, last = op.arange(width), op.Min(queries, lengths - 1) if causal else lengths - 1
-    visible = [keys <= last, *([keys > last - local_window_size] if local_window_size >= 0 else [])]
-    scores = heads.plus(scores, heads.penalty(visible, query.dtype))
+    masking, alive = _masking(op.arange(width), queries, lengths, causal, local_window_size, query.dtype)
     if sinks is None and smooth_softmax == 1:
         sinks = op.full([1], 0, query.dtype)
-    return [heads.merge_heads(heads.context_of(_softmax(scores, sinks), value)), key, value]
+    context = heads.grouped_product(_softmax(heads.plus(scores, masking), sinks), value)
+    return [heads.merge_heads(context * alive), key, value]
+
+
+def _starts(lengths: Expr, count: Dim) -> Expr:
+    """A first prompt is padded on the right, so it can be longer than an example's length."""
+    return lengths.op.Max(lengths - count, 0)
+
+
+def _masking(
+    keys: Expr, queries: Expr, lengths: Expr, causal: int, window: int, dtype: ir.DataType
+) -> tuple[Expr | None, Operand]:
+    """The window of a padding token can hold no key at all."""
+    visible = [keys < lengths]
+    if causal:
+        visible.append(keys <= queries)
+    if window >= 0:
+        visible.append(keys > queries - window)
+    bias = heads.penalty(visible, dtype)
+    return heads.revived(bias) if bias is not None and window >= 0 else (bias, 1)
+
+
+def _given_rows(positions: Expr, count: Dim, longest: Dim) -> Expr:
+    """In a first prompt, the kernel counts on from the very first position and reads no other."""
+    op = positions.op
+    counted = op.arange(count) + positions.take(0).take(0)
+    return op.where(op.Equal(count, longest), counted, positions).unsqueeze(1)
 
 
 def _by_head(query: Expr, key: Expr | None, value: Expr | None, count: int, shared: int) -> list[Expr]:
@@ -77,17 +99,15 @@ def _by_head(query: Expr, key: Expr | None, value: Expr | None, count: int, shar
     if key is None or value is None:
         size = query.shape[2] // (count + 2 * shared)
         query, key, value = heads.split_last(query, [count * size, shared * size, shared * size])
-    lengths = query.shape[1], key.shape[1]
-    if all(isinstance(length, int) for length in lengths) and lengths[0] != lengths[1]:
-        raise Unsupported("it has another number of keys than of queries; use the unoptimised model")
     return [heads.split_heads(query, count), heads.split_heads(key, shared), heads.split_heads(value, shared)]
 
 
-def _cached(past: Expr | None, new: Expr, starts: Expr, width: Dim) -> Expr:
-    """For each example, the past up to its start, the new entries, and zeros up to `width`."""
+def _cached(past: Expr | None, new: Expr, lengths: Expr, width: Dim) -> Expr:
+    """For each example, its past, the new entries, and zeros up to `width`."""
     op, (batch, groups, count, size) = new.op, new.shape
     if past is None and op.size_of(width) == op.size_of(count):
         return new
+    starts = _starts(lengths, count)
     if past is None:
         kept = op.full([batch, groups, width, size], 0, new.dtype)
     else:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Dim, Expr
+from onnx_autodiff.compiler.errors import Unsupported
+from onnx_autodiff.compiler.expr import INT64, Dim, Expr
 
 
 def split_heads(x: Expr, heads: int) -> Expr:
@@ -31,7 +32,7 @@ def after(past: Expr | None, new: Expr) -> Expr:
     return new if past is None else new.op.concat([past, new], 2)
 
 
-def _grouped_product(rows: Expr, shared: Expr) -> Expr:
+def grouped_product(rows: Expr, shared: Expr) -> Expr:
     """Neighbouring heads that share a matrix are stacked as its rows, so that it is never copied."""
     batch, heads, length, size = rows.shape
     groups = shared.shape[1]
@@ -49,20 +50,18 @@ def scores_of(query: Expr, key: Expr, scale: float | None) -> Expr:
         scaled = query * size**-0.5
     else:
         scaled = query / op.Sqrt(size.cast(query.dtype))
-    return _grouped_product(scaled, key.mT)
+    return grouped_product(scaled, key.mT)
 
 
 def capped(scores: Expr, softcap: float) -> Expr:
-    return scores.op.Tanh(scores / softcap) * softcap if softcap > 0 else scores
-
-
-def context_of(weights: Expr, value: Expr) -> Expr:
-    return _grouped_product(weights, value)
+    if softcap < 0:
+        raise Unsupported("its softcap is negative; make it positive, or 0 for none")
+    return scores.op.Tanh(scores / softcap) * softcap if softcap else scores
 
 
 def per_example(vector: Expr) -> Expr:
     """One integer for each example, ready to broadcast against scores."""
-    return vector.cast(ir.DataType.INT64).reshape([-1, 1, 1, 1])
+    return vector.cast(INT64).reshape([-1, 1, 1, 1])
 
 
 def query_positions(op: Builder, length: Dim, offset: Dim) -> Expr:
@@ -76,6 +75,15 @@ def penalty(conditions: Sequence[Expr], dtype: ir.DataType, fill: float = -math.
         return None
     allowed = functools.reduce(operator.and_, conditions)
     return allowed.op.where(allowed, allowed.op.constant(0, dtype), fill)
+
+
+def revived(bias: Expr, floor: float = -math.inf) -> tuple[Expr, Expr]:
+    """`bias` with zeros in each row that is nowhere above `floor`, and a column that is 0 for those rows.
+
+    Such a row gets finite weights and is zeroed afterwards, so that no NaN arises and none is hidden.
+    """
+    alive = (~(bias <= floor)).cast(ir.DataType.FLOAT).sum(-1, keepdims=True) > 0
+    return bias.op.where(alive, bias, 0), alive.cast(bias.dtype)
 
 
 def total(*terms: Expr | None) -> Expr | None:

@@ -40,8 +40,10 @@ def positive(*shape, seed=0):
 class Sample:
     """An input is a shape (for `spread` values), a float array, or integers or `Fixed` for no gradient."""
 
-    def __init__(self, body, *, opset=18, step=0.004, options=None, **inputs):
+    def __init__(self, body, *, opset=18, step=0.004, options=None, sized=(), **inputs):
         self.body, self.opset, self.step, self.options = body, opset, step, options or {}
+        # The inputs whose shape an operator must know, so that it is declared in dynamic models too.
+        self.sized = sized
         self.values, self.wrt, self.constant = {}, [], []
         for seed, (name, given) in enumerate(inputs.items()):
             value = given.value if isinstance(given, Fixed) else given
@@ -68,7 +70,8 @@ class Sample:
         graph = model.graph
         for name, value in self.values.items():
             if name in self.wrt or (dynamic and name not in self.constant):
-                graph.input.append(_info(name, value, dynamic and value.dtype.kind == "f"))
+                symbolic = dynamic and value.dtype.kind == "f" and name not in self.sized
+                graph.input.append(_info(name, value, symbolic))
             else:
                 graph.initializer.append(onnx.numpy_helper.from_array(value, name))
         outputs = [name for node in graph.node for name in node.output if name.startswith("y")]
