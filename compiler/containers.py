@@ -41,10 +41,9 @@ def zero_container(x: Expr) -> Expr:
         return [zero_container(content) if holds_sequence else op.zeros_like(content)]
 
     def vacant() -> list[Expr]:
-        return [
-            op.SequenceEmpty(dtype=x.dtype)
-            if holds_sequence
-            else op.full([0] * (x.facts.rank or 0), 0, x.dtype)
-        ]
+        if holds_sequence:
+            return [op.SequenceEmpty(dtype=x.dtype)]
+        # onnxruntime holds an output to the sizes that it has inferred.
+        return [op.full([n if isinstance(n, int) else 0 for n in x.facts.shape or ()], 0, x.dtype)]
 
     return flow.branch(op, op.OptionalHasElement(x), filled, vacant)[0]

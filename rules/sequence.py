@@ -84,6 +84,9 @@ def _from_front(position: Expr, sequence: Expr) -> Expr:
 def split_into_known_parts(
     op: Builder, node: ir.Node, x: Expr, split: Expr | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Expr | None:
+    if split is not None and not keepdims and split.rank == 0 and split.ints in (None, [1]):
+        # The standard ignores `keepdims` here. onnxruntime does not, and PyTorch's unbind relies on that.
+        return op.SplitToSequence(x, axis=axis, keepdims=0)
     sizes = _part_sizes(x, split, axis)
     if not sizes or len(sizes) > _MOST_PARTS:
         return None

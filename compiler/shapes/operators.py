@@ -405,6 +405,13 @@ def sequence_construct(*tensors: Facts) -> Inferred:
     return [mixed([tensor.inside("sequence") for tensor in tensors])]
 
 
+@shape_rule("SplitToSequence")
+def split_to_sequence(x: Facts, split: Facts | None = None, *, axis: int = 0, keepdims: int = 1) -> Inferred:
+    # Unlike onnx, onnxruntime also drops the axis when `split` is a scalar.
+    dropped = not keepdims and (split is None or (split.shape == () and numbers(split) in (None, [1])))
+    return [x.without_axis(axis).inside("sequence")] if dropped else None
+
+
 @shape_rule("SequenceInsert")
 def sequence_insert(sequence: Facts, tensor: Facts, position: Facts | None = None) -> Inferred:
     return [mixed([sequence, tensor.inside("sequence")])]

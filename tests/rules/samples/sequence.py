@@ -23,6 +23,7 @@ SAMPLES = [
     Sample("s = SplitToSequence<axis=-1>(x, n) e = SequenceAt(s, p) y = Sin(e)", x=(2, 5), n=2, p=-1),
     Sample("s = SplitToSequence(x, n) e = SequenceAt(s, p) y = Sin(e)", x=(5, 2), n=[2, 0, 3], p=2),
     Sample("t = SplitToSequence<axis=1, keepdims=0>(x) " + JOINED, x=(2, 3)),
+    Sample("s = SplitToSequence<keepdims=0>(x, n) e = SequenceAt(s, p) y = Sin(e)", x=(3, 2), n=1, p=1),
     Sample("o = Optional(x) e = OptionalGetElement(o) y = Mul(e, e)", x=(2, 3)),
     Sample(f"{BUILT} o = Optional(s) i = Identity(o) t = OptionalGetElement(i) {JOINED}", **RAGGED),
     Sample(APPENDING.format("read = Gather(a, i)").replace("Construct(a)", "Empty()"), a=(3, 2), w=(2,), n=3),
