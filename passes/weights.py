@@ -25,6 +25,8 @@ _TELLING_NAMES = {
     role.STATISTIC: re.compile(r"(running|moving)_(mean|var|variance)$"),
     role.ROTARY: re.compile(r"(inv_freq|(cos|sin)_cached?|freqs_(cis|cos|sin))$"),
     role.MASK: re.compile(r"(^|[./])((attn|attention|causal)_)?mask$"),
+    # skl2onnx's names for the 1 of `1 - p`, and the -1 of a binary classifier's other score.
+    "a scalar of a formula": re.compile(r"^(unity|negate)\d*$"),
 }
 _PARAMETER_NAME = re.compile(r"(weight|bias)$")
 _MASKING = -100.0  # Added to a logit, this much or less hides it.

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.expr import INT64, Expr, prod
 from onnx_autodiff.compiler.registry import no_derivative
 from onnx_autodiff.compiler.shapes.facts import Facts
@@ -112,11 +113,10 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> list[Expr]:
-    classes = len(classlabels_strings or classlabels_ints)
-    rows = len(intercepts) or classes
-    scores = _transformed(_scores(x, coefficients, intercepts, rows), post_transform)
-    if (rows, classes) == (1, 2):
-        scores = op.concat([1 - scores, scores], 1)
+    rows = len(intercepts) or len(classlabels_strings or classlabels_ints)
+    scores = (_both_classes if rows == 1 else _transformed)(
+        _scores(x, coefficients, intercepts, rows), post_transform
+    )
     label = Facts(ir.DataType.STRING if classlabels_strings else INT64, (op.size_of(scores.shape[0]),))
     return [op.placeholder("label", label), scores]
 
@@ -141,6 +141,16 @@ def _transformed(scores: Expr, post_transform: str) -> Expr:
     if post_transform == "SOFTMAX_ZERO":
         scores = op.where(op.Abs(scores) > _NEGLIGIBLE, scores, float(FLOAT.min))
     return op.Sigmoid(scores) if post_transform == "LOGISTIC" else op.Softmax(scores)
+
+
+def _both_classes(score: Expr, post_transform: str) -> Expr:
+    """The scores of a binary classifier that has coefficients for its second class only."""
+    if post_transform == "PROBIT":
+        raise Unsupported(
+            "onnxruntime leaves half of its PROBIT scores undefined; give it coefficients for both classes"
+        )
+    second = score.op.Sigmoid(score) if post_transform == "LOGISTIC" else score
+    return score.op.concat([1 - second, second], 1)
 
 
 def _probit(p: Expr) -> Expr:

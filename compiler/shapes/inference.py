@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.graphs import is_op, subgraphs
+from onnx_autodiff.compiler.graphs import is_op, operator_name, subgraphs
 from onnx_autodiff.compiler.ports import Body, bodies, scan_layout
 from onnx_autodiff.compiler.shapes import contents, sizes
 from onnx_autodiff.compiler.shapes.facts import (
@@ -102,7 +102,7 @@ class Inference:
         attributes = attribute_values(node)
         results = self._own(node, inputs, attributes)
         # onnx has schemas for these operators, but infers little from most of them.
-        if node.domain == "ai.onnx.ml":
+        if results is None and node.domain == "ai.onnx.ml":
             results = self._expand(node, inputs)
         if results is None and not subgraphs(node):
             results = ask_onnx(node, inputs, self._model.opset_imports.get(node.domain, 1))
@@ -122,10 +122,10 @@ class Inference:
     def _own(
         self, node: ir.Node, inputs: Sequence[Facts | None], attributes: dict[str, Any]
     ) -> list[Facts] | None:
-        if node.domain != "" or node.op_type not in SHAPE_RULES:
+        if operator_name(node) not in SHAPE_RULES:
             return None
         try:
-            result = SHAPE_RULES[node.op_type](*inputs, **attributes)
+            result = SHAPE_RULES[operator_name(node)](*inputs, **attributes)
         # A malformed node is for the runtime to report, if it is ever run.
         except (ArithmeticError, AttributeError, IndexError, StopIteration, TypeError, ValueError):
             return None

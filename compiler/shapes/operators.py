@@ -282,6 +282,18 @@ def matmul(a: Facts, b: Facts) -> Inferred:
     return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
 
 
+@shape_rule("ai.onnx.ml::TreeEnsembleClassifier ai.onnx.ml::SVMClassifier")
+def classifier(x: Facts, *, classlabels_strings: Sequence[str] = (), **_: Any) -> Inferred:
+    rows = x.shape[0] if x.shape and len(x.shape) == 2 else unknown()
+    label = ir.DataType.STRING if classlabels_strings else ir.DataType.INT64
+    return [Facts(label, (rows,)), Facts(ir.DataType.FLOAT, (rows, unknown()))]
+
+
+@shape_rule("ai.onnx.ml::TreeEnsembleRegressor ai.onnx.ml::SVMRegressor")
+def regressor(x: Facts, *, n_targets: int = 1, **_: Any) -> Inferred:
+    return [Facts(ir.DataType.FLOAT, (x.shape[0] if x.shape and len(x.shape) == 2 else unknown(), n_targets))]
+
+
 @shape_rule("Gemm")
 def gemm(
     a: Facts, b: Facts, c: Facts | None = None, *, transA: int = 0, transB: int = 0, **_: Any
