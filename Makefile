@@ -4,9 +4,9 @@ PYTEST_FLAGS ?=
 
 BIN := $(VENV)/bin
 # The editable install links each file, so it is redone when a folder gains or loses one.
-SOURCE_FOLDERS := $(shell find api cli compiler passes rules runtime -type d ! -name __pycache__)
+SOURCE_FOLDERS := $(shell find api cli compiler passes rules runtime training -type d ! -name __pycache__)
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint bench operators install
 
 demo: install
 	mkdir -p build/demo
@@ -24,6 +24,9 @@ lint: install
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/run.py
+
+operators: install
+	$(BIN)/python docs/make_operators.py
 
 install: $(VENV)/.installed-dev
 

@@ -20,6 +20,8 @@ from onnx_autodiff.compiler.options import Options
 @click.option("-o", "--output", type=PATH, metavar="OUT", required=True, help="The training model to write.")
 @flags.selection_flags
 @flags.derivative_flags
+@flags.adapter_flags
+@flags.step_flags
 @click.option("--backward", type=PATH, metavar="FILE", help="Split: OUT runs forward, and FILE backward.")
 @flags.layout_flags
 @flags.check_flags

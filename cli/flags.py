@@ -10,7 +10,15 @@ from typing import Any, TypeAlias
 import click
 
 from onnx_autodiff.cli.console import Console
-from onnx_autodiff.compiler.options import ROUNDING_OPERATORS, STRATEGIES, TIES, WEIGHT_MODES, Options
+from onnx_autodiff.compiler.options import (
+    BATCH_NORM_MODES,
+    DROPOUT_MODES,
+    ROUNDING_OPERATORS,
+    STRATEGIES,
+    TIES,
+    WEIGHT_MODES,
+    Options,
+)
 
 Command: TypeAlias = Callable[..., None]
 Decorator: TypeAlias = Callable[[Command], Command]
@@ -60,6 +68,22 @@ derivative_flags = _together(
         metavar="DOMAIN::NAME=FILE",
         help="Supply the backward graph of a function or an operator.",
     ),
+)
+
+adapter_flags = _together(
+    click.option("--lora", metavar="rank=R,alpha=A[,target=GLOB]", help="Train low-rank adapters alone."),
+    click.option("--new-head", type=int, metavar="N", help="Replace the last linear layer, for N classes."),
+)
+
+step_flags = _together(
+    click.option("--loss", multiple=True, metavar="NAME[,key=value...]|FILE", help="Attach a loss."),
+    click.option("--optimizer", metavar="NAME[,key=value...]", help="Update the weights in the graph."),
+    click.option("--clip-norm", type=float, metavar="X", help="Limit the norm of all gradients together."),
+    click.option(
+        "--accumulate", type=int, metavar="N", help="Update on every Nth run, with the mean gradient."
+    ),
+    click.option("--batch-norm", type=click.Choice(BATCH_NORM_MODES), help="[default: as exported]"),
+    click.option("--dropout", type=click.Choice(DROPOUT_MODES), help="[default: as exported]"),
 )
 
 layout_flags = _together(

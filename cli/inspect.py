@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from onnx_autodiff.cli.console import Console, aligned, counted
-from onnx_autodiff.cli.flags import PATH, derivative_flags, selection_flags, with_console
+from onnx_autodiff.cli.flags import PATH, adapter_flags, derivative_flags, selection_flags, with_console
 from onnx_autodiff.cli.sharing import advice, changes
 from onnx_autodiff.compiler.options import Options
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 @click.argument("model", type=PATH)
 @selection_flags
 @derivative_flags
+@adapter_flags
 @with_console
 def inspect_command(console: Console, model: Path, **shaping: Any) -> None:
     """Show MODEL's inputs, outputs and weights, what would be trained and why, and what blocks a gradient."""

@@ -21,6 +21,13 @@ class Manifest:
     gradients: dict[str, str] = field(default_factory=dict)
     targets: dict[str, str] = field(default_factory=dict)
     state: dict[str, str] = field(default_factory=dict)
+    # The scalar output that is differentiated in place of seeds, and the input that overrides `lr`.
+    loss: str = ""
+    learning_rate: str = ""
+    # What each built-in loss expects of its target, by the target input's name.
+    losses: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # With an optimizer: the inner tensor that holds each weight's gradient, for the check.
+    applied: dict[str, str] = field(default_factory=dict)
     # Where the gradients depart from the true derivative on purpose; the check needs to know.
     stopped: list[str] = field(default_factory=list)
     estimated: list[str] = field(default_factory=list)

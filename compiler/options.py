@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from os import PathLike
+from types import UnionType
 from typing import Any
 
 from onnx_autodiff.compiler.errors import UsageError
@@ -14,7 +15,12 @@ TIES = ("split", "all", "first")
 WEIGHT_MODES = ("initializers", "inputs")
 STRATEGIES = ("recompute-minimal", "recompute-all-non-inputs", "add-fwd-outputs", "safe-add-fwd-outputs")
 ROUNDING_OPERATORS = ("Floor", "Ceil", "Round", "Sign")
+BATCH_NORM_MODES = ("frozen", "train")
+DROPOUT_MODES = ("on", "off")
+_NUMBERS: dict[str, type | UnionType] = {"clip_norm": int | float, "accumulate": int, "new_head": int}
 _CHOICES = {
+    "batch_norm": BATCH_NORM_MODES,
+    "dropout": DROPOUT_MODES,
     "ties": TIES,
     "weights": WEIGHT_MODES,
     "stitch": STRATEGIES,
@@ -40,6 +46,14 @@ class Options:
     recompute: tuple[str, ...] = ()
     # "DOMAIN::NAME" to a model or the path of one.
     gradient: Mapping[str, Any] = field(default_factory=dict)
+    loss: tuple[str, ...] = ()
+    optimizer: str | None = None
+    clip_norm: float | None = None
+    accumulate: int = 1
+    lora: str | None = None
+    new_head: int | None = None
+    batch_norm: str | None = None
+    dropout: str | None = None
     # Whether the backward graph becomes a model of its own.
     split: bool = False
 
@@ -62,7 +76,20 @@ class Options:
                 raise UsageError(f"{flag(name)} takes one of {', '.join(choices)}, not {wrong[0]!r}.")
         if wrong := [x for x in parsed.get("tie", ()) if not re.fullmatch(r"auto|[^=]+=.+", x)]:
             raise UsageError(f"--tie takes ORIGINAL=COPY or auto, not {wrong[0]!r}.")
+        for name, kind in _NUMBERS.items():
+            if name in parsed and not (isinstance(parsed[name], kind) and 0 < parsed[name] < 2**31):
+                whole = "whole " if kind is int else ""
+                raise UsageError(f"{flag(name)} takes a positive {whole}number, not {parsed[name]!r}.")
+        for name in "optimizer", "lora":
+            if not isinstance(parsed.get(name, ""), str):
+                raise UsageError(f"{flag(name)} takes a string, not {parsed[name]!r}.")
         return cls(**parsed)
+
+    def __post_init__(self) -> None:
+        if self.optimizer is None and (self.clip_norm or self.accumulate > 1):
+            raise UsageError(f"{'--clip-norm' if self.clip_norm else '--accumulate'} needs an --optimizer.")
+        if self.optimizer is not None and self.split:
+            raise UsageError("--optimizer makes one model that is a whole step, so it excludes --backward.")
 
 
 def flag(name: str) -> str:

@@ -9,7 +9,8 @@ from onnx_autodiff.passes.job import Job
 def grow_backward(job: Job) -> None:
     selection, manifest, names = job.selection, job.manifest, job.context.names
     # The interface picks its names first.
-    manifest.seeds = {x.name or "": names.fresh(f"{x.name}_grad") for x in selection.of}
+    seeded = [] if manifest.loss else selection.of
+    manifest.seeds = {x.name or "": names.fresh(f"{x.name}_grad") for x in seeded}
     manifest.gradients = {x.name or "": names.fresh(f"{x.name}_grad") for x in selection.wrt}
     job.grown = grow(
         job.context, job.model.graph, selection.wrt, selection.of, stopped=set(selection.stopped)

@@ -1,9 +1,20 @@
-"""Puts the training model's inputs in order, and writes its manifest."""
+"""The training model's state outputs, the order of its inputs, and its manifest."""
 
 from __future__ import annotations
 
 from onnx_autodiff.compiler import manifest
+from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.passes.job import Job
+
+
+def expose_state(job: Job) -> None:
+    graph = job.model.graph
+    op = Builder(job.context, graph, prefix="state")
+    for current, following in job.state.items():
+        output = op.copy(op.wrap(following)).value
+        output.name = job.manifest.state[current.name or ""] = job.context.names.fresh(f"{current.name}_next")
+        output.type, output.shape = current.type, current.shape
+        graph.outputs.append(output)
 
 
 def finish_interface(job: Job) -> None:

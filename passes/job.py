@@ -63,6 +63,10 @@ class Job:
     sharing: Sharing = field(default_factory=Sharing)
     accidents: Accidents = field(default_factory=Accidents)
     grown: Backward | None = None
+    # Each input that carries over between steps, with its next value.
+    state: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    # Tensors of the top graph that the manifest names, and that must therefore outlive the clean-up.
+    pinned: list[ir.Value] = field(default_factory=list)
     backward_model: ir.Model | None = None
     # With `weights="inputs"`, the values that the optional inputs would have had.
     defaults: dict[str, ir.TensorProtocol] = field(default_factory=dict)

@@ -16,12 +16,13 @@ from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.cleanup import clean_up
 from onnx_autodiff.passes.gradient_nodes import expand_gradient_nodes
 from onnx_autodiff.passes.growth import grow_backward
-from onnx_autodiff.passes.interface import finish_interface
+from onnx_autodiff.passes.interface import expose_state, finish_interface
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.kernels import fill_kernel_gaps
 from onnx_autodiff.passes.lower import lower
 from onnx_autodiff.passes.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalise import normalise
+from onnx_autodiff.passes.optimizer import attach_optimizer, choose_objective
 from onnx_autodiff.passes.selection import select
 from onnx_autodiff.passes.stitching import stitch_backward
 from onnx_autodiff.passes.supplied import supply_gradients
@@ -36,9 +37,12 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "Gradient nodes": expand_gradient_nodes,
     "selection": select,
     "accidents": find_accidents,
+    "objective": choose_objective,
     "lower": lower,
     "backward growth and summation": grow_backward,
     "stitching": stitch_backward,
+    "optimizer": attach_optimizer,
+    "state": expose_state,
     "kernel gaps": fill_kernel_gaps,
     "clean-up": clean_up,
     "interface": finish_interface,
@@ -72,6 +76,14 @@ def differentiate(
     save: Repeatable = None,
     recompute: Repeatable = None,
     gradient: Repeatable | Mapping[str, Model] = None,
+    loss: Repeatable = None,
+    optimizer: str | None = None,
+    clip_norm: float | None = None,
+    accumulate: int = 1,
+    lora: str | None = None,
+    new_head: int | None = None,
+    batch_norm: str | None = None,
+    dropout: str | None = None,
 ) -> onnx.ModelProto:
     """Compile `model`, which is left as it is, into a training model. The keywords are the command's flags.
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.activity import gradient_facts
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.graphs import defined
+from onnx_autodiff.compiler.graphs import defined, prepend
 from onnx_autodiff.compiler.residuals import SAVING_STRATEGIES, shape_facts, splice, stitch
 from onnx_autodiff.compiler.reverse import Backward
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
@@ -83,6 +83,12 @@ def _expose(job: Job, backward: Backward, graph: ir.Graph) -> None:
     """Make the seeds inputs of `graph`, and the gradients its outputs."""
     for value, seed in zip(job.selection.of, backward.seeds, strict=True):
         facts = gradient_facts(value)
+        if job.manifest.loss:
+            op = Builder(job.context, prefix=f"{value.name}/grad")
+            ones = op.full(facts.static_shape or [], 1, op.wrap(value).dtype)
+            op.append(ir.Node("", "Identity", [ones.value], outputs=[seed]), [facts])
+            prepend(graph, op.release())
+            continue
         seed.name = job.manifest.seeds[value.name or ""]
         graph.inputs.append(_declare_like(seed, value, facts))
         if facts.static_shape == () and facts.dtype is not None:

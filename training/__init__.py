@@ -1,0 +1,1 @@
+"""Losses, optimizers and adapters, as graph builders."""
