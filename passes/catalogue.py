@@ -31,8 +31,7 @@ class Entry:
 def catalogue(patterns: Sequence[str] = ()) -> list[Entry]:
     """The standard operators and then those of other domains, or only the ones that match a glob."""
     standard = {schema.name for schema in onnx.defs.get_all_schemas_with_history() if not schema.domain}
-    loadable = {name for name in standard if schema_of("", name, limits.MAX_OPSET)}
-    names = sorted({*loadable, *RULES, *DECOMPOSITIONS} - {CALL}, key=lambda name: ("::" in name, name))
+    names = sorted({*standard, *RULES, *DECOMPOSITIONS} - {CALL}, key=lambda name: ("::" in name, name))
     chosen = {name for pattern in patterns or ["*"] for name in _matching(names, pattern)}
     return [_entry(name) for name in names if name in chosen]
 
@@ -57,6 +56,8 @@ def _entry(name: str) -> Entry:
     if name in DECOMPOSITIONS:
         return Entry(name, "decomposition")
     schema: Any = schema_of("", name, limits.MAX_OPSET)
+    if schema is None:
+        return Entry(name, "too new", f"onnxruntime loads no opset beyond {limits.MAX_OPSET}")
     captures = any(x.type == onnx.defs.OpSchema.AttrType.GRAPH for x in schema.attributes.values())
     if not ((captures or _any_float(schema.inputs)) and _any_float(schema.outputs)):
         return Entry(name, "no float input or output")

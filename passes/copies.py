@@ -45,13 +45,13 @@ def orientation(original: ir.Value, copy: ir.Value) -> bool | None:
 
 def _confirmed(alike: list[ir.Value]) -> Iterator[tuple[ir.Value, tuple[ir.Value, bool]]]:
     originals: dict[bytes, ir.Value] = {}
-    for value in sorted(alike, key=lambda x: (not _is_table(x), is_generated(x.name or ""))):
+    for value in sorted(alike, key=lambda x: (not is_table(x), is_generated(x.name or ""))):
         if _is_fresh(tensor := _tensor(value)):
             continue
         straight = _digest(tensor, transposed=False)
         if straight in originals:
             # Layers that were cloned from one prototype are equal too, so equality counts for tables alone.
-            if _is_table(originals[straight]):
+            if is_table(originals[straight]):
                 yield value, (originals[straight], False)
         elif (turned := _digest(tensor, transposed=True)) in originals:
             yield value, (originals[turned], True)
@@ -64,7 +64,7 @@ def _tensor(value: ir.Value) -> ir.TensorProtocol:
     return value.const_value
 
 
-def _is_table(value: ir.Value) -> bool:
+def is_table(value: ir.Value) -> bool:
     return any(is_op(node, "Gather") for node in value.consumers())
 
 
@@ -84,7 +84,7 @@ def _sample(matrix: ir.TensorProtocol) -> bytes:
     entries = matrix.numpy()[rows, columns]
     if isinstance(matrix, ir.ExternalTensor):
         matrix.release()
-    return entries.tobytes()
+    return bytes(entries.tobytes())
 
 
 def _digest(tensor: ir.TensorProtocol, *, transposed: bool) -> bytes:

@@ -108,19 +108,21 @@ def _reachable(job: Job, wanted: Sequence[ir.Value], named: Collection[ir.Value]
 
 
 def obstacle(job: Job, start: ir.Value) -> str:
-    """Why no seed reaches `start`: the first place after it where gradients stop."""
-    top, stopped = job.model.graph, set(job.selection.stopped)
-    reached, seen = [start], {start}
-    for value in reached:
-        if value in stopped and value is not start:
-            return f"--stop-gradient cuts it off at '{value.name}'"
-        for node in value.consumers():
-            sources = job.context.activity.sources(node)
-            onward = [output for output, read in sources.items() if value in read]
-            if not onward or node.graph is not top:
-                return f"no gradient passes from it through {describe(node)}"
-            reached.extend(output for output in onward if output not in seen)
-            seen.update(onward)
+    """Why no seed reaches `start`: where a path from it ends."""
+    top, stopped, value = job.model.graph, set(job.selection.stopped), start
+    # A Shape or a comparison beside the path is not to blame, so go on while any reader does.
+    while onward := [
+        output
+        for node in value.consumers()
+        if node.graph is top
+        for output, read in job.context.activity.sources(node).items()
+        if value in read
+    ]:
+        if cut := next((output for output in onward if output in stopped), None):
+            return f"--stop-gradient cuts it off at '{cut.name}'"
+        value = next((output for output in reversed(onward) if output.uses()), onward[-1])
+    if value.uses():
+        return f"no gradient passes from it through {describe(value.consumers()[-1])}"
     return "no seeded tensor depends on it" if start.uses() else "nothing uses it"
 
 

@@ -10,11 +10,11 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import Names, is_op, prepend, release_outputs, remove
 from onnx_autodiff.passes.aliases import find_aliases, name_for_input
-from onnx_autodiff.passes.copies import find_copies, float_initializers, orientation
+from onnx_autodiff.passes.copies import find_copies, float_initializers, is_table, orientation
 from onnx_autodiff.passes.job import Accidents, Job, Origin, Sharing
 from onnx_autodiff.passes.matching import Matcher
 from onnx_autodiff.passes.normalise import gather_weights
-from onnx_autodiff.passes.roles import reads_only_shape
+from onnx_autodiff.passes.roles import KERNEL, reads_only_shape, roles_of
 
 Layer = list[tuple[ir.Node, int]]
 
@@ -38,7 +38,9 @@ def find_accidents(job: Job) -> None:
         shared={
             name: count
             for name, value in trained.items()
-            if name not in meant and (count := len(_layers(value))) > 1
+            if name not in meant
+            and (count := len(_layers(value))) > 1
+            and not _is_tied_table(job.model, value)
         },
     )
 
@@ -125,13 +127,20 @@ def _chosen_splits(
     matcher, chosen = Matcher(owners, aliases), []
     for pattern in patterns:
         found = [owners[value] for value in matcher.match("--untie", pattern, owners)]
+        if not matcher.is_exact(pattern):
+            found = [weight for weight in found if not _is_tied_table(model, weight)]
         if shared.isdisjoint(found):
             raise AutodiffError(
-                f"--untie '{pattern}' matches no weight that serves several layers and is not in --tie. "
+                f"--untie '{pattern}' matches no weight that serves several layers and can be split. "
                 "`autodiff inspect` lists them."
             )
         chosen += [weight for weight in found if weight in shared]
     return list(dict.fromkeys(chosen))
+
+
+def _is_tied_table(model: ir.Model, weight: ir.Value) -> bool:
+    """An embedding that is also an output layer was meant to be."""
+    return is_table(weight) and KERNEL in roles_of(weight, model.functions)
 
 
 def _layers(weight: ir.Value) -> list[Layer]:

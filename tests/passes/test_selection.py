@@ -72,3 +72,10 @@ def test_a_tensor_inside_a_function_cannot_be_selected():
         {LOCAL} F (a) => (c) {{ b = Exp(a)  c = Sin(b) }}"""
     with pytest.raises(AutodiffError, match="top graph only"):
         compile_model(text, wrt="b")
+
+
+def test_a_shape_beside_the_path_is_not_blamed():
+    text = """g (float[2] x, float[2] z) => (float[2] y, int64[1] n) {
+        n = Shape(x)  e = Exp(x)  i = Cast<to=7>(e)  f = Cast<to=1>(i)  y = Add(f, z) }"""
+    with pytest.raises(AutodiffError, match=r"through node '.*' \(Cast\)"):
+        compile_model(text, wrt="x")

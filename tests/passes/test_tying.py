@@ -84,7 +84,8 @@ def test_untying_gives_each_layer_its_own_gradient(name):
 def test_untying_frees_a_scale_from_the_running_variance():
     text = """g (float[2, 2] x) => (float[2, 2] y)
         <float[2] "bn.weight" = {1, 1}, float[2] "bn.bias" = {0, 0}>
-        { ["/bn/BatchNormalization"] y = BatchNormalization(x, "bn.weight", "bn.bias", "bn.bias", "bn.weight") }"""
+        { ["/bn/BatchNormalization"]
+          y = BatchNormalization(x, "bn.weight", "bn.bias", "bn.bias", "bn.weight") }"""
     trained = {weight.name: weight.trained for weight in inspected(text, untie="bn.*").weights}
     assert trained == {"bn.weight": True, "bn.bias": True, "bn.running_var": False, "bn.running_mean": False}
 
@@ -104,6 +105,14 @@ def test_accidents_are_reported_until_they_are_mended():
     assert inspected(TIED, tie="auto").accidents == Accidents()
     assert inspected(TIED, wrt="bias").accidents == Accidents()
     assert inspected(MERGED, untie="*").accidents == Accidents()
+
+
+def test_an_embedding_that_is_still_tied_is_split_by_its_exact_name_alone():
+    text = """g (int64[2] ids) => (float[2, 2] y) <float[2, 2] table = {1, 2, 3, 4}, float[2] b = {0, 0}>
+        { rows = Gather(table, ids)  h = Add(rows, b)  y = Gemm<transB=1>(h, table, b) }"""
+    assert inspected(text).accidents.shared == {"b": 2}
+    assert inspected(text, untie="*").sharing.untied == {"b_1": "b"}
+    assert inspected(text, untie="table").sharing.untied == {"table_1": "table"}
 
 
 def test_the_parts_of_a_packed_weight_are_one_layer():
