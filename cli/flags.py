@@ -15,6 +15,7 @@ from onnx_autodiff.compiler.options import (
     DROPOUT_MODES,
     ROUNDING_OPERATORS,
     STRATEGIES,
+    TARGETS,
     TIES,
     WEIGHT_MODES,
     Options,
@@ -91,6 +92,13 @@ layout_flags = _together(
         "weights", WEIGHT_MODES, "With 'inputs', weights must be fed; their values go to OUT.safetensors."
     ),
     _choice("stitch", STRATEGIES, "How a backward graph gets the forward values that it reads."),
+    _choice("tune", TARGETS, "What to make the graph fast for. Either runs anywhere."),
+    click.option(
+        "--memory-budget",
+        type=float,
+        metavar="F",
+        help="Keep this fraction of the saved bytes; recompute the rest.",
+    ),
     _names("--save", "Save this forward value, whatever the strategy."),
     _names("--recompute", "Recompute this forward value, whatever the strategy."),
 )

@@ -16,11 +16,13 @@ WEIGHT_MODES = ("initializers", "inputs")
 STRATEGIES = ("recompute-minimal", "recompute-all-non-inputs", "add-fwd-outputs", "safe-add-fwd-outputs")
 ROUNDING_OPERATORS = ("Floor", "Ceil", "Round", "Sign")
 BATCH_NORM_MODES = ("frozen", "train")
+TARGETS = ("cpu", "gpu")
 DROPOUT_MODES = ("on", "off")
 _NUMBERS: dict[str, type | UnionType] = {"clip_norm": int | float, "accumulate": int, "new_head": int}
 _CHOICES = {
     "batch_norm": BATCH_NORM_MODES,
     "dropout": DROPOUT_MODES,
+    "tune": TARGETS,
     "ties": TIES,
     "weights": WEIGHT_MODES,
     "stitch": STRATEGIES,
@@ -54,6 +56,8 @@ class Options:
     new_head: int | None = None
     batch_norm: str | None = None
     dropout: str | None = None
+    tune: str = "cpu"
+    memory_budget: float | None = None
     # Whether the backward graph becomes a model of its own.
     split: bool = False
 
@@ -88,6 +92,9 @@ class Options:
     def __post_init__(self) -> None:
         if self.optimizer is None and (self.clip_norm or self.accumulate > 1):
             raise UsageError(f"{'--clip-norm' if self.clip_norm else '--accumulate'} needs an --optimizer.")
+        budget = self.memory_budget
+        if budget is not None and not (isinstance(budget, int | float) and 0 <= budget <= 1):
+            raise UsageError(f"--memory-budget is a fraction from 0 to 1, not {budget!r}.")
         if self.optimizer is not None and self.split:
             raise UsageError("--optimizer makes one model that is a whole step, so it excludes --backward.")
 

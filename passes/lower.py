@@ -19,7 +19,7 @@ from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.effects import SIDE_EFFECT
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr
-from onnx_autodiff.compiler.graphs import describe, operands, release_outputs, remove
+from onnx_autodiff.compiler.graphs import describe, operands, release_outputs, remove, subgraphs
 from onnx_autodiff.compiler.quantized import computes_on_codes
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.shapes.fallback import schema_of, type_proto
@@ -122,7 +122,8 @@ def _inline_schema_body(op: Builder, node: ir.Node) -> list[Expr | None]:
     context = op.context
     opset = context.model.opset_imports.get(node.domain, 1)
     schema = schema_of(node.domain, node.op_type, opset)
-    if schema is None or (body := _schema_body(schema, node, opset)) is None:
+    # A body would take the node's subgraph by reference, and what that captures would go unseen.
+    if schema is None or subgraphs(node) or (body := _schema_body(schema, node, opset)) is None:
         raise Unsupported(
             _NCHWC_ADVICE if node.domain == "com.microsoft.nchwc" else "it has no gradient rule"
         )

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.effects import MODIFIES
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.graphs import describe, operator_name, subgraphs
+from onnx_autodiff.compiler.graphs import describe, is_op, operator_name, subgraphs
 from onnx_autodiff.compiler.ports import bodies
 from onnx_autodiff.passes.job import Job
 
@@ -53,6 +53,7 @@ class Modifications:
 
     def __init__(self, job: Job) -> None:
         self._functions, self._supplied = job.model.functions, job.options.gradient
+        self._opset = job.model.opset_imports.get("", 18)
         self._graphs: dict[ir.Graph, list[Modification]] = {}
 
     def of_graph(self, graph: ir.Graph) -> list[Modification]:
@@ -69,7 +70,8 @@ class Modifications:
             found.append(Modification(node, cause, value, f"overwrites {target}"))
         if node.op_identifier() in self._functions and operator_name(node) in self._supplied:
             return found
-        run = bodies(node, self._functions)
+        # Scan-8 has other ports, and is not upgraded yet.
+        run = [] if is_op(node, "Scan") and self._opset < 9 else bodies(node, self._functions)
         outside = {inner: outer for body in run for outer, inner in body.entries}
         for graph in [body.graph for body in run] or subgraphs(node):
             for change in self.of_graph(graph):

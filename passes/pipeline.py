@@ -84,6 +84,8 @@ def differentiate(
     new_head: int | None = None,
     batch_norm: str | None = None,
     dropout: str | None = None,
+    tune: str = "cpu",
+    memory_budget: float | None = None,
 ) -> onnx.ModelProto:
     """Compile `model`, which is left as it is, into a training model. The keywords are the command's flags.
 
