@@ -187,3 +187,13 @@ def lp_norm(s: Site, g: Expr, x: Expr, *, axis: int = -1, p: int = 2) -> Grads:
     zero = norm.equals(0).cast(x.dtype)
     direction = s.op.Sign(x) if p == 1 else s.y
     yield x, (g - direction * (g * s.y).sum(axis, keepdims=True)) * ((1 - zero) / (norm + zero))
+
+
+@decomposition("MeanVarianceNormalization")
+def mean_variance_normalization(
+    op: Builder, node: ir.Node, x: Expr, *, axes: Sequence[int] = (0, 2, 3)
+) -> Expr:
+    """The standard's own body adds a float32 constant, whatever the type of `x`."""
+    wide = widened(x)
+    centred = wide - wide.mean(axes, keepdims=True)
+    return (centred / (op.Sqrt((centred**2).mean(axes, keepdims=True)) + 1e-9)).cast(x.dtype)

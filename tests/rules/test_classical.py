@@ -54,7 +54,8 @@ def test_a_tree_has_no_derivative():
     text = """g (float[N, 1] x) => (float[N, 1] y) {
         y = ai.onnx.ml.TreeEnsembleRegressor<n_targets=1, nodes_treeids=[0], nodes_nodeids=[0],
             nodes_featureids=[0], nodes_modes=["LEAF"], nodes_values=[0.0], nodes_truenodeids=[0],
-            nodes_falsenodeids=[0], target_treeids=[0], target_nodeids=[0], target_ids=[0], target_weights=[1.0]>(x)
+            nodes_falsenodeids=[0], target_treeids=[0], target_nodeids=[0], target_ids=[0],
+            target_weights=[1.0]>(x)
     }"""
     with pytest.warns(UserWarning, match="constant between its thresholds"):
         compiled = differentiate(parse(text))

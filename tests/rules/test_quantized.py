@@ -147,7 +147,8 @@ def test_each_axis_or_block_has_its_own_range(layout, scale, wanted):
 def test_a_saturated_product_passes_no_gradient():
     """Quantizers drop a Relu, and let the range do its work."""
     x, weights = f32([1.5, -1.5]), {"w": np.uint8([[220, 120], [120, 220]]), "none": np.uint8(0)}
-    body = "q = QuantizeLinear(x, s, z) r = QLinearMatMul(q, s, z, w, ws, wz, s, none) y = DequantizeLinear(r, s)"
+    body = """q = QuantizeLinear(x, s, z) r = QLinearMatMul(q, s, z, w, ws, wz, s, none)
+        y = DequantizeLinear(r, s)"""
     np.testing.assert_allclose(gradient(model_of(body, x, **weights), x, f32([1, 1])), [[0.4, 0]], rtol=1e-5)
 
 
