@@ -58,7 +58,7 @@ class Activity:
             return {}
         if run := self._bodies(node):
             wiring, visible = self._wiring(run), operands(node)
-            found = {output: _reachable([output], wiring) for output in outputs}
+            found = {output: reachable([output], wiring) for output in outputs}
             return {output: [x for x in visible if x in reached] for output, reached in found.items()}
         rule = RULES.get(operator_name(node))
         if rule and rule.constant_outputs:
@@ -103,7 +103,7 @@ class Activity:
         for value, sources in wiring.items():
             for source in sources:
                 readers[source].append(value)
-        live = _reachable([x for x in operands(node) if x in active], readers) & _reachable(seeded, wiring)
+        live = reachable([x for x in operands(node) if x in active], readers) & reachable(seeded, wiring)
         tasks = []
         for body in run:
             carried = [state for state in body.carried if state.current in live or state.final in seeded]
@@ -146,7 +146,7 @@ class Activity:
         return self._summaries[graph]
 
 
-def _reachable(starts: Iterable[ir.Value], edges: Edges) -> set[ir.Value]:
+def reachable(starts: Iterable[ir.Value], edges: Edges) -> set[ir.Value]:
     found = set(starts)
     pending = list(found)
     while pending:

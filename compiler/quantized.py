@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import TypeGuard
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.activity import reachable
 from onnx_autodiff.compiler.graphs import all_nodes, is_op, operator_name
 from onnx_autodiff.compiler.ports import bodies
 from onnx_autodiff.compiler.registry import RULES
-from onnx_autodiff.compiler.shapes.facts import facts_of, record
+from onnx_autodiff.compiler.shapes.facts import facts_of, input_facts, record
 
 # Their results say where or how many, whatever their operands stand for.
 _COUNTING = ("ArgMax", "ArgMin", "NonZero", "Shape", "Size")
@@ -32,16 +34,29 @@ def mark(value: ir.Value) -> None:
 
 def mark_quantized(model: ir.Model) -> None:
     """Mark the results of quantizing operators, and the integers that are computed from them."""
-    pending = [x for node in all_nodes(model) if _quantizes(node) for x in node.outputs[:1] if _is_code(x)]
-    onward = defaultdict(list)
-    for source, value in _flows(model) if pending else ():
-        onward[source].append(value)
-    seen = set(pending)
-    for value in pending:
+    quantizers = list(filter(_quantizes, all_nodes(model)))
+    flows = [(x, y) for x, y in _flows(model) if _is_code(x) and _is_code(y)] if quantizers else []
+    made = [x for node in quantizers for x in node.outputs[:1] if _is_code(x)]
+    read = [x for node in quantizers for x in node.inputs if _is_code(x)]
+    made += filter(_is_cast_to_bytes, _closure(read, [(y, x) for x, y in flows]))
+    for value in _closure(made, flows):
         mark(value)
-        found = [x for x in onward[value] if x not in seen and _is_code(x)]
-        seen.update(found)
-        pending.extend(found)
+
+
+def _closure(starts: Iterable[ir.Value], flows: Iterable[tuple[ir.Value, ir.Value]]) -> set[ir.Value]:
+    onward = defaultdict(list)
+    for source, value in flows:
+        onward[source].append(value)
+    return reachable(starts, onward)
+
+
+def _is_cast_to_bytes(value: ir.Value) -> bool:
+    """Whether `value` ends a quantizer that is spelled out with Round, Clip and Cast."""
+    node, dtype = value.producer(), facts_of(value).dtype
+    if node is None or not is_op(node, "Cast", "CastLike") or dtype is None or dtype.bitwidth > 8:
+        return False
+    source = input_facts(node)[0]
+    return source is not None and source.dtype is not None and source.dtype.is_floating_point()
 
 
 def computes_on_codes(node: ir.Node) -> bool:
@@ -61,8 +76,8 @@ def _quantizes(node: ir.Node) -> bool:
     return "Quantize" in node.op_type or (_has_surrogate(node) and node.domain != "ai.onnx.ml")
 
 
-def _is_code(value: ir.Value) -> bool:
-    dtype = facts_of(value).dtype
+def _is_code(value: ir.Value | None) -> TypeGuard[ir.Value]:
+    dtype = None if value is None else facts_of(value).dtype
     return dtype is not None and dtype.is_integer()
 
 

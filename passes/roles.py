@@ -47,7 +47,6 @@ _PLACES: dict[str, dict[int, str]] = {
         "BatchNormalization": {1: NORM, 2: NORM, 3: STATISTIC, 4: STATISTIC},
         "InstanceNormalization": {1: INSTANCE_NORM, 2: INSTANCE_NORM},
         "QuantizeLinear DequantizeLinear": {1: QUANTIZATION, 2: QUANTIZATION},
-        "QLinearConv QLinearMatMul": {1: QUANTIZATION, 4: QUANTIZATION, 6: QUANTIZATION},
         "MatMulNBits": {2: QUANTIZATION, 3: QUANTIZATION, 5: BIAS},
         "GatherBlockQuantized": {2: QUANTIZATION},
         "DynamicQuantizeMatMul": {2: QUANTIZATION, 4: BIAS},
@@ -122,6 +121,8 @@ def _role(node: ir.Node, index: int) -> str:
         return QUANTIZATION if is_op(other, *_DYNAMIC_QUANTIZATION) else NORM if _norms(other) else OPERAND
     if is_op(node, "Loop", "Scan"):
         return INITIAL
+    if node.op_type.startswith(("QLinear", "QGemm")):
+        return QUANTIZATION
     return _PLACES.get(node.op_type, {}).get(index, OPERAND)
 
 

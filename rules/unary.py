@@ -9,8 +9,10 @@ from onnx_autodiff.compiler.activity import gradient_type
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.options import ROUNDING_OPERATORS
 from onnx_autodiff.compiler.registry import Grads, vjp
+from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.rules.ranges import at_zero, somewhere
+from onnx_autodiff.rules.surrogates import STRAIGHT_THROUGH
 
 
 @vjp("Identity", elementwise=True)
@@ -20,6 +22,10 @@ def identity(s: Site, g: Expr, x: Expr) -> Grads:
 
 @vjp("Cast", "CastLike", elementwise=True, ignores={1})
 def cast(s: Site, g: Expr, x: Expr, like: Expr | None = None, **conversion: Any) -> Grads:
+    y = s.node.outputs[0]
+    # A surrogate's own casts are left out, because it reports its rounding itself.
+    if facts_of(y).quantized and not x.facts.quantized and y.name in s.context.source_names:
+        s.estimate(STRAIGHT_THROUGH)
     yield x, g.cast(gradient_type(x.facts) or x.dtype)
 
 

@@ -6,6 +6,7 @@ import pytest
 from support import compile_model, count, f32, gradients, manifest, normal, parse, run
 
 from onnx_autodiff import AutodiffError, check, differentiate
+from onnx_autodiff.runtime.session import onnxruntime
 
 MS = "com.microsoft."
 # Every tensor fits its range: `s` and `z` quantize inputs, `ws` and `wz` weights, and `t` and `z` results.
@@ -195,3 +196,27 @@ def test_a_quantized_output_is_not_seeded():
     text = "g (float[2] x) => (uint8[2] q) <float s = {0.5}> { q = QuantizeLinear(x, s) }"
     with pytest.raises(AutodiffError, match="no float output"):
         compile_model(text)
+
+
+def test_a_cast_that_feeds_a_quantized_operator_is_a_quantizer():
+    x = f32(0.5, 1)
+    source = model_of("k = Div(x, s) q = Cast<to=2>(k) r = Identity(q) y = DequantizeLinear(r, s)", x)
+    assert manifest(compile_model(source, wrt="x"))["estimated"] == ["x"]
+    np.testing.assert_allclose(gradient(source, x, f32(1, 2)), [1, 2], rtol=1e-6)
+
+
+def test_scales_are_not_trained_by_default():
+    x, w = normal(2, 4), np.ones((4, 3), np.uint8)
+    body = between(f'r = {MS}QGemm(q, s, z, w, ws, wz, "", t, z)')
+    source = model_of(body, x, w=w, ws=f32(0.01, 0.02, 0.03), wz=np.uint8([1, 2, 3]))
+    assert list(manifest(compile_model(source))["gradients"]) == ["x"]
+
+
+def test_onnxruntime_unpacks_a_frozen_weight_once_when_it_loads_the_model(tmp_path):
+    body = f"y = {MS}MatMulNBits<K=16, N=3, block_size=16>(x, w, ws)"
+    source = model_of(body, normal(2, 16), w=np.ones((3, 1, 8), np.uint8), ws=f32(0.01, 0.02, 0.03))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "loaded.onnx"), 4
+    onnxruntime.InferenceSession(compile_model(source).SerializeToString(), options)
+    loaded = onnx.load(options.optimized_model_filepath)
+    assert [count(loaded, name) for name in ("MatMulNBits", "Cast", "Sub", "Mul")] == [1, 0, 0, 0]
