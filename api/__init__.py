@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from onnx_autodiff.compiler.errors import AutodiffError
     from onnx_autodiff.passes.pipeline import differentiate
     from onnx_autodiff.runtime.check import check
+    from onnx_autodiff.runtime.trainer import Trainer
 
-__all__ = ["AutodiffError", "check", "differentiate"]
+__all__ = ["AutodiffError", "Trainer", "check", "differentiate"]
 
 # Imported on first use, because onnx-ir takes a second to load and `autodiff --help` should not.
 _HOMES = {
     "AutodiffError": "compiler.errors",
+    "Trainer": "runtime.trainer",
     "check": "runtime.check",
     "differentiate": "passes.pipeline",
 }

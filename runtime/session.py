@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.shapes.facts import Array
 
 # onnxruntime reads this once, on import.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -19,6 +23,11 @@ _FATAL_ONLY = 4
 _STATUS_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|cpp|h):\d+ (?:[^.']*?::[^()]*\(.*?\)(?: const)?|\w+) ")
 _MESSAGE_LENGTH = 400
+_CPU = "CPUExecutionProvider"
+# The providers with memory of their own. The others read the CPU's.
+_DEVICES = {"CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
+
+Buffer: TypeAlias = onnxruntime.OrtValue
 
 
 class RunError(AutodiffError):
@@ -26,13 +35,19 @@ class RunError(AutodiffError):
 
 
 class Session:
-    """A model on onnxruntime's CPU provider.
+    """A model on onnxruntime, by default on the CPU.
 
     `threads=0` leaves their number to onnxruntime. With `arena`, memory is kept for the next run.
     """
 
     def __init__(
-        self, model: Path | bytes, *, threads: int = 0, optimize: bool = True, arena: bool = True
+        self,
+        model: Path | bytes,
+        *,
+        threads: int = 0,
+        provider: str | None = None,
+        optimize: bool = True,
+        arena: bool = True,
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY  # It warns about every overridable initializer.
@@ -44,12 +59,14 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        try:
+        chosen = find_provider(provider)
+        with _explained():
             self._session = onnxruntime.InferenceSession(
-                model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+                model, options, providers=list(dict.fromkeys([chosen, _CPU])), enable_fallback=False
             )
-        except Exception as error:  # Its errors share no other base class.
-            raise RunError(_cause(error)) from error
+        if chosen not in self._session.get_providers():
+            raise RunError(f"onnxruntime could not start {chosen}. Check its drivers, or use the CPU.")
+        self._device = _DEVICES.get(chosen, "cpu")
         accepted = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
         self.inputs: dict[str, str] = {port.name: port.type for port in accepted}
         self.outputs: list[str] = [port.name for port in self._session.get_outputs()]
@@ -57,10 +74,80 @@ class Session:
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Every output by name. Feeds that the model has no input for are left out."""
         accepted = {name: value for name, value in feeds.items() if name in self.inputs}
-        try:
+        with _explained():
             return dict(zip(self.outputs, self._session.run(self.outputs, accepted), strict=True))
-        except Exception as error:
-            raise RunError(_cause(error)) from error
+
+    def place(self, array: Array) -> Buffer:
+        """A copy in the provider's memory."""
+        if not isinstance(array, np.ndarray) or array.dtype.kind in "OUS":
+            raise RunError("onnxruntime binds only tensors of numbers. Feed this model through its `run`.")
+        with _explained():
+            buffer = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype, self._device)
+            if array.size:
+                buffer.update_inplace(np.asarray(array, order="C"))
+        return buffer
+
+    def binding(self) -> Binding:
+        return Binding(self._session, self._device)
+
+
+class Binding:
+    """A session's inputs and outputs, tied to buffers from one run to the next."""
+
+    def __init__(self, session: onnxruntime.InferenceSession, device: str) -> None:
+        self._session, self._device = session, device
+        self._binding = session.io_binding()
+        self._positions: dict[str, int] = {}
+
+    def feed(self, name: str, buffer: Buffer) -> None:
+        with _explained():
+            self._binding.bind_ortvalue_input(name, buffer)  # `bind_cpu_input` refuses an initializer.
+
+    def receive(self, name: str, buffer: Buffer) -> None:
+        with _explained():
+            self._binding.bind_ortvalue_output(name, buffer)
+        self._positions.setdefault(name, len(self._positions))
+
+    def run(self, fresh: Sequence[str]) -> None:
+        """The outputs in `fresh` get new memory. onnxruntime would reuse the last, whatever its shape."""
+        with _explained():
+            for name in fresh:
+                self._binding.bind_output(name, self._device)
+                self._positions.setdefault(name, len(self._positions))
+            self._session.run_with_iobinding(self._binding)
+
+    def buffer(self, name: str) -> Buffer:
+        return onnxruntime.OrtValue(self._binding.get_outputs_as_ortvaluevector()[self._positions[name]])
+
+    def result(self, name: str) -> Any:
+        """A copy of an output."""
+        buffer = self.buffer(name)
+        with _explained():
+            if buffer.is_tensor():
+                return np.array(buffer.numpy())
+            # Only this call converts sequences and maps.
+            return self._binding.copy_outputs_to_cpu()[self._positions[name]]
+
+
+def find_provider(name: str | None) -> str:
+    """The full name of an execution provider: `cuda` stands for CUDAExecutionProvider."""
+    available: list[str] = onnxruntime.get_available_providers()
+    wanted = str(name or _CPU).lower().removesuffix("executionprovider")
+    for provider in available:
+        if provider.lower().removesuffix("executionprovider") == wanted:
+            return provider
+    raise AutodiffError(
+        f"This onnxruntime has no provider '{name}', only {', '.join(available)}. "
+        "Choose one of those, or install a build that has it, such as onnxruntime-gpu."
+    )
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's errors share no other base class.
+        raise RunError(_cause(error)) from error
 
 
 def _cause(error: Exception) -> str:

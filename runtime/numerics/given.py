@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import difflib
 import os
-import zipfile
-import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.runtime.arrays import read_arrays
 from onnx_autodiff.runtime.numerics.arrays import Array, Values
 from onnx_autodiff.runtime.report import quoted
 
@@ -24,17 +23,7 @@ def read_inputs(inputs: Inputs) -> Values:
         return dict(inputs)
     if not isinstance(inputs, str | os.PathLike):
         raise AutodiffError("The inputs must be a mapping from names to arrays, or the path of an .npz file.")
-    advice = "Save plain arrays with numpy.savez(file, name=array, ...)."
-    try:
-        with open(inputs, "rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise AutodiffError(f"'{inputs}' is not an .npz file. {advice}")
-            file.seek(0)
-            return dict(np.load(file, allow_pickle=False))
-    except OSError as error:
-        raise AutodiffError(f"Cannot read the inputs '{inputs}': {error.strerror or error}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise AutodiffError(f"Cannot read the inputs '{inputs}': {error}. {advice}") from error
+    return {name: np.array(array) for name, array in read_arrays(inputs).items()}
 
 
 def conform(given: Values, ports: Sequence[ir.Value], required: Collection[str]) -> Values:
@@ -47,10 +36,10 @@ def conform(given: Values, ports: Sequence[ir.Value], required: Collection[str])
             raise AutodiffError(f"The inputs hold '{name}', which the model does not take. {hint}")
     if missing := [name for name in required if name not in given]:
         raise AutodiffError(f"The inputs lack {quoted(missing)}. Give an array for every input of the model.")
-    return {name: _conform_value(value, by_name[name]) for name, value in given.items()}
+    return {name: conform_value(value, by_name[name]) for name, value in given.items()}
 
 
-def _conform_value(value: Any, port: ir.Value) -> Any:
+def conform_value(value: Any, port: ir.Value) -> Any:
     if isinstance(port.type, ir.OptionalType) and value is None:
         return None
     if isinstance(port.type, ir.SequenceType):
