@@ -127,6 +127,7 @@ class _Walk:
         incoming = [self.gradient(value) if value in flowing else None for value in site.node.outputs]
         if not rule.many and any(incoming[1:]):
             raise Unsupported("only its first output has a gradient rule")
+        site.selected = incoming[0] is not None and incoming[0].mask is not None
         if not rule.elementwise:
             incoming = [part and replace(part.settled(), mask=None) for part in incoming]
         site.unbounded = any(part is not None and part.unbounded for part in incoming)

@@ -115,10 +115,16 @@ def gelu(s: Site, g: Expr, x: Expr, *, approximate: str = "none") -> Grads:
 
 @vjp("Softmax", mixes=True)
 def softmax(s: Site, g: Expr, x: Expr, *, axis: int = -1) -> Grads:
-    gy = (s.keep(g, s.y > 0) if s.unbounded else g) * s.y
-    yield x, gy - s.y * gy.sum(axis, keepdims=True)
+    y = _without_masked_rows(s, s.y)
+    gy = (s.keep(g, y > 0) if s.unbounded else g) * y
+    yield x, gy - y * gy.sum(axis, keepdims=True)
 
 
 @vjp("LogSoftmax", mixes=True)
 def log_softmax(s: Site, g: Expr, x: Expr, *, axis: int = -1) -> Grads:
-    yield x, g - s.op.Exp(s.y) * g.sum(axis, keepdims=True)
+    yield x, g - _without_masked_rows(s, s.op.Exp(s.y)) * g.sum(axis, keepdims=True)
+
+
+def _without_masked_rows(s: Site, weights: Expr) -> Expr:
+    """A row of -inf gives NaN, and a Where after it is how models discard that."""
+    return s.op.where(s.op.IsNaN(weights), 0, weights) if s.selected else weights

@@ -54,6 +54,7 @@ GUARDED = {
         [0, 0.25],
     ),
     "an infinite gradient from after a Relu": ("r = Relu(x)  y = Sqrt(r)", [-1, 4], [0, 0.25]),
+    "a softmax of nothing": ("ok = Greater(x, zero)  p = Softmax(x)  y = Where(ok, p, zero)", [-np.inf], [0]),
     "an overflow": ("ok = Less(x, zero)  e = Exp(x)  y = Where(ok, e, x)", [-200, 200], [0, 1]),
 }  # fmt: skip
 
