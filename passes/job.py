@@ -62,6 +62,15 @@ class Job:
     aliases: dict[str, str] = field(default_factory=dict)
     sharing: Sharing = field(default_factory=Sharing)
     accidents: Accidents = field(default_factory=Accidents)
+    # All that `--loss` added to the top graph, its inputs included.
+    loss_tensors: set[ir.Value] = field(default_factory=set)
+    # Float32 scalars for validation, which the clean-up drops unless they are made outputs: each loss's right
+    # predictions and counted labels, and what the first mean was divided by.
+    accuracy: list[tuple[ir.Value, ir.Value]] = field(default_factory=list)
+    loss_weight: ir.Value | None = None
+    # The weights that `--new-head` and `--lora` made.
+    head: list[ir.Value] = field(default_factory=list)
+    adapters: list[ir.Value] = field(default_factory=list)
     grown: Backward | None = None
     # Each input that carries over between steps, with its next value.
     state: dict[ir.Value, ir.Value] = field(default_factory=dict)

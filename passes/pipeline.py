@@ -12,6 +12,7 @@ import onnx_autodiff.rules  # noqa: F401  (importing registers them)
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.adapters import attach_adapters
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.cleanup import clean_up
 from onnx_autodiff.passes.gradient_nodes import expand_gradient_nodes
@@ -19,6 +20,7 @@ from onnx_autodiff.passes.growth import grow_backward
 from onnx_autodiff.passes.interface import expose_state, finish_interface
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.kernels import fill_kernel_gaps
+from onnx_autodiff.passes.loss import attach_losses
 from onnx_autodiff.passes.lower import lower
 from onnx_autodiff.passes.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalise import normalise
@@ -31,10 +33,12 @@ from onnx_autodiff.passes.tying import find_accidents, tie_weights
 PASSES: dict[str, Callable[[Job], None]] = {
     "modifying-op check": refuse_modifying_nodes,
     "tying": tie_weights,
+    "adapters": attach_adapters,
     "normalise": normalise,
     "supplied gradients": supply_gradients,
     "shapes": annotate,
     "Gradient nodes": expand_gradient_nodes,
+    "loss": attach_losses,
     "selection": select,
     "accidents": find_accidents,
     "objective": choose_objective,

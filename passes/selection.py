@@ -19,11 +19,13 @@ from onnx_autodiff.passes.weights import classify_weights
 def select(job: Job) -> None:
     graph, options, selection = job.model.graph, job.options, job.selection
     job.aliases = find_aliases(job.model)
-    tensors = Matcher(defined(graph), job.aliases)
+    hidden = job.loss_tensors.difference(graph.inputs, graph.outputs)
+    tensors = Matcher((x for x in defined(graph) if x not in hidden), job.aliases)
     _refuse_inner_names(job, tensors)
     selection.stopped = tensors.match_all("--stop-gradient", options.stop_gradient)
     wanted = _wanted(job, tensors)
-    selection.of = _floats("--of", tensors.match_all("--of", options.of, set(graph.outputs)))
+    seeded = [job.manifest.loss] if job.manifest.loss else options.of
+    selection.of = _floats("--of", tensors.match_all("--of", seeded, set(graph.outputs)))
     selection.of = selection.of or _default_seeds(job, wanted)
     selection.wrt = _reachable(
         job, wanted, {x for name in options.wrt if tensors.is_exact(name) for x in tensors.match("", name)}
@@ -37,8 +39,9 @@ def _wanted(job: Job, tensors: Matcher) -> list[ir.Value]:
     weights = classify_weights(job.model)
     trainable = [weight for weight, reason in weights.items() if reason is None]
     inputs = [x for x in graph.inputs if _is_float_tensor(x) and not x.is_initializer()]
+    inputs = [x for x in inputs if x not in job.loss_tensors]
     named = _floats("--wrt", tensors.match_all("--wrt", options.wrt, {*trainable, *inputs}))
-    candidates = named or trainable or inputs
+    candidates = [*named, *job.head, *job.adapters] if job.adapters else named or trainable or inputs
     if not candidates:
         raise AutodiffError("The model has no trainable weight and no float input. Name a tensor with --wrt.")
     frozen = {x for pattern in options.freeze for x in tensors.match("--freeze", pattern)}
@@ -66,10 +69,14 @@ def _floats(flag: str, values: list[ir.Value]) -> list[ir.Value]:
     return values
 
 
+def float_outputs(graph: ir.Graph) -> list[ir.Value]:
+    results = dict.fromkeys(map(_unzipped, graph.outputs))
+    return [x for x in results if (dtype := facts_of(x).dtype) is not None and dtype.is_floating_point()]
+
+
 def _default_seeds(job: Job, wanted: Sequence[ir.Value]) -> list[ir.Value]:
     graph = job.model.graph
-    results = dict.fromkeys(map(_unzipped, graph.outputs))
-    outputs = [x for x in results if (dtype := facts_of(x).dtype) is not None and dtype.is_floating_point()]
+    outputs = float_outputs(graph)
     if not outputs:
         raise AutodiffError("The model has no float output to seed. Name a float tensor inside it with --of.")
     varied = job.context.activity.varied(graph, wanted, set(job.selection.stopped))

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.runtime.isolation import Progress
-from onnx_autodiff.runtime.numerics import given, points
+from onnx_autodiff.runtime.numerics import given, points, steps
 from onnx_autodiff.runtime.numerics.arrays import Values, is_finite, tensors
 from onnx_autodiff.runtime.numerics.compare import Comparison
 from onnx_autodiff.runtime.numerics.objective import Objective, terms
@@ -68,7 +68,7 @@ class _Examination:
         self._given_seeds: Values = {}
 
     def report(self) -> Report:
-        names = list(self._manifest.gradients)
+        names = list(self._subject.claims)
         self._progress(0, len(names))
         results: Results = {}
         for point in self._points():
@@ -95,7 +95,7 @@ class _Examination:
         if not doubtful:
             return {}
         try:
-            nearby = points.nudged(self._subject, point, self._manifest.gradients)
+            nearby = points.nudged(self._subject, point, self._subject.claims)
             second = self._compare(nearby, doubtful, first=False)
         except (RunError, _Unstable):
             return {}
@@ -104,7 +104,7 @@ class _Examination:
     def _compare(self, point: Point, names: Sequence[str], *, first: bool) -> Results:
         objective = Objective(point.tape, self._manifest, self._usable_seeds(point), self._carrier)
         outputs = self._run(point, point.feeds | objective.seeds, first=first)
-        claims = {name: outputs[self._manifest.gradients[name]] for name in names}
+        claims = {name: outputs[self._subject.claims[name]] for name in names}
         results = {name: r for name in names if (r := self._screen(name, claims[name], objective))}
         seen = [name for name in terms(self._manifest) if name in outputs]
         if unstable := differing(seen, outputs, {name: point.tape[name] for name in seen}):
@@ -154,8 +154,11 @@ class _Examination:
             if self._request.source is not None:
                 self._run_source(feeds)  # If that fails too, the compiler is not to blame.
             raise _Broken(f"The forward graph runs, but the training model does not: {error}.") from error
-        for name, port in self._manifest.gradients.items():
+        for name, port in subject.claims.items():
             _require_like(name, outputs[port], point.tape[name])
+        if fault := steps.fault_in_state(self._manifest, subject.ports, written, outputs):
+            raise _Broken(fault)
+        for name, port in self._manifest.gradients.items():
             if len({subject.types[name], subject.types[port]} - {None}) > 1:
                 raise _Broken(f"The gradient of '{name}' is {subject.types[port]}, unlike the tensor itself.")
         if first and self._request.source is not None:

@@ -52,7 +52,7 @@ def _conform_array(value: Any, port: ir.Value) -> Array:
         array = np.asarray(value)
     except ValueError as error:
         raise AutodiffError(f"The input '{port.name}' is not an array: {error}") from error
-    if port.shape is not None and not _fits(array.shape, port.shape):
+    if port.shape is not None and not fits(array.shape, port.shape):
         raise AutodiffError(
             f"The input '{port.name}' has shape {list(array.shape)}, and the model takes {port.shape}."
         )
@@ -62,7 +62,7 @@ def _conform_array(value: Any, port: ir.Value) -> Array:
     return array.astype(wanted, order="C")
 
 
-def _fits(shape: Sequence[int], declared: ir.Shape) -> bool:
+def fits(shape: Sequence[int], declared: ir.Shape) -> bool:
     pairs = zip(shape, declared, strict=False)
     return len(shape) == len(declared) and all(a == b for a, b in pairs if isinstance(b, int) and b >= 0)
 

@@ -20,19 +20,21 @@ _CENTRAL = Stencil()
 
 def terms(manifest: Manifest) -> list[str]:
     """The tensors that the objective is a weighted sum of."""
-    return list(manifest.seeds)
+    return [manifest.loss] if manifest.loss else list(manifest.seeds)
 
 
 class Objective:
-    """The sum of `seed * tensor`, at the point that `tape` recorded."""
+    """The loss, or the sum of `seed * tensor`, at the point that `tape` recorded."""
 
     def __init__(self, tape: Tape, manifest: Manifest, given: Values, carrier: Carrier) -> None:
         self._tape, self._carrier = tape, carrier
         random = np.random.default_rng(0)
         self._weights = {
-            name: given.get(manifest.seeds[name], each(lambda y: _seed(random, y), tape[name]))
-            for name in terms(manifest)
+            name: given.get(port, each(lambda y: _seed(random, y), tape[name]))
+            for name, port in manifest.seeds.items()
         }
+        if manifest.loss:
+            self._weights[manifest.loss] = np.ones_like(tape[manifest.loss])
         self.seeds = {port: self._weights[name] for name, port in manifest.seeds.items()}
         self._held = {tape.slots[name] for name in manifest.stopped if name in tape.slots}
         self._ends = {tape.slots[name] for name in self._weights}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnx_autodiff.compiler import graphs
-from onnx_autodiff.runtime.numerics import made_up, objective
+from onnx_autodiff.runtime.numerics import made_up, objective, targets
 from onnx_autodiff.runtime.numerics.arrays import Values, is_float, noise, norm, tensors
 from onnx_autodiff.runtime.numerics.subject import Subject
 from onnx_autodiff.runtime.numerics.tape import Tape, TooLong
@@ -53,7 +53,8 @@ def nudged(subject: Subject, point: Point, names: Collection[str]) -> Point:
     for name, value in feeds.items():
         if not isinstance(value, np.ndarray) or not is_float(value) or not value.size:
             continue
-        if name in names or not np.array_equal(value, value.round()):  # Masks and counts must stay whole.
+        # Masks and counts must stay whole, and targets valid.
+        if name in names or not (np.array_equal(value, value.round()) or name in subject.manifest.losses):
             typical = min(1.0, norm(np.nan_to_num(value)) / value.size**0.5) or 1.0
             feeds[name] = np.asarray(value + _NUDGE * typical * noise(random, value))
     return Point(feeds, subject.record(feeds))
@@ -61,6 +62,8 @@ def nudged(subject: Subject, point: Point, names: Collection[str]) -> Point:
 
 def _point(subject: Subject, recipe: made_up.Recipe) -> Point:
     feeds = made_up.make_up(subject.required, recipe)
+    if subject.manifest.losses:
+        feeds |= targets.make_up(subject.manifest.losses, feeds, subject.predict(feeds))
     return Point(feeds, subject.record(feeds))
 
 

@@ -18,7 +18,7 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.manifest import Manifest
-from onnx_autodiff.runtime.numerics import objective, prepare
+from onnx_autodiff.runtime.numerics import objective, prepare, steps
 from onnx_autodiff.runtime.numerics.arrays import Values, converted
 from onnx_autodiff.runtime.numerics.kernels import Library
 from onnx_autodiff.runtime.numerics.tape import Tape, record
@@ -38,6 +38,8 @@ class Subject:
         self._twins = [load_model(file).model for file in self._files]
         self.manifest = Manifest.from_metadata(self._twins[0].metadata_props)
         self._require_matching_files()
+        self.claims = steps.claims(self.manifest)
+        steps.expose_gradients(self._twins[0].graph, self.manifest)
         self.ports = [port for twin in self._twins for port in twin.graph.inputs]
         self.types = {value.name: value.dtype for twin in self._twins for value in graphs.defined(twin.graph)}
         self._is_random = self._is_half = False
@@ -48,14 +50,15 @@ class Subject:
         self.graph = self._twins[0].graph
         self._is_quantized = any(_QUANTIZED.search(node.op_type) for node in graphs.all_nodes(self._twins[0]))
         self.defaults = {name: array for file in self._files for name, array in _defaults(file).items()}
+        self.defaults |= steps.starting_state(self.required, self.manifest)
         self._library = Library(self._twins[0])
-        self._wanted = self._forward_values()
+        self._wanted, self._predictions = self._forward_values()
         self._sessions: list[Session] = []
 
     @property
     def _is_altered(self) -> bool:
         """Whether gradients come from the twin, run as it stands, and not from the file."""
-        return self._is_random or self._is_half or self._is_quantized
+        return self._is_random or self._is_half or self._is_quantized or bool(self.manifest.applied)
 
     @property
     def required(self) -> list[ir.Value]:
@@ -65,6 +68,11 @@ class Subject:
 
     def record(self, feeds: Values) -> Tape:
         return record(self.graph, self._wanted, self.defaults | feeds, self._library)
+
+    def predict(self, feeds: Values) -> Values:
+        """The tensors that the built-in losses judge. No target is read."""
+        tape = record(self.graph, self._predictions, self.defaults | feeds, self._library)
+        return {str(value.name): tape[str(value.name)] for value in self._predictions}
 
     def run(self, feeds: Values) -> Values:
         """Every output, with the random draws and the precision that `record` has."""
@@ -77,7 +85,8 @@ class Subject:
 
     def as_written(self, feeds: Values, outputs: Values) -> Values:
         """What the files themselves give, where `run` gave `outputs`."""
-        if self._is_random:  # Other draws may give other shapes, which the seeds would not fit.
+        # Other draws may give other shapes, which the seeds would not fit.
+        if self._is_random and not self.manifest.applied:
             halves = (name for name in outputs if self.types[name] == ir.DataType.FLOAT16)
             return outputs | {name: converted(outputs[name], np.float16) for name in halves}
         return self.run_files(feeds, optimize=True) if self._is_altered else outputs
@@ -95,21 +104,21 @@ class Subject:
         if Manifest.from_metadata(self._twins[-1].metadata_props) != self.manifest:
             raise AutodiffError("The forward and backward models are not of one compilation. Compile again.")
 
-    def _forward_values(self) -> list[ir.Value]:
+    def _forward_values(self) -> tuple[list[ir.Value], list[ir.Value]]:
+        """The values to record, and those that the built-in losses judge."""
         values = {str(value.name): value for value in graphs.defined(self.graph)}
-        gradients = self.manifest.gradients
-        named = [*objective.terms(self.manifest), *gradients]
+        named = [*objective.terms(self.manifest), *self.claims]
+        judged = list(dict.fromkeys(entry["of"] for entry in self.manifest.losses.values()))
+        backward = [*self.claims.values(), *self.manifest.state.values()]
         ports = {port.name for twin in self._twins for port in (*twin.graph.inputs, *twin.graph.outputs)}
-        missing = [name for name in named if name not in values]
-        missing += [
-            name for name in (*gradients.values(), *self.manifest.seeds.values()) if name not in ports
-        ]
+        missing = [name for name in (*named, *judged) if name not in values]
+        missing += [name for name in (*backward, *self.manifest.seeds.values()) if name not in ports]
         if missing:
             raise AutodiffError(
                 f"The manifest names {quoted(missing)}, which the model lacks. Compile it again."
             )
-        backward = set(gradients.values())
-        return [*(values[name] for name in named), *(v for v in self.graph.outputs if v.name not in backward)]
+        outputs = [value for value in self.graph.outputs if value.name not in backward]
+        return [*(values[name] for name in named), *outputs], [values[name] for name in judged]
 
 
 def open_model(model: Model, scratch: Path, *, optimize: bool = True) -> Session:
