@@ -1,75 +1,89 @@
-"""Forward and backward on the published all-MiniLM-L6-v2 file, beside its PyTorch original."""
+"""Times onnx-autodiff's training models beside PyTorch and other tools, and prints Markdown tables.
 
-import statistics
+Exits with 1 if one of our models fails or disagrees with PyTorch. The workers' logs go to CACHE/logs.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
 
-import numpy as np
-import onnx
-import torch
-import transformers
-from huggingface_hub import hf_hub_download
+from contenders import CONTENDERS
+from contest import Contest
+from processes import Failure
+from report import Results, render
+from workloads import JOBS, WORKLOADS, Case
 
-from onnx_autodiff import differentiate
-from onnx_autodiff.compiler.manifest import Manifest
-from onnx_autodiff.runtime.session import Session
-
-BATCH, LENGTH, ROUNDS = 8, 64, 15
-
-
-def cpu_seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
+OURS = ["ours", "budget"]
+PEERS = [name for name in CONTENDERS if name not in OURS]
+CACHE = Path(__file__).resolve().parents[1] / "build/bench"
 
 
-def main() -> None:
-    torch.set_num_threads(1)
-    source = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    original = transformers.AutoModel.from_pretrained(
-        "sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False
-    )
-    started = time.perf_counter()
-    compiled = differentiate(source)
-    compile_seconds = time.perf_counter() - started
-    manifest = Manifest.from_metadata({entry.key: entry.value for entry in compiled.metadata_props})
-    session = Session(compiled.SerializeToString(), threads=1)
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="workloads (default: all)")
+    add("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="default: both")
+    add("--peers", nargs="+", choices=PEERS, default=PEERS, help="default: all; eager always runs")
+    add("--threads", nargs="+", type=positive, default=[1, os.cpu_count()], help="default: 1, and all cores")
+    add("--rounds", type=positive, help="timed rounds (default: from 3 to 21, by their length)")
+    add("--profile", action="store_true", help="also print onnxruntime's time by operator and node")
+    add("--cache", type=Path, default=CACHE, help="exports and the peers' files (default: build/bench)")
+    return parser.parse_args()
 
-    rng = np.random.default_rng(0)
-    tokens = rng.integers(1000, 9000, (BATCH, LENGTH))
-    inputs = {
-        "input_ids": tokens,
-        "attention_mask": np.ones_like(tokens),
-        "token_type_ids": np.zeros_like(tokens),
-    }
-    seed = rng.standard_normal((BATCH, LENGTH, original.config.hidden_size), np.float32)
 
-    def ours() -> dict[str, np.ndarray]:
-        return session.run(inputs | {manifest.seeds["last_hidden_state"]: seed})
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
-    def theirs() -> None:
-        original.zero_grad()
-        output = original(**{name: torch.from_numpy(value) for name, value in inputs.items()})
-        output.last_hidden_state.backward(torch.from_numpy(seed))
 
-    theirs()
-    results = ours()
-    # The export renames and transposes weights, but keeps their values.
-    pairs = [(weight.detach().numpy(), weight.grad.numpy()) for weight in original.parameters()]
-    expected = {
-        w.tobytes(): g for weight, gradient in pairs for w, g in [(weight.T, gradient.T), (weight, gradient)]
-    }
-    noise = 1e-5 * max(np.abs(gradient).max() for _, gradient in pairs)
-    for tensor in source.graph.initializer:
-        if tensor.name in manifest.gradients:
-            want = expected[onnx.numpy_helper.to_array(tensor).tobytes()]
-            got = results[manifest.gradients[tensor.name]]
-            np.testing.assert_allclose(got, want, atol=2e-3 * np.abs(want).max() + noise, err_msg=tensor.name)
+def cases(name: str, options: argparse.Namespace, scratch: str) -> Iterator[Case]:
+    counts, jobs = list(dict.fromkeys(options.threads)), [job for job in JOBS if job in options.jobs]
+    if name == "memory":  # Its steps are long, so it takes the most threads on offer.
+        counts, jobs = [max(counts)], ["step"]
+    for threads in counts:
+        for job in jobs:
+            yield Case(name, job, threads, str(options.cache.resolve()), scratch)
 
-    ratio = statistics.median(cpu_seconds(ours) / cpu_seconds(theirs) for _ in range(ROUNDS))
-    print(f"{len(manifest.gradients)} gradients agree; compiled in {compile_seconds:.1f} s")
-    print(f"MiniLM, {BATCH} x {LENGTH}, forward and backward: {ratio:.2f} of PyTorch eager's time")
+
+def measure(name: str, options: argparse.Namespace, results: Results, profiles: list[str]) -> None:
+    peers = [peer for peer in PEERS if peer in options.peers and peer != "eager"]
+    names = OURS if name == "memory" else ["eager", "ours", *peers]
+    with tempfile.TemporaryDirectory() as scratch, closing(Contest(names, options.rounds)) as contest:
+        for case in cases(name, options, scratch):
+            started = time.perf_counter()
+            found = results[case] = contest.run(case)
+            ratios = ", ".join(
+                f"{x} {'none' if found[x].failure else format(found[x].ratio_to(found[names[0]]), '.2f')}"
+                for x in names[1:]
+            )
+            spent = time.perf_counter() - started
+            print(f"{name} {case.job}, {case.threads} thread(s): {ratios} ({spent:.0f} s)", file=sys.stderr)
+            if options.profile and not found["ours"].failure:
+                from profiling import profile  # It imports onnxruntime, which the driver otherwise spares.
+
+                profiles.append(profile(case))
+
+
+def main() -> int:
+    options = parse_options()
+    results: Results = {}
+    profiles: list[str] = []
+    broken: list[str] = []
+    for name in options.only:
+        try:
+            measure(name, options, results, profiles)
+        except Failure as failure:
+            broken.append(f"{WORKLOADS[name].title} could not be measured: {failure}")
+    print(render(results), *profiles, *broken, sep="\n\n")
+    failed = any(found[name].failure for found in results.values() for name in OURS if name in found)
+    return int(failed or bool(broken))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
