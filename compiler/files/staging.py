@@ -17,7 +17,7 @@ from types import FrameType
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def staged(targets: Iterable[Path], *, inputs: Iterable[Path]) -> Iterator[Mappi
     _check_targets(paths, list(inputs))
     folders: dict[Path, Path] = {}
     try:
-        with _handling(_unwind, [n for n in _STOP_SIGNALS if signal.getsignal(n) == signal.SIG_DFL]):
+        with handling(_unwind, [n for n in STOP_SIGNALS if signal.getsignal(n) == signal.SIG_DFL]):
             with _uninterrupted():
                 for path in paths:
                     if path.parent.resolve() not in folders:
@@ -144,7 +144,7 @@ def _uninterrupted() -> Iterator[None]:
     """Put off Ctrl-C and its kin until the block has ended."""
     received: list[int] = []
     try:
-        with _handling(lambda number, _: received.append(number), _STOP_SIGNALS):
+        with handling(lambda number, _: received.append(number), STOP_SIGNALS):
             yield
     finally:
         for number in received:
@@ -152,7 +152,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _handling(handler: Callable[[int, FrameType | None], None], numbers: Iterable[int]) -> Iterator[None]:
+def handling(handler: Callable[[int, FrameType | None], None], numbers: Iterable[int]) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():  # No other thread may set handlers.
             for number in numbers:
