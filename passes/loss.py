@@ -69,13 +69,13 @@ class _Losses:
         try:
             term = inline_loss(self.job, self.op, path) if is_file else self._built_in(name, chosen)
         except AutodiffError as error:
-            raise type(error)(f"--loss {name}: {str(error).removesuffix('.')}.") from error
+            raise type(error)(f"--loss {name}: {error}") from error
         return term * float(chosen["scale"])
 
     def _built_in(self, name: str, settings: dict[str, Any]) -> Expr:
         reductions = ("mean", "sum", "batchmean") if name == "kl-div" else ("mean", "sum")
         if (reduction := settings["reduction"]) not in reductions:
-            raise UsageError(f"reduction is {' or '.join(reductions)}, not '{reduction}'")
+            raise UsageError(f"reduction is {' or '.join(reductions)}, not '{reduction}'.")
         tensor = self.op.wrap(self._judged(settings["of"]))
         self.job.pinned.append(tensor.value)
         mask = self._mask(tensor, settings["pool"], settings["mask"])
@@ -100,20 +100,20 @@ class _Losses:
         if len(found) != 1:
             listed = ", ".join(f"'{value.name}'" for value in found[:5])
             problem = f"it could be about any of {listed}" if found else "the model has no float output"
-            raise AutodiffError(f"{problem}. Name one tensor with of=NAME")
+            raise AutodiffError(f"{problem}. Name one tensor with of=NAME.")
         facts = facts_of(found[0])
         if facts.containers or facts.dtype is None or not facts.dtype.is_floating_point():
-            raise AutodiffError(f"'{found[0].name}' is {facts}. Name a float tensor with of=NAME")
+            raise AutodiffError(f"'{found[0].name}' is {facts}. Name a float tensor with of=NAME.")
         return found[0]
 
     def _mask(self, tensor: Expr, pool: str | None, name: str | None) -> Expr | None:
         if pool not in (None, "mean", "first"):
-            raise UsageError(f"pool is mean or first, not '{pool}'")
+            raise UsageError(f"pool is mean or first, not '{pool}'.")
         if pool is None and name is not None:
-            raise UsageError("mask only serves pool. Add pool=mean or pool=first")
+            raise UsageError("mask only serves pool. Add pool=mean or pool=first.")
         if pool is not None and tensor.rank < 2:
             raise AutodiffError(
-                f"pool needs [batch, tokens, ...], and '{tensor.value.name}' is {tensor.facts}"
+                f"pool needs [batch, tokens, ...], and '{tensor.value.name}' is {tensor.facts}."
             )
         if pool is None or name == "none":
             return None
@@ -122,7 +122,7 @@ class _Losses:
             found = ", ".join(f"'{mask.name}' is {facts_of(mask)}" for mask in masks[:5])
             raise AutodiffError(
                 f"pool needs one mask of shape [batch, tokens], but {found}. "
-                "Name one with mask=NAME, or count every token with mask=none"
+                "Name one with mask=NAME, or count every token with mask=none."
             )
         return self.op.wrap(masks[0]) if masks else None
 
@@ -132,6 +132,6 @@ class _Losses:
         if masks and not usual:  # A padding mask, say, marks the tokens that do not count.
             raise AutodiffError(
                 f"'{masks[0].name}' may be the attention mask. If it is nonzero at the tokens that count, "
-                f"add mask={masks[0].name}, and otherwise mask=none"
+                f"add mask={masks[0].name}, and otherwise mask=none."
             )
         return usual
