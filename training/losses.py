@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.expr import INT64, Expr
@@ -37,14 +38,13 @@ def huber(p: Prediction, *, delta: float = 1.0) -> Term:
 
 def cosine(p: Prediction, *, axis: int = -1) -> Term:
     axis, x, target = p.axis(axis), p.values(), p.target()
-    squares = [v.reduce("ReduceSumSquare", axis) + _COSINE_EPSILON for v in (x, target)]
-    return _of_entries(1 - (x * target).sum(axis) / x.op.Sqrt(squares[0] * squares[1]))
+    norms = [x.op.Sqrt(v.reduce("ReduceSumSquare", axis) + _COSINE_EPSILON) for v in (x, target)]
+    return _of_entries(1 - (x * target).sum(axis) / norms[0] / norms[1])
 
 
 def bce_with_logits(p: Prediction, *, weight: str | None = None, pos_weight: str | None = None) -> Term:
     x, target = p.logits(["Sigmoid"]), p.target(holds="fractions")
-    # Unlike the usual form with Max and Abs, Softplus has no kink at 0.
-    positive, negative = target * x.op.Softplus(-x), (1 - target) * x.op.Softplus(x)
+    positive, negative = target * _softplus(-x), (1 - target) * _softplus(x)
     if pos_weight is not None:
         positive = positive * _per_class("pos_weight", pos_weight, x, -1)
     entries = positive + negative
@@ -107,6 +107,15 @@ def _of_entries(entries: Expr) -> Term:
     return Term(entries.sum(), entries.op.Size(entries).cast(entries.dtype))
 
 
+def _softplus(x: Expr) -> Expr:
+    """log(1 + exp(x)). The usual stable form, with Max and Abs, has the wrong gradient at 0."""
+    if x.dtype != ir.DataType.DOUBLE:
+        return x.op.Softplus(x)
+    # In float64, onnxruntime's Softplus overflows or is missing.
+    above = (x >= 0).cast(x.dtype)
+    return above * x + x.op.Log(1 + x.op.Exp((1 - 2 * above) * x))
+
+
 def _times(factor: Expr, logarithm: Expr) -> Expr:
     """The product, in which 0 times an infinity is 0."""
     return factor * factor.op.where(factor.equals(0), 0, logarithm)
@@ -157,7 +166,8 @@ def _of_labels(
         spread = (log_p if weights is None else _times(weights, log_p)).mean(axis, keepdims=True)
         total = (1 - smoothing) * total + smoothing * _times(counted, spread).sum()
     right = op.ArgMax(log_p, axis=axis).equals(labels).cast(log_p.dtype) * counted
-    return Term(-total, shares.sum(), (right.sum(), counted.sum()))
+    # Negating would print a loss of 0 as -0.
+    return Term(0 - total, shares.sum(), (right.sum(), counted.sum()))
 
 
 def _of_soft_labels(log_p: Expr, target: Expr, axis: int, weight: str | None, smoothing: float) -> Term:

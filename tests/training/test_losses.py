@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import compile_model, count, f32, normal, run
+from support import compile_model, count, f32, normal, parse, run
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -128,6 +128,21 @@ def test_a_batch_of_ignored_labels_gives_zeros(keys):
 def test_a_masked_class_counts_like_a_very_unlikely_one(loss, target):
     masked, unlikely = (f32([low, 1, 2], [low, 0, 3]) for low in (-np.inf, -1e4))
     assert_agree(ours(loss, masked, target), ours(loss, unlikely, target))
+
+
+@pytest.mark.parametrize("opset", [18, 22])
+def test_bce_is_stable_in_float64(opset):
+    x, target = np.array([1e3, -1e3, 0]), np.array([0, 1, 0.25])
+    compiled = compile_model(parse(model(x), opset), loss="bce-with-logits")
+    results = run(compiled, {"x": x, "y_target": target})
+    assert_agree((results["loss"], results["x_grad"]), theirs(BCE, x, target), rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize("loss", ["mse", "cosine", "cross-entropy", "bce-with-logits", "kl-div"])
+def test_no_loss_makes_the_models_own_rules_guard_against_infinity(loss):
+    compiled = compile_model(model(X, body="relu = Relu(x)  y = Neg(relu)"), loss=loss)
+    (last,) = (node for node in compiled.graph.node if "x_grad" in node.output)
+    assert last.op_type == "Mul"
 
 
 def test_large_logits_are_stable():
