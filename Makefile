@@ -12,6 +12,9 @@ demo: install
 	mkdir -p build/demo
 	$(BIN)/autodiff inspect fixtures/digits.onnx
 	$(BIN)/autodiff fixtures/digits.onnx -o build/demo/train.onnx --strict
+	$(BIN)/autodiff train fixtures/digits.onnx -o build/demo/tuned.onnx \
+		--data fixtures/digits_train.npz --validate fixtures/digits_held_out.npz \
+		--optimizer adamw,lr=5e-3 --schedule cosine --epochs 10 --log build/demo/log.csv
 
 test: install
 	$(BIN)/pytest $(PYTEST_FLAGS)

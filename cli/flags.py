@@ -87,10 +87,7 @@ step_flags = _together(
     click.option("--dropout", type=click.Choice(DROPOUT_MODES), help="[default: as exported]"),
 )
 
-layout_flags = _together(
-    _choice(
-        "weights", WEIGHT_MODES, "With 'inputs', weights must be fed; their values go to OUT.safetensors."
-    ),
+cost_flags = _together(
     _choice("stitch", STRATEGIES, "How a backward graph gets the forward values that it reads."),
     _choice("tune", TARGETS, "What to make the graph fast for. Either runs anywhere."),
     click.option(
@@ -101,6 +98,13 @@ layout_flags = _together(
     ),
     _names("--save", "Save this forward value, whatever the strategy."),
     _names("--recompute", "Recompute this forward value, whatever the strategy."),
+)
+
+layout_flags = _together(
+    _choice(
+        "weights", WEIGHT_MODES, "With 'inputs', weights must be fed; their values go to OUT.safetensors."
+    ),
+    cost_flags,
 )
 
 check_flags = _together(

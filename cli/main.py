@@ -19,6 +19,7 @@ from onnx_autodiff.cli.compile import compile_command
 from onnx_autodiff.cli.console import Console
 from onnx_autodiff.cli.inspect import inspect_command
 from onnx_autodiff.cli.ops import ops_command
+from onnx_autodiff.cli.train import Stopped, train_command
 from onnx_autodiff.cli.verdict import CheckFailed
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 
@@ -45,7 +46,7 @@ class _CompileByDefault(click.Group):
 
 @click.group(
     cls=_CompileByDefault,
-    commands=[compile_command, check_command, inspect_command, ops_command],
+    commands=[compile_command, check_command, inspect_command, ops_command, train_command],
     context_settings={"help_option_names": list(_HELP), "max_content_width": 110},
     subcommand_metavar="[COMMAND] ARGS...",
 )
@@ -89,6 +90,8 @@ def _explain(error: Exception) -> tuple[int, str]:
             return WRONG_USAGE, f"{error.format_message()}\nSee `{command} --help`."
         case click.Abort():
             return INTERRUPTED, "Interrupted."
+        case Stopped():
+            return error.status, str(error)
         case UsageError():
             return WRONG_USAGE, str(error)
         case CheckFailed():

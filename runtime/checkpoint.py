@@ -20,6 +20,8 @@ from onnx_autodiff.runtime.arrays import Arrays, read_arrays
 FILE_NAME = "checkpoint.safetensors"
 KEY = "autodiff.checkpoint"
 FORMAT = 1
+# The one tensor that is not state: the learning rate and the loss of each step so far.
+CURVE = "autodiff.curve"
 
 
 def state_file(path: str | os.PathLike[str]) -> Path:
@@ -30,7 +32,7 @@ def state_file(path: str | os.PathLike[str]) -> Path:
 def read_state(path: str | os.PathLike[str]) -> Arrays:
     """The arrays of a checkpoint, of a folder that holds one, or of a file of plain arrays."""
     read_record(path)
-    return read_arrays(state_file(path))
+    return {name: array for name, array in read_arrays(state_file(path)).items() if name != CURVE}
 
 
 def read_record(path: str | os.PathLike[str]) -> dict[str, Any] | None:
@@ -56,10 +58,11 @@ def read_record(path: str | os.PathLike[str]) -> dict[str, Any] | None:
 
 def write_checkpoint(folder: Path, state: Mapping[str, Array], record: Mapping[str, Any]) -> None:
     """Replace the folder's checkpoint in one step, so that a kill or a power cut leaves a whole one."""
-    # The name is fixed, so that what a killed process left is reused and does not pile up.
-    draft, target = folder / f".{FILE_NAME}.partial", folder / FILE_NAME
+    draft, target = folder / f".{FILE_NAME}.{os.getpid()}.partial", folder / FILE_NAME
     arrays = {name: np.asarray(array, order="C") for name, array in state.items()}
     try:
+        for left_by_a_kill in folder.glob(f".{FILE_NAME}.*.partial"):
+            left_by_a_kill.unlink(missing_ok=True)
         content = safetensors.numpy.save(arrays, {KEY: json.dumps({"format": FORMAT, **record})})
         with draft.open("wb") as file:
             file.write(content)

@@ -53,6 +53,13 @@ def staged(targets: Iterable[Path], *, inputs: Iterable[Path]) -> Iterator[Mappi
                 shutil.rmtree(folder, ignore_errors=True)
 
 
+def require_writable(targets: list[Path], inputs: list[Path]) -> None:
+    """Raise now what `staged` would raise later. This leaves the targets as they are."""
+    _check_targets(targets, inputs)
+    for target in targets:
+        _hidden_folder(target).rmdir()
+
+
 def _cannot_write(path: Path, error: OSError) -> AutodiffError:
     advice = "Free some space" if error.errno in _NO_ROOM else "Check the path and its permissions"
     return AutodiffError(f"Cannot write '{path}': {error.strerror}. {advice}, or write elsewhere.")

@@ -1,0 +1,75 @@
+"""The plan of a run: which examples and which learning rate each step gets. All follow from its number."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.shapes.facts import Array
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps count from 0 here."""
+
+    examples: int
+    batch_size: int
+    epochs: int
+    seed: int = 0
+    # A model with a fixed batch size cannot take a short batch.
+    full_batches: bool = False
+    peak_rate: float = 1.0
+    accumulate: int = 1
+    # A number of updates or, below 1, a share of them all.
+    warmup: float = 0.0
+    schedule: str = "constant"
+
+    def __post_init__(self) -> None:
+        if self.steps and not self.updates:
+            raise AutodiffError(
+                f"--accumulate {self.accumulate} would never update in a run of {self.steps} steps. "
+                "Lower it, or raise --epochs."
+            )
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.examples / self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    @property
+    def updates(self) -> int:
+        return self.steps // self.accumulate
+
+    @property
+    def depends_on_length(self) -> bool:
+        return self.schedule != "constant" or 0 < self.warmup < 1
+
+    def rows(self, step: int) -> Array:
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        order, start = _shuffled(self.examples, self.seed, epoch), batch * self.batch_size
+        if self.full_batches:
+            return order.take(range(start, start + self.batch_size), mode="wrap")
+        return order[start : start + self.batch_size]
+
+    def learning_rate(self, step: int) -> float:
+        """No update gets a rate of 0, which would waste it."""
+        update = min(step // self.accumulate, self.updates - 1)
+        rising = math.ceil(round(self.warmup * self.updates, 6)) if self.warmup < 1 else int(self.warmup)
+        if update < rising:
+            return self.peak_rate * (update + 1) / rising
+        done = (update - rising) / max(self.updates - rising, 1)
+        factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.peak_rate * factors[self.schedule]
+
+
+@functools.lru_cache(maxsize=1)
+def _shuffled(examples: int, seed: int, epoch: int) -> Array:
+    # Unlike Generator's, RandomState's results are frozen across NumPy's releases.
+    return np.random.RandomState(np.random.PCG64([seed, epoch])).permutation(examples)
