@@ -64,7 +64,7 @@ def compile_command(
             with console.progress("Checking") as advance:
                 report = check_files(
                     drafts[output],
-                    source=model,
+                    source=None if options.changes_outputs else model,
                     backward=backward and drafts[backward],
                     inputs=inputs,
                     progress=advance,

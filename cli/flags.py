@@ -43,16 +43,20 @@ def _choice(name: str, choices: tuple[str, ...], text: str) -> Decorator:
     )
 
 
+sharing_flags = _together(
+    click.option(
+        "--tie", multiple=True, metavar="A=B|auto", help="Make the weight B the weight A, or its transpose."
+    ),
+    _names("--untie", "Split a weight that serves several layers into one for each."),
+)
+
 selection_flags = _together(
     _names("--wrt", "A tensor whose gradient is required.  [default: the weights, else the float inputs]"),
     _names("--of", "A tensor whose gradient is provided as a seed.  [default: the float outputs]"),
     _names("--freeze", "Take a tensor out of --wrt."),
     _names("--stop-gradient", "Let no gradient flow back through this tensor."),
     click.option("--allow-unused", is_flag=True, help="Give zeros for a tensor that no seed reaches."),
-    click.option(
-        "--tie", multiple=True, metavar="A=B|auto", help="Make the weight B the weight A, or its transpose."
-    ),
-    _names("--untie", "Split a weight that serves several layers into one for each."),
+    sharing_flags,
 )
 
 derivative_flags = _together(

@@ -89,6 +89,11 @@ class Options:
                 raise UsageError(f"{flag(name)} takes a string, not {parsed[name]!r}.")
         return cls(**parsed)
 
+    @property
+    def changes_outputs(self) -> bool:
+        """Whether the training model may compute other outputs than its source."""
+        return any(x is not None for x in (self.new_head, self.batch_norm, self.dropout))
+
     def __post_init__(self) -> None:
         if self.optimizer is None and (self.clip_norm or self.accumulate > 1):
             raise UsageError(f"{'--clip-norm' if self.clip_norm else '--accumulate'} needs an --optimizer.")

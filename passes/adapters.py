@@ -57,7 +57,7 @@ def plan_adapters(model: ir.Model, lora: Lora, head: Collection[ir.Value]) -> li
     chosen = _targets(Matcher(layers, aliases), lora, layers) if lora.targets else _defaults(model, layers)
     if not chosen:
         raise AutodiffError(
-            f"--lora finds no weight to adapt. {_KINDS} One that is also an embedding table needs target=NAME."
+            f"--lora finds no weight to adapt. {_KINDS} An embedding table needs target=NAME."
         )
     return [
         _fresh_adapter(weight, layer, aliases.get(weight.name or "", weight.name or ""), lora, names)

@@ -10,12 +10,15 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import Source
-from onnx_autodiff.compiler.graphs import release_outputs, remove
+from onnx_autodiff.compiler.files.repair import FIRST_IR_WITH_CONSTANT_INITIALIZERS
+from onnx_autodiff.compiler.graphs import nested, release_outputs, remove
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.adapters import Adapter, add_side_branches, can_merge, merge, plan_adapters
+from onnx_autodiff.passes.head import replace_head
 from onnx_autodiff.passes.job import Origin
 from onnx_autodiff.passes.normalise import gather_weights
+from onnx_autodiff.passes.statistics import separate_as_in
 from onnx_autodiff.passes.storage import Homes, discard, set_values, values_of
 from onnx_autodiff.passes.tying import reshare
 from onnx_autodiff.training.lora import SUFFIXES, Lora
@@ -29,7 +32,8 @@ def export_model(source: Source, options: Options, state: State) -> ir.Model:
     homes = Homes(model)
     gather_weights(model)
     ties = reshare(model, options.tie, options.untie).tied
-    head: list[ir.Value] = []
+    separate_as_in(state, model)
+    head = [] if options.new_head is None else replace_head(Context(model, options), options.new_head)
     lora = None if options.lora is None else Lora.parse(options.lora)
     planned = [] if lora is None else plan_adapters(model, lora, head)
     # An adapter that is left out of the state was frozen, and so still adds nothing.
@@ -37,12 +41,16 @@ def export_model(source: Source, options: Options, state: State) -> ir.Model:
     weights = [*model.graph.initializers.values(), *(x for adapter in adapters for x in adapter.factors)]
     _require_a_match(state, {x.name or "" for x in weights}, head, options)
     for weight in weights:
-        if weight.name in state:
+        if weight.name and weight.name in state:
             set_values(weight, _checked(weight, np.asarray(state[weight.name])))
     if lora is not None:
         _fold_in(Context(model, options), adapters, lora)
     _restore_copies(model.graph, ties)
     homes.restore()
+    if source.ir_version < FIRST_IR_WITH_CONSTANT_INITIALIZERS:
+        model.ir_version = source.ir_version
+        for graph in nested(model.graph):
+            graph.inputs.extend([x for x in graph.initializers.values() if not x.is_graph_input()])
     return model
 
 
@@ -59,6 +67,8 @@ def _require_a_match(state: State, weights: set[str], head: Iterable[ir.Value], 
             f"The state matches no weight of the model: it holds {found}{' ...' if len(state) > 3 else ''}. "
             "Key it by the training model's state inputs, and give the model that it was compiled from."
         )
+    if options.lora is not None and not any(name.endswith(SUFFIXES) for name in state):
+        raise AutodiffError("The state holds no adapter. Give --lora only if it was trained with it.")
     if head and not any(weight.name in state for weight in head):
         raise AutodiffError(
             "The state holds no values for the new head. Give --new-head only if it was trained with it."

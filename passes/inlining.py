@@ -1,4 +1,4 @@
-"""Replaces one call by its function's body, at any opset, so that a node in it can change for that call alone."""
+"""Replaces one call by its function's body, at any opset, so that its nodes can change for that call."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnx_autodiff.compiler.cloning import Cloner
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.effects import SIDE_EFFECT
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.graphs import describe, operator_name, release_outputs, remove
+from onnx_autodiff.compiler.graphs import describe, release_outputs, remove
 from onnx_autodiff.passes.upgrade import OPSET
 
 
@@ -40,7 +40,7 @@ def inline_call(context: Context, call: ir.Node, purpose: str) -> None:
 
 
 def _reason_to_stay(context: Context, call: ir.Node, function: ir.Function) -> str | None:
-    if context.is_sealed(call) or operator_name(call) in context.options.gradient:
+    if context.is_sealed(call) or context.source_name(call) in context.options.gradient:
         return "its gradient is supplied for the function as a whole"
     if SIDE_EFFECT in call.metadata_props or SIDE_EFFECT in function.metadata_props:
         return "it has a side effect"

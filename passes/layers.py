@@ -105,10 +105,11 @@ class Readers:
     others: list[ir.Node] = field(default_factory=list)
 
 
-def readers_of(weight: ir.Value, functions: Functions) -> dict[ir.Usage, Readers]:
+def readers_of(weight: ir.Value, functions: Functions) -> dict[tuple[ir.Node, int], Readers]:
     tensor = weight.const_value
     assert tensor is not None
-    shape, found = tuple(tensor.shape.numpy()), {}
+    shape = tuple(tensor.shape.numpy())
+    found: dict[tuple[ir.Node, int], Readers] = {}
     start = Route(tensor.dtype, quantized=not tensor.dtype.is_floating_point())
     for use in weight.uses():
         readers = found[use] = Readers()

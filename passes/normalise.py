@@ -32,11 +32,11 @@ def normalise(job: Job) -> None:
 def gather_weights(model: ir.Model) -> None:
     """Make every weight an initializer of the top graph."""
     for node in constants_that_are_weights(model):
-        _to_initializer(node)
+        constant_to_initializer(node)
     _hoist_initializers(model)
 
 
-def _to_initializer(node: ir.Node) -> None:
+def constant_to_initializer(node: ir.Node) -> None:
     graph, tensor = node.graph, constant_tensor(node)
     assert graph is not None
     assert tensor is not None

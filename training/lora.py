@@ -36,7 +36,7 @@ class Lora:
         return cls(rank, alpha / rank, () if target is None else tuple(map(str.strip, target.split("|"))))
 
     def shapes(self, inputs: int, outputs: int, window: Shape = (), groups: int = 1) -> tuple[Shape, Shape]:
-        """Of A and B. With a window they are kernels, whose groups have `inputs` channels and share the rank."""
+        """Of A and B. With a window they are kernels, whose groups share the rank and each have `inputs`."""
         if not window:
             return (inputs, self.rank), (self.rank, outputs)
         each = math.ceil(self.rank / groups)

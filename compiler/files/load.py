@@ -25,6 +25,7 @@ class Source:
     model: ir.Model
     files: list[Path]  # Every file that was read, the model's own first.
     external: bool  # Whether any tensor was stored outside the model file.
+    ir_version: int  # As the file has it; the model's may be higher.
 
 
 def load_model(source: onnx.ModelProto | str | os.PathLike[str]) -> Source:
@@ -38,6 +39,7 @@ def load_model(source: onnx.ModelProto | str | os.PathLike[str]) -> Source:
     parts = protos.Parts.of(proto)
     for tensor in parts.tensors:
         tensors.check_tensor(tensor)
+    ir_version = proto.ir_version
     repair(proto, parts)
     validate.check_bodies(proto)
     data = [tensors.link_external(t, path) for t in parts.tensors if tensors.is_external(t)]
@@ -46,7 +48,7 @@ def load_model(source: onnx.ModelProto | str | os.PathLike[str]) -> Source:
     for graph in graphs.all_graphs(model):
         for value in graph.initializers.values():
             _describe_initializer(value)
-    return Source(model, list(dict.fromkeys([path, *data])) if path else [], external=bool(data))
+    return Source(model, list(dict.fromkeys([path, *data])) if path else [], bool(data), ir_version)
 
 
 def _own_proto(source: object) -> tuple[onnx.ModelProto, Path | None]:

@@ -8,7 +8,7 @@ from onnx_autodiff.compiler.files import protos
 from onnx_autodiff.compiler.files.tensors import Densifier
 from onnx_autodiff.compiler.graphs import Names
 
-_FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
+FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 _FIRST_IR_WITH_DEVICES = 11
 
 
@@ -23,13 +23,13 @@ def repair(model: onnx.ModelProto, parts: protos.Parts) -> None:
             body.name = body.name or "graph"
             body.initializer.extend(map(densify, body.sparse_initializer))
             body.ClearField("sparse_initializer")
-            if model.ir_version < _FIRST_IR_WITH_CONSTANT_INITIALIZERS:
+            if model.ir_version < FIRST_IR_WITH_CONSTANT_INITIALIZERS:
                 _unlist_weights(body)
     for dimension in parts.dimensions:
         if dimension.dim_value < 0 or (dimension.HasField("dim_param") and not dimension.dim_param):
             dimension.ClearField("value")
     # onnx-ir drops device configurations from a model whose version is too low for them.
-    needed = _FIRST_IR_WITH_DEVICES if model.configuration else _FIRST_IR_WITH_CONSTANT_INITIALIZERS
+    needed = _FIRST_IR_WITH_DEVICES if model.configuration else FIRST_IR_WITH_CONSTANT_INITIALIZERS
     model.ir_version = max(model.ir_version, needed)
 
 
