@@ -17,6 +17,7 @@ import click
 from onnx_autodiff.cli.check import check_command
 from onnx_autodiff.cli.compile import compile_command
 from onnx_autodiff.cli.console import Console
+from onnx_autodiff.cli.export import export_command
 from onnx_autodiff.cli.inspect import inspect_command
 from onnx_autodiff.cli.ops import ops_command
 from onnx_autodiff.cli.train import Stopped, train_command
@@ -46,7 +47,7 @@ class _CompileByDefault(click.Group):
 
 @click.group(
     cls=_CompileByDefault,
-    commands=[compile_command, check_command, inspect_command, ops_command, train_command],
+    commands=[compile_command, check_command, inspect_command, ops_command, train_command, export_command],
     context_settings={"help_option_names": list(_HELP), "max_content_width": 110},
     subcommand_metavar="[COMMAND] ARGS...",
 )

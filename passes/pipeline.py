@@ -17,15 +17,18 @@ from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.cleanup import clean_up
 from onnx_autodiff.passes.gradient_nodes import expand_gradient_nodes
 from onnx_autodiff.passes.growth import grow_backward
+from onnx_autodiff.passes.head import attach_head
 from onnx_autodiff.passes.interface import expose_state, finish_interface
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.kernels import fill_kernel_gaps
 from onnx_autodiff.passes.loss import attach_losses
 from onnx_autodiff.passes.lower import lower
+from onnx_autodiff.passes.modes import set_modes
 from onnx_autodiff.passes.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalise import normalise
 from onnx_autodiff.passes.optimizer import attach_optimizer, choose_objective
 from onnx_autodiff.passes.selection import select
+from onnx_autodiff.passes.statistics import carry_statistics, separate_statistics
 from onnx_autodiff.passes.stitching import stitch_backward
 from onnx_autodiff.passes.supplied import supply_gradients
 from onnx_autodiff.passes.tying import find_accidents, tie_weights
@@ -33,8 +36,12 @@ from onnx_autodiff.passes.tying import find_accidents, tie_weights
 PASSES: dict[str, Callable[[Job], None]] = {
     "modifying-op check": refuse_modifying_nodes,
     "tying": tie_weights,
+    "shared statistics": separate_statistics,
+    "new head": attach_head,
     "adapters": attach_adapters,
     "normalise": normalise,
+    "modes": set_modes,
+    "running statistics": carry_statistics,
     "supplied gradients": supply_gradients,
     "shapes": annotate,
     "Gradient nodes": expand_gradient_nodes,
