@@ -9,9 +9,11 @@ import sys
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from onnx_autodiff.cli.console import Console, counted
 from onnx_autodiff.cli.epochs import described, shown
+from onnx_autodiff.cli.export import write_tuned
 from onnx_autodiff.cli.sharing import advice
 from onnx_autodiff.cli.tracing import run_traced
 from onnx_autodiff.cli.train import Request, Stopped
@@ -58,6 +60,7 @@ class _Tuning:
         self.console, self.request, self.options = console, request, options
         self.warnings: list[str] = []
         self.report: Report | None = None
+        self.identity: dict[str, Any] = {}
         source = load_model(request.model)
         self.model_files = source.files
         self.arrays = {
@@ -110,11 +113,8 @@ class _Tuning:
         raise Stopped(message, number)
 
     def finish(self, run: Run) -> None:
-        request, history, source = self.request, run.history, load_model(self.request.model)
-        tuned = export_model(source, self.options, run.weights_or_diverged())
-        with staged([request.output, data_path(request.output)], inputs=self.inputs) as drafts:
-            write_model(tuned, drafts[request.output], external=source.external)
-            written = [path for path, draft in drafts.items() if draft.exists()]
+        request, history, state = self.request, run.history, run.weights_or_diverged()
+        written = write_tuned(load_model(request.model), self.options, state, request.output, self.inputs)
         if request.plot is not None:
             with staged([request.plot], inputs=self.inputs) as drafts:
                 plot_history(history, f"{request.model.name} on {request.data.name}", drafts[request.plot])
@@ -190,8 +190,9 @@ class _Tuning:
 
     def _check(self, job: Job, batch: Arrays, path: Path) -> None:
         write_model(job.model, path, external=job.source.external)
+        source = None if self.options.changes_outputs else self.request.model
         with self.console.progress("Checking") as advance:
-            self.report = check_files(path, inputs=batch, progress=advance)
+            self.report = check_files(path, source=source, inputs=batch, progress=advance)
         require_pass(self.report, strict=self.request.strict, consequence=" Nothing was trained.")
         announce(self.console, self.report)
 

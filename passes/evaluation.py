@@ -16,6 +16,7 @@ from onnx_autodiff.passes.draws import Keys, key_draws
 from onnx_autodiff.passes.growth import grow_backward
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.kernels import fill_kernel_gaps
+from onnx_autodiff.passes.modes import set_modes
 from onnx_autodiff.passes.pipeline import PASSES
 
 
@@ -34,10 +35,12 @@ class Evaluation:
 
 def build_evaluation(source: Source, options: Options, state: Collection[str]) -> Evaluation:
     """From a freshly loaded `source`, and the options and the state inputs of its training model."""
-    job = Job(source, replace(options, dropout="off", batch_norm="frozen"))
+    job = Job(source, options)
     for run in PASSES.values():
         if run is grow_backward:
             break
+        if run is set_modes:  # Only now, so that merged statistics are split as they were for training.
+            job.options = replace(options, dropout="off", batch_norm="frozen")
         run(job)
     graph = job.model.graph
     graph.inputs.extend(

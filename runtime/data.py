@@ -50,6 +50,8 @@ def match_data(path: Path, arrays: Arrays, job: Job) -> Dataset:
         columns[name] = fit_column(subject, arrays[key], ports[name], loss if name in targets else None)
         if arrays[key].dtype == np.uint8 and columns[name].dtype.kind == "f" and name not in targets:
             warnings.append(f"{subject} holds bytes, which are fed unscaled. The model may expect 0 to 1.")
+    named = {keys[name]: _named_sizes(ports[name], column) for name, column in columns.items()}
+    _match_named_sizes(path, named, [keys[name] for name in targets])
     if unused := [key for key in arrays if key not in keys.values()]:
         warnings.append(f"The model has no input for {quoted(unused)} in '{path}'.")
     lengths = {keys[name]: len(column.array) for name, column in columns.items() if column.array.ndim}
@@ -79,6 +81,26 @@ def _keys(path: Path, arrays: Arrays, inputs: Collection[str], targets: list[str
         advice = "Save one array for each input and target, under its name."
     held = quoted(list(arrays)) or "nothing"
     raise AutodiffError(f"The array {quoted(missing)} is missing from '{path}', which holds {held}. {advice}")
+
+
+def _named_sizes(port: ir.Value, column: Column) -> dict[str, int]:
+    pairs = list(zip(port.shape or (), column.array.shape, strict=False))[1:]
+    return {str(dim.value): size for dim, size in pairs if isinstance(dim, ir.SymbolicDim) and dim.value}
+
+
+def _match_named_sizes(path: Path, named: Mapping[str, Mapping[str, int]], targets: list[str]) -> None:
+    """A target must agree with one input at least. Exporters give one name to sizes that differ."""
+    for target in targets:
+        for axis, size in named[target].items():
+            inputs = {
+                key: sizes[axis] for key, sizes in named.items() if axis in sizes and key not in targets
+            }
+            if inputs and size not in inputs.values():
+                found = listing([f"'{key}' has {length}" for key, length in inputs.items()])
+                raise AutodiffError(
+                    f"The array '{target}' in '{path}' has {size} along the axis '{axis}', but {found}. "
+                    "Pad or crop them alike."
+                )
 
 
 def _common_length(path: Path, lengths: Mapping[str, int]) -> int:
