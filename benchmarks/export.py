@@ -51,11 +51,11 @@ def _inputs(workload: Workload) -> Arrays:
     rng = np.random.default_rng(0)
     if workload.network not in ("minilm", "gpt2"):
         return {"x": rng.standard_normal(workload.shape, np.float32)}
+    batch, length = workload.shape
     inputs = {"input_ids": rng.integers(1000, 9000, workload.shape)}
+    lengths = rng.integers(length // 2, length + 1, (batch, 1))
+    inputs["attention_mask"] = (np.arange(length) < lengths).astype(np.int64)
     if workload.network == "minilm":
-        batch, length = workload.shape
-        lengths = rng.integers(length // 2, length + 1, (batch, 1))
-        inputs["attention_mask"] = (np.arange(length) < lengths).astype(np.int64)
         inputs["token_type_ids"] = np.zeros(workload.shape, np.int64)
     return inputs
 

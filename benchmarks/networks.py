@@ -45,8 +45,8 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
 
-    def forward(self, input_ids):
-        return self.model(input_ids, use_cache=False).logits
+    def forward(self, input_ids, attention_mask):
+        return self.model(input_ids, attention_mask=attention_mask, use_cache=False).logits
 
 
 class Adapted(nn.Module):

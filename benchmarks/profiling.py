@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from contenders import ours
-from report import table
+from report import on_threads, table
 from workloads import JOBS, Case
 
 RUNS = 3
@@ -24,7 +24,7 @@ def profile(case: Case) -> str:
         by_node[event["name"].removesuffix("_kernel_time"), details["op_name"], shapes] += milliseconds
         counts[details["op_name"]] += 1
     total = by_operator.total()
-    title = f"{case.workload.title}, {JOBS[case.job].lower()}, {case.threads} thread(s)"
+    title = f"{case.workload.title}, {JOBS[case.job].lower()}, {on_threads(case.threads)}"
     operators = table(
         f"{title}: {total:.1f} ms in {len(events) // RUNS} kernels",
         ["Operator", "Runs", "ms", "Share"],

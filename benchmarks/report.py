@@ -19,19 +19,23 @@ Results = dict[Case, dict[str, Result]]
 MIB = 2**20
 REASON_LENGTH = 220
 METHOD = f"""\
-Each contender runs in a process of its own, on the same weights, batch and loss. Before anything is timed,
-each gradient must be within {contest.GRADIENT_TOLERANCE:.0%} of autograd's in norm, and a step must lower the
-loss as PyTorch's does. The contenders then take turns, and a figure is the median of the rounds' ratios: of CPU
-time with one thread, and of wall time with more. Memory is the peak resident size of the whole process. It
-includes Python, the libraries (PyTorch and transformers, or onnxruntime), loading the model, weights, optimizer
-state and activations. It includes compiling only for torch.compile: the ONNX tools compile in another process.
-Compile time is CPU time, without imports and without the check."""
+Each contender runs in a process of its own, on the same weights, batch and loss. Before anything is
+timed, each gradient must be within {contest.GRADIENT_TOLERANCE:.0%} of autograd's in norm, and a step must
+lower the loss as PyTorch's does. The contenders then take turns, and a figure is the median of the rounds'
+ratios: of CPU time with one thread, and of wall time with more. Memory is the peak resident size of the
+whole process. It includes Python, the libraries (PyTorch and transformers, or onnxruntime), loading the
+model, weights, optimizer state and activations. It includes compiling only for torch.compile: the ONNX
+tools compile in another process. Compile time is CPU time, without imports and without the check."""
 
 
 def table(title: str, header: list[str], rows: Iterable[list[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in [header, *rows]]
     lines.insert(1, "|---" + "|--:" * (len(header) - 1) + "|")
     return "\n".join([f"### {title}", "", *lines])
+
+
+def on_threads(count: int) -> str:
+    return f"{count} thread{'s' * (count > 1)}"
 
 
 def render(results: Results) -> str:
@@ -74,7 +78,7 @@ def _ratios(results: Results, threads: int, what: str, absolute: Callable, ratio
             + ["none" if found[x].failure else f"{ratio(found[x], found['eager']):.2f}" for x in names]
             for case, found in chosen.items()
         )
-        title = f"{job_title}, {threads} thread{'s' * (threads > 1)}: {what} as a ratio to PyTorch eager"
+        title = f"{job_title}, {on_threads(threads)}: {what} as a ratio to PyTorch eager"
         yield table(title, ["Workload", *(CONTENDERS[name].title for name in ["eager", *names])], rows)
 
 
@@ -118,7 +122,7 @@ def _budget(case: Case, found: dict[str, Result]) -> str:
         return [_mebibytes(result), memory, f"{_milliseconds(result)} ({result.ratio_to(found['ours']):.2f})"]
 
     return table(
-        f"Memory budget: {case.workload.title}, step with AdamW, {case.threads} thread{'s' * (case.threads > 1)}",
+        f"Memory budget: {case.workload.title}, step with AdamW, {on_threads(case.threads)}",
         ["Model", "Peak", "Above libraries, weights and state", "Time"],
         ([CONTENDERS[name].title, *(["none"] * 3 if x.failure else cells(x))] for name, x in found.items()),
     )

@@ -15,7 +15,7 @@ from pathlib import Path
 from contenders import CONTENDERS
 from contest import Contest
 from processes import Failure
-from report import Results, render
+from report import Results, on_threads, render
 from workloads import JOBS, WORKLOADS, Case
 
 OURS = ["ours", "budget"]
@@ -63,7 +63,7 @@ def measure(name: str, options: argparse.Namespace, results: Results, profiles: 
                 for x in names[1:]
             )
             spent = time.perf_counter() - started
-            print(f"{name} {case.job}, {case.threads} thread(s): {ratios} ({spent:.0f} s)", file=sys.stderr)
+            print(f"{name} {case.job}, {on_threads(case.threads)}: {ratios} ({spent:.0f} s)", file=sys.stderr)
             if options.profile and not found["ours"].failure:
                 from profiling import profile  # It imports onnxruntime, which the driver otherwise spares.
 

@@ -29,7 +29,7 @@ class Server:
         started = time.process_time()
         second, gradients = self.work()
         seconds = time.process_time() - started
-        np.savez(gradients_file, **gradients)
+        np.savez(gradients_file, **dict(gradients))
         return {"losses": [first, float(second)], "seconds": seconds}
 
     def time(self, calls: int) -> dict:

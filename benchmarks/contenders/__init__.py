@@ -1,7 +1,8 @@
 """Who is measured. Each contender is a module that a worker process imports.
 
 `prepare(case)`, where there is one, runs first and in another process. `load(case)` returns a function that
-does the job once, and returns the loss and the gradients (none from a step with an optimizer).
+does the job once. It returns the loss, and whatever `dict` can turn into gradients by name, so that copying
+them may wait until they are checked. A step with an optimizer returns no gradients.
 """
 
 from dataclasses import dataclass

@@ -29,9 +29,9 @@ def prepare(case: Case, budget: float | None = None) -> dict[str, float]:
     )
     seconds = time.process_time() - started
     if "lora" in case.workload.options:
-        initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+        initializers = {_torch_name(tensor.name): tensor for tensor in model.graph.initializer}
         for name, value in case.arrays("adapters").items():
-            tensor = initializers[_adapter_name(name)]
+            tensor = initializers[name]
             tensor.CopyFrom(onnx.numpy_helper.from_array(value, tensor.name))
     path = compiled_path(case, budget)
     onnx.save(model, path)
@@ -53,16 +53,15 @@ def load(case: Case, budget: float | None = None):
         trainer = onnx_autodiff.Trainer(path, threads=case.threads)
         return lambda: (trainer.step(feeds)[manifest.loss], {})
     session = Session(path, threads=case.threads)
-    names = {name: name for name in manifest.gradients}
 
     def gradients():
         results = session.run(feeds)
-        return results[manifest.loss], {
-            names[name]: results[output] for name, output in manifest.gradients.items()
-        }
+        pairs = ((_torch_name(name), results[output]) for name, output in manifest.gradients.items())
+        return results[manifest.loss], pairs
 
     return gradients
 
 
-def _adapter_name(name: str) -> str:
-    return name
+def _torch_name(name: str) -> str:
+    """An adapter is named after its weight here, and after its layer in PyTorch."""
+    return name.replace(".weight.lora_", ".lora_")

@@ -1,0 +1,51 @@
+"""onnx-ad's reverse model on onnxruntime. It gets static shapes, and the weights as inputs, as it needs."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ad
+import onnxruntime
+from workloads import Case
+
+from contenders import objective
+
+
+def _path(case: Case) -> Path:
+    return Path(case.scratch, "onnx-ad.onnx")
+
+
+def prepare(case: Case) -> None:
+    if case.job == "step":
+        raise NotImplementedError("it has no optimizers")
+    model, trained = objective.with_loss(case), case.trained()
+    if model.opset_import[0].version < 17:
+        model = onnx.version_converter.convert_version(model, 17)
+    graph = model.graph
+    weights = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer if x.name in trained}
+    for tensor in [x for x in graph.initializer if x.name in weights]:
+        graph.initializer.remove(tensor)
+    del graph.input[:], graph.value_info[:]
+    for name, array in (objective.feeds(case) | weights).items():
+        element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        graph.input.append(onnx.helper.make_tensor_value_info(name, element, array.shape))
+    onnx.save(onnx_ad.reverse(model, inputs=trained, layout="onnx"), _path(case))
+    np.savez(_path(case).with_suffix(".npz"), **weights)
+
+
+def load(case: Case):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = case.threads
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(_path(case), options, ["CPUExecutionProvider"])
+    with np.load(_path(case).with_suffix(".npz")) as weights:
+        feeds = objective.feeds(case) | dict(weights) | {"adj_loss": np.ones(1, np.float32)}
+    trained = case.trained()
+    outputs = ["loss", *(f"adj_{name}" for name in trained)]
+
+    def gradients():
+        loss, *adjoints = session.run(outputs, feeds)
+        return loss, ((name, adjoint[..., 0]) for name, adjoint in zip(trained, adjoints, strict=True))
+
+    return gradients
