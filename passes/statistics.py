@@ -123,7 +123,6 @@ def _lift(job: Job) -> None:
 
 
 def carry_statistics(job: Job) -> None:
-    """onnxruntime's kernel for training overwrites its inputs, so each node is spelt out."""
     graph = job.model.graph
     _lift(job)
     norms = [norm for norm in _norms(job.model) if _is_carried(job, norm)]
@@ -133,13 +132,16 @@ def carry_statistics(job: Job) -> None:
             _require_own(job, norm.node, now)
             following.name = following.name or job.context.names.fresh(f"{now.name}/updated")
             job.state[now] = following
-    if not norms:
-        return
     graph.inputs.extend([x for x in job.state if not x.is_graph_input()])
-    annotate(job)
-    for norm in norms:
+
+
+def spell_out_norms(job: Job) -> None:
+    """onnxruntime's kernel for training overwrites its inputs, even where no gradient passes through it."""
+    carried = [norm for norm in _norms(job.model) if _is_carried(job, norm)]
+    for norm in carried:
         _spell_out(job.context, norm.node)
-    annotate(job)
+    if carried:
+        annotate(job)
 
 
 def _require_own(job: Job, node: ir.Node, statistic: ir.Value) -> None:

@@ -126,61 +126,6 @@ def group_norm(
     return unit.reshape_as(x) * per_channel(scale, x) + per_channel(bias, x)
 
 
-@vjp("BatchNormalization", mixes=True)
-def frozen_batch_norm(
-    s: Site,
-    g: Expr,
-    x: Expr,
-    scale: Expr,
-    bias: Expr,
-    mean: Expr,
-    variance: Expr,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
-) -> Grads:
-    inverse = s.op.Reciprocal(s.op.Sqrt(variance + epsilon)).cast(g.dtype)
-    gain = scale.cast(g.dtype) * inverse
-    total = channel_sum(g)
-    g_scale = (channel_sum(g * x) - mean.cast(g.dtype) * total) * inverse
-    yield x, g * per_channel(gain, x)
-    yield scale, g_scale.cast(scale.dtype)
-    yield bias, total.cast(bias.dtype)
-    yield mean, -(total * gain).cast(mean.dtype)
-    yield variance, (-0.5 * g_scale * gain * inverse).cast(variance.dtype)
-
-
-@decomposition("BatchNormalization")
-def training_batch_norm(
-    op: Builder,
-    node: ir.Node,
-    x: Expr,
-    scale: Expr,
-    bias: Expr,
-    mean: Expr,
-    variance: Expr,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
-) -> list[Expr] | None:
-    """onnxruntime's kernel overwrites the running statistics that it is given, so it cannot stay."""
-    if not training_mode:
-        return None
-    wide = widened(x)
-    count = op.tensor(prod([x.shape[0], *x.shape[2:]]), wide.dtype)
-    batch_mean = channel_sum(wide) / count
-    centred = wide - per_channel(batch_mean, wide)
-    batch_variance = channel_sum(centred**2) / count
-    gain = scale.cast(wide.dtype) / op.Sqrt(batch_variance + epsilon)
-    return [
-        (centred * per_channel(gain, wide) + per_channel(bias, wide)).cast(x.dtype),
-        mean * momentum + batch_mean.cast(mean.dtype) * (1 - momentum),
-        variance * momentum + batch_variance.cast(variance.dtype) * (1 - momentum),
-    ]
-
-
 @vjp("LpNormalization", mixes=True)
 def lp_norm(s: Site, g: Expr, x: Expr, *, axis: int = -1, p: int = 2) -> Grads:
     norm = x.reduce("ReduceL1" if p == 1 else "ReduceL2", axis, keepdims=True)

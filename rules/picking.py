@@ -1,0 +1,145 @@
+"""Fixed choices among the places of an image that is held as `[height * width, anything]`.
+
+Each place is one long run in memory, so a Gather copies at full speed. The gradients gather as well,
+because onnxruntime scatters entry by entry.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.registry import Grads, Rule, Whole, whole
+from onnx_autodiff.compiler.shapes.facts import Array
+from onnx_autodiff.compiler.site import Site
+from onnx_autodiff.rules.wholes import Trace
+
+_MARK = "picks"
+# An offset that stays negative whatever is added to it.
+_NOWHERE = -(2**40)
+
+
+@dataclass(frozen=True)
+class Line:
+    """Where each tap of each window lies along one axis, as `[taps, windows]`. Outside `size` are zeros."""
+
+    size: int
+    positions: Array
+
+    @classmethod
+    def unchanged(cls, size: int) -> Line:
+        return cls(size, np.arange(size)[None])
+
+    @property
+    def taps(self) -> int:
+        return int(self.positions.shape[0])
+
+    @property
+    def count(self) -> int:
+        return int(self.positions.shape[1])
+
+    @property
+    def inside(self) -> Array:
+        return (self.positions >= 0) & (self.positions < self.size)
+
+    def offsets(self, step: int) -> Array:
+        return np.where(self.inside, self.positions * step, _NOWHERE)
+
+    def readers(self, tap_step: int, window_step: int) -> Array:
+        """The offsets of the first tap that reads each entry, of the second and so on, as `[turns, size]`."""
+        found = np.full((self.positions.size, self.size), _NOWHERE)
+        turns = np.zeros(self.size, int)
+        for tap, window in np.argwhere(self.inside):
+            entry = self.positions[tap, window]
+            found[turns[entry], entry] = tap * tap_step + window * window_step
+            turns[entry] += 1
+        return found[: max(turns.max(), 1)]
+
+
+def pick(x: Expr, down: Line, across: Line) -> Expr:
+    """What each window covers, in the order `[tap down, tap across, window down, window across]`."""
+    padded = not (down.inside.all() and across.inside.all())
+    table = _table(x.op, down.offsets(across.size)[:, None, :, None], across.offsets(1)[:, None, :])
+    return _marked((_with_zero_row([x]) if padded else x).take(table), down, across, padded)
+
+
+def largest(x: Expr, down: Line, across: Line) -> Expr:
+    """The largest entry of each window. Every tap must lie inside."""
+    taps = [
+        x.take(_table(x.op, row[:, None], column))
+        for row in down.offsets(across.size)
+        for column in across.offsets(1)
+    ]
+    return _marked(x.op.Max(*taps), down, across)
+
+
+def _marked(y: Expr, *notes: object) -> Expr:
+    node = y.value.producer()
+    assert node is not None
+    node.meta[_MARK] = notes
+    return y
+
+
+def _table(op: Builder, down: Array, across: Array) -> Expr:
+    """Row numbers, with -1 for nowhere. The file holds the two short terms, and the runtime folds the sum."""
+    table = op.constant(down.astype(np.int64)) + op.constant(across.astype(np.int64))
+    if min(down.min(), across.min()) < 0:
+        table = op.Max(table, -1)
+    return table.reshape([math.prod(np.broadcast_shapes(down.shape, across.shape))])
+
+
+def _with_zero_row(parts: Sequence[Expr]) -> Expr:
+    first = parts[0]
+    return first.op.concat([*parts, first.op.full([1, first.shape[1]], 0, first.dtype)])
+
+
+def _put_back(parts: Sequence[Expr], down: Line, across: Line) -> Expr:
+    """The transpose of `pick`, for rows that come in `parts`."""
+    windows = down.count * across.count
+    rows, columns = down.readers(across.taps * windows, across.count), across.readers(windows, 1)
+    g = _with_zero_row(parts)
+    turns = (g.take(_table(g.op, row[:, None], column)) for row in rows for column in columns)
+    return functools.reduce(operator.add, turns)
+
+
+def _pick_gradient(s: Site, g: Expr, x: Expr, *, down: Line, across: Line) -> Grads:
+    yield x, _put_back([g], down, across)
+
+
+def _largest_gradient(s: Site, g: Expr, x: Expr, *taps: Expr, down: Line, across: Line) -> Grads:
+    """The first of equal entries takes it all, as in MaxPool."""
+    shares = []
+    for tap in taps[:-1]:
+        wins = tap.equals(s.y)
+        shares.append(s.keep(g, wins))
+        g = s.keep(g, ~wins) if s.unbounded else g - shares[-1]
+    yield x, _put_back([*shares, g], down, across)
+
+
+@whole("Gather")
+def picked(node: ir.Node) -> Whole | None:
+    if _MARK not in node.meta:
+        return None
+    (down, across, padded), trace = node.meta[_MARK], Trace(node)
+    x = trace.input(node.inputs[0], "Concat") if padded else node.inputs[0]
+    keywords = {"down": down, "across": across}
+    return None if x is None else Whole(Rule(_pick_gradient), [x], trace.nodes, keywords)
+
+
+@whole("Max")
+def pooled(node: ir.Node) -> Whole | None:
+    if _MARK not in node.meta:
+        return None
+    (down, across), trace = node.meta[_MARK], Trace(node)
+    x, *others = (trace.input(tap, "Gather") for tap in node.inputs)
+    if x is None or any(other is not x for other in others):
+        return None
+    return Whole(Rule(_largest_gradient), [x, *node.inputs], trace.nodes, {"down": down, "across": across})
