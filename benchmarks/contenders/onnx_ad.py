@@ -12,12 +12,14 @@ from contenders import objective
 
 
 def _path(case: Case) -> Path:
-    return Path(case.scratch, "onnx-ad.onnx")
+    return case.folder / "onnx-ad.onnx"
 
 
 def prepare(case: Case) -> None:
     if case.job == "step":
         raise NotImplementedError("it has no optimizers")
+    if _path(case).with_suffix(".npz").exists():
+        return
     model, trained = objective.with_loss(case), case.trained()
     if model.opset_import[0].version < 17:
         model = onnx.version_converter.convert_version(model, 17)

@@ -16,11 +16,11 @@ from onnxruntime.training import api, artifacts  # noqa: E402
 
 
 def _folder(case: Case) -> Path:
-    return Path(case.scratch, "ort-training")
+    return case.folder / "ort-training"
 
 
 def prepare(case: Case) -> None:
-    if (_folder(case) / "optimizer_model.onnx").exists():  # Both jobs use the same artifacts.
+    if (_folder(case) / "optimizer_model.onnx").exists():  # The last of the artifacts.
         return
     _folder(case).mkdir(exist_ok=True)
     model = objective.with_loss(case)
