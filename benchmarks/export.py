@@ -11,9 +11,7 @@ import torch
 from contenders.eager import loss_function
 from huggingface_hub import hf_hub_download
 from torch import nn
-from workloads import Arrays, Case, Workload
-
-OPSET = 17  # onnxruntime-training reads it too.
+from workloads import OPSET, Arrays, Case, Workload
 
 
 def prepare(case: Case) -> None:

@@ -13,6 +13,7 @@ LEARNING_RATE = 1e-5
 LORA_RANK, LORA_ALPHA = 8, 16
 MEMORY_BUDGET = 0.25
 IGNORED_LABEL = -100
+OPSET = 17  # onnxruntime-training reads it too.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""onnx-ad's reverse model on onnxruntime. It gets static shapes, and the weights as inputs, as it needs."""
+"""onnx-ad's reverse model on onnxruntime. It differentiates only inputs, so the weights become inputs."""
 
 from pathlib import Path
 
@@ -21,16 +21,11 @@ def prepare(case: Case) -> None:
     if _path(case).with_suffix(".npz").exists():
         return
     model, trained = objective.with_loss(case), case.trained()
-    if model.opset_import[0].version < 17:
-        model = onnx.version_converter.convert_version(model, 17)
     graph = model.graph
     weights = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer if x.name in trained}
     for tensor in [x for x in graph.initializer if x.name in weights]:
         graph.initializer.remove(tensor)
-    del graph.input[:], graph.value_info[:]
-    for name, array in (objective.feeds(case) | weights).items():
-        element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-        graph.input.append(onnx.helper.make_tensor_value_info(name, element, array.shape))
+    objective.declare_inputs(graph, weights)
     onnx.save(onnx_ad.reverse(model, inputs=trained, layout="onnx"), _path(case))
     np.savez(_path(case).with_suffix(".npz"), **weights)
 

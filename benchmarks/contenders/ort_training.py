@@ -24,6 +24,9 @@ def prepare(case: Case) -> None:
         return
     _folder(case).mkdir(exist_ok=True)
     model = objective.with_loss(case)
+    for node in model.graph.node:
+        if node.op_type == "LayerNormalization":  # Its gradient reads the optional outputs.
+            node.output.extend(f"{node.output[0]}.{name}" for name in ("mean", "inverse_deviation"))
     # Its BatchNormalization writes to the running statistics, so they must be parameters.
     statistics = [
         x for node in model.graph.node if node.op_type == "BatchNormalization" for x in node.input[3:]
