@@ -73,12 +73,9 @@ def pick(x: Expr, down: Line, across: Line) -> Expr:
 
 def largest(x: Expr, down: Line, across: Line) -> Expr:
     """The largest entry of each window. Every tap must lie inside."""
-    taps = [
-        x.take(_table(x.op, row[:, None], column))
-        for row in down.offsets(across.size)
-        for column in across.offsets(1)
-    ]
-    return _marked(x.op.Max(*taps), down, across)
+    return _marked(
+        x.op.Max(*map(x.take, _tables(x.op, down.offsets(across.size), across.offsets(1)))), down, across
+    )
 
 
 def _marked(y: Expr, *notes: object) -> Expr:
@@ -96,6 +93,10 @@ def _table(op: Builder, down: Array, across: Array) -> Expr:
     return table.reshape([math.prod(np.broadcast_shapes(down.shape, across.shape))])
 
 
+def _tables(op: Builder, down: Array, across: Array) -> list[Expr]:
+    return [_table(op, row[:, None], column) for row in down for column in across]
+
+
 def _with_zero_row(parts: Sequence[Expr]) -> Expr:
     first = parts[0]
     return first.op.concat([*parts, first.op.full([1, first.shape[1]], 0, first.dtype)])
@@ -106,19 +107,19 @@ def _put_back(parts: Sequence[Expr], down: Line, across: Line) -> Expr:
     windows = down.count * across.count
     rows, columns = down.readers(across.taps * windows, across.count), across.readers(windows, 1)
     g = _with_zero_row(parts)
-    turns = (g.take(_table(g.op, row[:, None], column)) for row in rows for column in columns)
-    return functools.reduce(operator.add, turns)
+    return functools.reduce(operator.add, map(g.take, _tables(g.op, rows, columns)))
 
 
 def _pick_gradient(s: Site, g: Expr, x: Expr, *, down: Line, across: Line) -> Grads:
     yield x, _put_back([g], down, across)
 
 
-def _largest_gradient(s: Site, g: Expr, x: Expr, *taps: Expr, down: Line, across: Line) -> Grads:
+def _largest_gradient(s: Site, g: Expr, x: Expr, *, down: Line, across: Line) -> Grads:
     """The first of equal entries takes it all, as in MaxPool."""
     shares = []
-    for tap in taps[:-1]:
-        wins = tap.equals(s.y)
+    # Gathered again and not saved. Counted from the end, or onnxruntime would merge these with the originals.
+    for table in _tables(s.op, down.offsets(across.size), across.offsets(1))[:-1]:
+        wins = x.take(table - down.size * across.size).equals(s.y)
         shares.append(s.keep(g, wins))
         g = s.keep(g, ~wins) if s.unbounded else g - shares[-1]
     yield x, _put_back([*shares, g], down, across)
@@ -142,4 +143,4 @@ def pooled(node: ir.Node) -> Whole | None:
     x, *others = (trace.input(tap, "Gather") for tap in node.inputs)
     if x is None or any(other is not x for other in others):
         return None
-    return Whole(Rule(_largest_gradient), [x, *node.inputs], trace.nodes, {"down": down, "across": across})
+    return Whole(Rule(_largest_gradient), [x], trace.nodes, {"down": down, "across": across})

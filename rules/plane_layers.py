@@ -22,7 +22,7 @@ Form = Callable[[Planes, Expr, Expr | None, bool], Planes]
 _FEWEST_PRODUCTS = 2**16
 _FEWEST_FILTERS = 16
 # Columns are saved for the backward pass, so they may be only this many times the input or the output.
-_MOST_COPIES = 4
+_MOST_COPIES = 9 / 4
 # A band's work for each entry grows with the height of the image.
 _TALLEST_BAND = 64
 
@@ -47,8 +47,14 @@ def best_form(batch: int, channels: int, filters: int, group: int, windows: Wind
         return lambda x, w, bias, _: by_tiles(x, w, down, across, tile).plus(bias)
     images = max(channels * down.size * across.size, filters * places)
     if places * depth > _MOST_COPIES * images and batch * places > filters:
-        return None
+        return functools.partial(by_kernel, windows)
     return functools.partial(by_columns, down, across)
+
+
+def by_kernel(windows: Windows, x: Planes, w: Expr, bias: Expr | None, channels_last: bool) -> Planes:
+    """The runtime's own Conv. Beside so many taps, changing the layout around it costs little."""
+    y = windows.convolve(x.images(), w, strides=windows.strides, dilations=windows.dilations)
+    return Planes.of(y, channels_last).plus(bias)
 
 
 def by_columns(

@@ -37,10 +37,11 @@ class Planes:
     def of(cls, x: Expr, channels_last: bool) -> Planes:
         batch, (channels, height, width) = x.shape[0], map(known, x.shape[1:])
         rows = batch * (height * width)
+        # As matrices, or onnxruntime would merge a Transpose with the next into one that has no fast kernel.
         if channels_last:
-            matrix = x.transpose([2, 3, 0, 1]).reshape([rows, channels])
+            matrix = x.reshape([batch * channels, height * width]).mT.reshape([rows, channels])
         else:
-            matrix = x.transpose([1, 2, 3, 0]).reshape([channels, rows])
+            matrix = x.reshape([batch, channels * height * width]).mT.reshape([channels, rows])
         return cls(matrix, batch, height, width, channels_last)
 
     @property
@@ -49,10 +50,9 @@ class Planes:
 
     def images(self) -> Expr:
         """As `[batch, channels, height, width]`."""
-        places = [self.height, self.width, self.batch]
-        if self.channels_last:
-            return self.matrix.reshape([*places, self.channels]).transpose([2, 3, 0, 1])
-        return self.matrix.reshape([self.channels, *places]).transpose([3, 0, 1, 2])
+        entries = self.channels * self.height * self.width
+        x = self.by_place() if self.channels_last else self.matrix.reshape([entries, self.batch])
+        return x.mT.reshape([self.batch, self.channels, self.height, self.width])
 
     def turned(self, channels_last: bool) -> Planes:
         if channels_last == self.channels_last:

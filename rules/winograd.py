@@ -18,7 +18,7 @@ from onnx_autodiff.rules.planes import Planes, known, likely
 # Where the polynomials are evaluated, besides infinity, by tile size. These round better than 0, 1 and 2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # What it costs to make, pack and transform back one weight, counted in rows that it multiplies.
-_WEIGHT_COST = 30
+_WEIGHT_COST = 60
 _PLAIN_WEIGHT_COST = 13
 
 

@@ -45,9 +45,9 @@ def compared(source, x, wrt=("x",), **keywords):
         ("pads=[0,2,1,0]", (16, 10, 7), (32, 16, 3, 3)),
         ('auto_pad="SAME_LOWER"', (96, 2, 4), (96, 96, 3, 3)),
         ("pads=[1,1,1,1]", (128, 1, 1), (128, 128, 3, 3)),
-        ("pads=[3,3,3,3], strides=[2,2]", (3, 17, 16), (48, 3, 7, 7)),
+        ("pads=[3,3,3,3], strides=[2,2]", (3, 17, 16), (96, 3, 7, 7)),
         ('auto_pad="SAME_UPPER", strides=[2,3], dilations=[1,1]', (16, 13, 14), (32, 16, 3, 2)),
-        ("dilations=[2,3], strides=[2,1], pads=[1,0,2,4]", (16, 13, 14), (32, 16, 2, 3)),
+        ("dilations=[2,3], strides=[2,2], pads=[1,0,2,4]", (16, 13, 14), (32, 16, 2, 3)),
         ("group=1", (32, 9, 8), (32, 32, 1, 1)),
         ("strides=[2,2]", (32, 15, 16), (32, 32, 1, 1)),
         ("pads=[1,0,0,2]", (32, 9, 8), (32, 32, 1, 1)),
@@ -60,6 +60,15 @@ def test_a_convolution_becomes_products(attributes, image, kernel):
     source = network(f"y = Conv<{attributes}>(x, w, b)", image, {"w": kernel, "b": kernel[:1]})
     tuned = compared(source, normal(3, *image))
     assert count(tuned, "Conv") == count(tuned, "ConvTranspose") == count(tuned, "ScatterElements") == 0
+
+
+def test_a_wide_kernel_stays_a_conv_among_the_products():
+    body = "c = Conv<pads=[2,1,2,3]>(x, w, b) t = Tanh(c) y = Conv<pads=[1,1,1,1]>(t, v)"
+    weights = {"w": (32, 16, 5, 5), "b": (32,), "v": (32, 32, 3, 3)}
+    tuned = compared(network(body, (16, 8, 9), weights), normal(2, 16, 8, 9))
+    assert [
+        node.input[1] for node in tuned.graph.node if node.op_type == "Conv" and node.input[1] in weights
+    ] == ["w"]
 
 
 @pytest.mark.parametrize(("declared", "batch"), [("n", 0), ("n", 1), (1, 1), (2, 2)])
