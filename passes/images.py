@@ -5,6 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.effects import SIDE_EFFECT
+from onnx_autodiff.compiler.graphs import is_op, operator_name
+from onnx_autodiff.compiler.registry import RULES
 from onnx_autodiff.compiler.residuals import SAVING_STRATEGIES
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.job import Job
@@ -20,30 +22,48 @@ def is_image(value: ir.Value | None) -> bool:
     return known and facts.dtype == ir.DataType.FLOAT and not facts.containers
 
 
+def _may_rewrite(job: Job) -> bool:
+    options = job.options
+    return (
+        options.tune == "cpu"
+        # The strategies that recompute promise the forward model as it was.
+        and (not options.split or options.stitch in SAVING_STRATEGIES)
+        # A gradient that was supplied for a standard operator would also reach the nodes that are new.
+        and all("::" in name for name in job.context.supplied)
+    )
+
+
+def _under_a_where(graph: ir.Graph) -> set[ir.Node]:
+    """The elementwise nodes whose infinities a Where may discard. It cannot see past a change of layout."""
+    found: set[ir.Node] = set()
+    for node in reversed(graph):
+        rule = RULES.get(operator_name(node))
+        feeds = any(reader in found for value in node.outputs for reader in value.consumers())
+        if is_op(node, "Where") or (feeds and (rule is None or rule.elementwise)):
+            found.add(node)
+    return found
+
+
 class Scope:
     """The part of the top graph that may be rewritten."""
 
     def __init__(self, job: Job) -> None:
-        context, selection, options = job.context, job.selection, job.options
-        self._context = context
-        # The strategies that recompute promise the forward model as it was.
-        allowed = options.tune == "cpu" and (not options.split or options.stitch in SAVING_STRATEGIES)
-        graph, stopped = job.model.graph, set(selection.stopped)
-        self.active = (
-            context.activity.active(graph, selection.wrt, selection.of, stopped) if allowed else set()
-        )
+        self._context, selection, graph = job.context, job.selection, job.model.graph
+        self.active = job.context.activity.active(graph, selection.wrt, selection.of, set(selection.stopped))
         # Every reader of these has to go on reading them.
-        self.selected = {*selection.wrt, *selection.of, *stopped}
-        self.nodes = list(filter(self._is_free, graph))
+        self.selected = {*selection.wrt, *selection.of, *selection.stopped}
+        guarded = _under_a_where(graph)
+        self.nodes = [x for x in graph if x not in guarded and self._is_free(x)] if _may_rewrite(job) else []
 
     def _is_free(self, node: ir.Node) -> bool:
-        ports = (value for value in (*node.inputs, *node.outputs) if value is not None)
+        ports = [value for value in (*node.inputs, *node.outputs) if value is not None]
         return (
             node.domain == ""
             and not self.active.isdisjoint(node.outputs[:1])
             and is_image(node.outputs[0])
-            and node.op_type not in self._context.supplied
             and SIDE_EFFECT not in node.metadata_props
             and not any(entry.sharding_specs for entry in node.device_configurations)
             and not any(value.name in self._context.overrides for value in ports)
+            # A quantized layer has to round as it did.
+            and not any(is_op(value.producer(), "DequantizeLinear") for value in ports)
         )

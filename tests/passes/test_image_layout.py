@@ -122,6 +122,15 @@ def test_selected_tensors_keep_their_whole_gradient(keywords):
     compared(network(BLOCK, (16, 8, 8), BLOCK_WEIGHTS), normal(2, 16, 8, 8), **keywords)
 
 
+def test_a_where_still_discards_what_is_infinite():
+    body = """c = Conv<pads=[1,1,1,1]>(x, w) r = Relu(c) q = Div(c, r) zero = Constant<value_float=0.0>()
+              positive = Greater(r, zero) t = Where(positive, q, zero) y = Add(t, r)"""
+    source = network(body, (16, 8, 8), {"w": (32, 16, 3, 3)})
+    tuned = compile_model(source)
+    assert count(tuned, "Conv") == 0
+    assert np.isfinite(run(tuned, {"x": normal(1, 16, 8, 8), "y_grad": normal(1, 32, 8, 8)})["w_grad"]).all()
+
+
 def test_other_readers_get_the_image_back():
     body = BLOCK.replace("y = Add(d, t)", "p = GlobalAveragePool(t) m = Mul(d, p) y = Concat<axis=1>(m, c)")
     compared(network(body, (16, 8, 8), BLOCK_WEIGHTS), normal(2, 16, 8, 8))
