@@ -12,7 +12,7 @@ from contenders import objective
 sys.modules["onnxruntime.training.optim"] = ModuleType("optim")
 
 from onnxruntime import SessionOptions  # noqa: E402
-from onnxruntime.training import api, artifacts  # noqa: E402
+from onnxruntime.training import api, artifacts, onnxblock  # noqa: E402
 
 
 def _folder(case: Case) -> Path:
@@ -35,7 +35,7 @@ def prepare(case: Case) -> None:
         model,
         requires_grad=case.trained(),
         frozen_params=statistics,
-        optimizer=artifacts.OptimType.AdamW,
+        optimizer=onnxblock.optim.AdamW(eps=1e-8, weight_decay=0.01),  # PyTorch's defaults.
         artifact_directory=_folder(case),
     )
 
