@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,7 +29,7 @@ _NOWHERE = -(2**40)
 
 @dataclass(frozen=True)
 class Line:
-    """Where each tap of each window lies along one axis, as `[taps, windows]`. Outside `size` are zeros."""
+    """The place of each tap of each window along one axis, as `[taps, windows]`. Some may lie outside."""
 
     size: int
     positions: Array
@@ -65,23 +65,27 @@ class Line:
 
 
 def pick(x: Expr, down: Line, across: Line) -> Expr:
-    """What each window covers, in the order `[tap down, tap across, window down, window across]`."""
-    padded = not (down.inside.all() and across.inside.all())
+    """What each window covers, or zeros, as `[tap down, tap across, window down, window across]` rows."""
     table = _table(x.op, down.offsets(across.size)[:, None, :, None], across.offsets(1)[:, None, :])
-    return _marked((_with_zero_row([x]) if padded else x).take(table), down, across, padded)
+    return _marked((_with_last_row([x], 0) if _leave(down, across) else x).take(table), down, across)
 
 
 def largest(x: Expr, down: Line, across: Line) -> Expr:
-    """The largest entry of each window. Every tap must lie inside."""
-    return _marked(
-        x.op.Max(*map(x.take, _tables(x.op, down.offsets(across.size), across.offsets(1)))), down, across
-    )
+    """The largest entry of each window. Its taps must be neighbours, and one at least must lie inside."""
+    padded = _with_last_row([x], -math.inf) if _leave(down, across) else x
+    taps = map(padded.take, _tables(x.op, down.offsets(across.size), across.offsets(1)))
+    return _marked(x.op.Max(*taps), down, across)
 
 
-def _marked(y: Expr, *notes: object) -> Expr:
+def _leave(*lines: Line) -> bool:
+    """Whether any tap lies outside."""
+    return not all(line.inside.all() for line in lines)
+
+
+def _marked(y: Expr, down: Line, across: Line) -> Expr:
     node = y.value.producer()
     assert node is not None
-    node.meta[_MARK] = notes
+    node.meta[_MARK] = {"down": down, "across": across}
     return y
 
 
@@ -97,16 +101,16 @@ def _tables(op: Builder, down: Array, across: Array) -> list[Expr]:
     return [_table(op, row[:, None], column) for row in down for column in across]
 
 
-def _with_zero_row(parts: Sequence[Expr]) -> Expr:
+def _with_last_row(parts: Sequence[Expr], fill: float) -> Expr:
     first = parts[0]
-    return first.op.concat([*parts, first.op.full([1, first.shape[1]], 0, first.dtype)])
+    return first.op.concat([*parts, first.op.full([1, first.shape[1]], fill, first.dtype)])
 
 
 def _put_back(parts: Sequence[Expr], down: Line, across: Line) -> Expr:
     """The transpose of `pick`, for rows that come in `parts`."""
     windows = down.count * across.count
     rows, columns = down.readers(across.taps * windows, across.count), across.readers(windows, 1)
-    g = _with_zero_row(parts)
+    g = _with_last_row(parts, 0)
     return functools.reduce(operator.add, map(g.take, _tables(g.op, rows, columns)))
 
 
@@ -116,6 +120,8 @@ def _pick_gradient(s: Site, g: Expr, x: Expr, *, down: Line, across: Line) -> Gr
 
 def _largest_gradient(s: Site, g: Expr, x: Expr, *, down: Line, across: Line) -> Grads:
     """The first of equal entries takes it all, as in MaxPool."""
+    # A tap outside stands in for the nearest entry, which its window covers anyway.
+    down, across = (Line(line.size, line.positions.clip(0, line.size - 1)) for line in (down, across))
     shares = []
     # Gathered again and not saved. Counted from the end, or onnxruntime would merge these with the originals.
     for table in _tables(s.op, down.offsets(across.size), across.offsets(1))[:-1]:
@@ -125,22 +131,24 @@ def _largest_gradient(s: Site, g: Expr, x: Expr, *, down: Line, across: Line) ->
     yield x, _put_back([*shares, g], down, across)
 
 
+def _from_images(
+    gradient: Callable[..., Grads], gathers: Sequence[ir.Value | None], node: ir.Node
+) -> Whole | None:
+    if (lines := node.meta.get(_MARK)) is None:
+        return None
+    trace = Trace(node)
+    x, *others = (trace.input(value, "Gather") for value in gathers)
+    if any(other is not x for other in others):
+        return None
+    x = trace.input(x, "Concat") if _leave(*lines.values()) else x
+    return None if x is None else Whole(Rule(gradient), [x], trace.nodes, lines)
+
+
 @whole("Gather")
 def picked(node: ir.Node) -> Whole | None:
-    if _MARK not in node.meta:
-        return None
-    (down, across, padded), trace = node.meta[_MARK], Trace(node)
-    x = trace.input(node.inputs[0], "Concat") if padded else node.inputs[0]
-    keywords = {"down": down, "across": across}
-    return None if x is None else Whole(Rule(_pick_gradient), [x], trace.nodes, keywords)
+    return _from_images(_pick_gradient, node.outputs, node)
 
 
 @whole("Max")
 def pooled(node: ir.Node) -> Whole | None:
-    if _MARK not in node.meta:
-        return None
-    (down, across), trace = node.meta[_MARK], Trace(node)
-    x, *others = (trace.input(tap, "Gather") for tap in node.inputs)
-    if x is None or any(other is not x for other in others):
-        return None
-    return Whole(Rule(_largest_gradient), [x], trace.nodes, {"down": down, "across": across})
+    return _from_images(_largest_gradient, node.inputs, node)

@@ -117,11 +117,9 @@ def _split(x: Expr, count: int, axis: int) -> list[Expr]:
 
 def max_pool(x: Planes, windows: Windows) -> Planes | None:
     """Along the rows and then down the columns, which finds the same first winner in fewer steps."""
-    lines = list(map(line_of, windows))
-    if max(windows.dilations) > 1 or not all(line.inside.any(0).all() for line in lines):
+    down, across = map(line_of, windows)
+    if max(windows.dilations) > 1 or not all(line.inside.any(0).all() for line in (down, across)):
         return None
-    # A tap in the padding reads the nearest entry, which its window covers anyway.
-    down, across = (Line(line.size, line.positions.clip(0, line.size - 1)) for line in lines)
     y = largest(x.by_place(), Line.unchanged(down.size), across)
     y = largest(y, down, Line.unchanged(across.count))
     return x.resized(y, down.count, across.count, x.channels, channels_last=True)
