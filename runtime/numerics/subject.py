@@ -28,6 +28,8 @@ from onnx_autodiff.runtime.session import RunError, Session
 Model = onnx.ModelProto | str | os.PathLike[str]
 _FLOATS = {"float16": np.float16, "float": np.float32, "double": np.float64}
 _SEEDS_A_FILE = 1 << 20
+# As for the tape. With more, a Gemm rounds differently, and some Relu then lies on the other side of 0.
+_THREADS = 1
 _QUANTIZED = re.compile("uantize|NBits")  # onnxruntime fuses these into kernels that round differently.
 
 
@@ -126,7 +128,7 @@ def open_model(model: Model, scratch: Path, *, optimize: bool = True) -> Session
     if isinstance(model, onnx.ModelProto):
         return _open_graph(load_model(model).model, scratch, optimize=optimize)
     try:
-        return Session(Path(model), optimize=optimize)
+        return Session(Path(model), threads=_THREADS, optimize=optimize)
     except RunError:  # It may be text, or have its data behind links.
         return _open_graph(load_model(model).model, scratch, optimize=optimize)
 
@@ -134,7 +136,7 @@ def open_model(model: Model, scratch: Path, *, optimize: bool = True) -> Session
 def _open_graph(model: ir.Model, scratch: Path, *, optimize: bool) -> Session:
     path = scratch / f"{sum(1 for _ in scratch.iterdir())}.onnx"  # An open session may still read the last.
     write_model(model, path, external=False)
-    return Session(path, optimize=optimize)
+    return Session(path, threads=_THREADS, optimize=optimize)
 
 
 def run_in_turn(sessions: Sequence[Session], feeds: Values) -> Values:
