@@ -124,6 +124,11 @@ class Builder:
         """`x` as a value of its own, which is never shared or folded."""
         return self.append(ir.Node("", "Identity", [x.value]), [x.facts])[0]
 
+    def known_as(self, x: Expr, facts: Facts) -> Expr:
+        """`x`, which replaces a value with these facts."""
+        record(x.value, facts)
+        return self.wrap(x.value)
+
     def release(self) -> list[ir.Node]:
         """Take all nodes out of the graph, to be inserted in another."""
         nodes = list(self.graph)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
+Item = TypeVar("Item")
 Placement: TypeAlias = tuple[ir.NodeDeviceConfiguration, ...]
 
 # The names of the constants that the compiler adds start with this, so that none is taken for a weight.
@@ -115,8 +116,13 @@ def prune(
 def redirect(old: ir.Value, new: ir.Value) -> None:
     """Make every node that reads `old` read `new`, sharded as before."""
     for node, index in old.uses():
-        placement = node.device_configurations
-        node.replace_input_with(index, new)
+        replace_input(node, index, new)
+
+
+def replace_input(node: ir.Node, index: int, new: ir.Value) -> None:
+    old, placement = node.inputs[index], node.device_configurations
+    node.replace_input_with(index, new)
+    if old is not None and placement:
         node.device_configurations = renamed_placement(placement, {old: new})
 
 
@@ -164,6 +170,26 @@ def rewire(node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[i
     node.append(successor)
     _unlink(node)
     return successor
+
+
+class Partition(Generic[Item]):
+    """Things in groups that can be merged. Each starts in a group of its own."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Item, Item] = {}
+
+    def find(self, item: Item) -> Item:
+        """The member that stands for the group of `item`."""
+        path = []
+        while item in self._parents:
+            path.append(item)
+            item = self._parents[item]
+        self._parents.update(dict.fromkeys(path, item))
+        return item
+
+    def join(self, first: Item, second: Item) -> None:
+        if (a := self.find(first)) is not (b := self.find(second)):
+            self._parents[a] = b
 
 
 class Names:

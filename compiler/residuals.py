@@ -14,6 +14,7 @@ from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.expr import INT64, Expr
 from onnx_autodiff.compiler.graphs import OWN_PREFIX, describe, is_op, nested, prepend, redirect, subgraphs
+from onnx_autodiff.compiler.late import insert_late
 from onnx_autodiff.compiler.reverse import Backward
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, record
 from onnx_autodiff.compiler.shapes.sizes import unknown
@@ -41,8 +42,12 @@ def stitch(
     *,
     can_be_saved: Callable[[ir.Value], bool] = lambda _: True,
     shape_suffices: Callable[[ir.Value], bool] = lambda _: True,
+    late: bool = False,
 ) -> None:
-    """Recompute what the strategy does not keep. The caller provides the ports that remain."""
+    """Recompute what the strategy does not keep. The caller provides the ports that remain.
+
+    `late` is for a backward graph that a runtime will see in one piece with the forward one.
+    """
     keeps, forward = KEEPS[strategy or context.options.stitch], backward.forward
     outputs = {context.effects.origin(value): value for value in reversed(forward.outputs)}
 
@@ -52,7 +57,7 @@ def stitch(
             if override is False:
                 context.warn("--recompute is ignored for what is random or has a side effect", node)
             return True
-        only_shape = _reads_only_shape(backward.values[value]) and facts_of(value).shape is not None
+        only_shape = reads_only_shape(backward.values[value]) and facts_of(value).shape is not None
         residual = Residual(value in outputs, only_shape or can_be_saved(value))
         keep = keeps(residual) if override is None else override
         if keep and not residual.can_be_saved:
@@ -70,12 +75,15 @@ def stitch(
         redo = read if is_op(node, "Constant") else [value for value in read if not kept(value, node)]
         if redo:
             clones.append(_recompute(context, backward, node, redo))
-    prepend(backward.graph, reversed(clones))
+    if late and clones:
+        insert_late(context, backward, clones[::-1])
+    else:
+        prepend(backward.graph, reversed(clones))
     for origin, output in outputs.items():
         if origin in backward.values and origin.producer() is not None and origin.graph is forward:
             backward.values[output] = backward.values.pop(origin)
     for value, port in list(backward.values.items()):
-        if _reads_only_shape(port) and shape_suffices(value):
+        if reads_only_shape(port) and shape_suffices(value):
             _narrow_to_shape(backward, value)
 
 
@@ -109,7 +117,7 @@ def _stem(node: ir.Node, name: str) -> str:
     return f"{OWN_PREFIX}{name}" if is_op(node, "Constant") and not name.startswith(OWN_PREFIX) else name
 
 
-def _reads_only_shape(port: ir.Value) -> bool:
+def reads_only_shape(port: ir.Value) -> bool:
     return all(is_op(node, "Shape") and not node.attributes for node, _ in port.uses())
 
 

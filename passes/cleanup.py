@@ -20,9 +20,7 @@ _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 
 
 def clean_up(job: Job) -> None:
-    context, selection = job.context, job.selection
-    # The check finds these by name.
-    pinned = {*selection.wrt, *selection.of, *selection.stopped, *job.pinned}
+    context, pinned = job.context, job.named_tensors
     for model in job.models:
         for graph in reversed(list(all_graphs(model))):
             prune(graph, pinned, must_run=lambda node: context.effects.of_node(node).side_effect)

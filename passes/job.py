@@ -89,6 +89,11 @@ class Job:
         return [self.model] if self.backward_model is None else [self.model, self.backward_model]
 
     @property
+    def named_tensors(self) -> set[ir.Value]:
+        """Those that the check finds by name."""
+        return {*self.selection.wrt, *self.selection.of, *self.selection.stopped, *self.pinned}
+
+    @property
     def warnings(self) -> list[str]:
         return [f"{text}{_listed(list(names))}." for text, names in self.context.warnings.items()]
 

@@ -48,7 +48,7 @@ def attach_optimizer(job: Job) -> None:
     options, graph, backward, manifest = job.options, job.model.graph, job.grown, job.manifest
     if options.optimizer is None or backward is None:
         return
-    op = Builder(job.context, graph, prefix="optimizer")
+    op, existing = Builder(job.context, graph, prefix="optimizer"), len(graph)
     recipe = Recipe.parse(options.optimizer, options.clip_norm, options.accumulate)
     halves = any(facts_of(value).dtype == ir.DataType.FLOAT16 for value in backward.gradients)
     update = Update(op, recipe, halves)
@@ -59,6 +59,8 @@ def attach_optimizer(job: Job) -> None:
     graph.outputs[:] = [value for value in graph.outputs if value not in exposed]
     gradients = {op.wrap(w): update.unscaled(op.wrap(g)) for w, g in backward.gradients.items()}
     job.state = {now.value: following.value for now, following in update(gradients).items()} | job.state
+    for node in list(graph)[existing:]:
+        node.meta["update"] = True
     job.pinned += [g.value for g in gradients.values()]
     manifest.applied = {w.value.name or "": g.value.name or "" for w, g in gradients.items()}
     manifest.gradients, manifest.learning_rate = {}, update.learning_rate.value.name or ""

@@ -15,9 +15,11 @@ from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.adapters import attach_adapters
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.cleanup import clean_up
+from onnx_autodiff.passes.fold_norms import fold_norms
 from onnx_autodiff.passes.gradient_nodes import expand_gradient_nodes
 from onnx_autodiff.passes.growth import grow_backward
 from onnx_autodiff.passes.head import attach_head
+from onnx_autodiff.passes.image_layout import lay_out_images
 from onnx_autodiff.passes.interface import expose_state, finish_interface
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.kernels import fill_kernel_gaps
@@ -27,8 +29,11 @@ from onnx_autodiff.passes.modes import set_modes
 from onnx_autodiff.passes.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalise import normalise
 from onnx_autodiff.passes.optimizer import attach_optimizer, choose_objective
+from onnx_autodiff.passes.products import tune_products
+from onnx_autodiff.passes.scalars import raise_scalars
+from onnx_autodiff.passes.schedule import allow_in_place, order_results
 from onnx_autodiff.passes.selection import select
-from onnx_autodiff.passes.statistics import carry_statistics, separate_statistics
+from onnx_autodiff.passes.statistics import carry_statistics, separate_statistics, spell_out_norms
 from onnx_autodiff.passes.stitching import stitch_backward
 from onnx_autodiff.passes.supplied import supply_gradients
 from onnx_autodiff.passes.tying import find_accidents, tie_weights
@@ -49,13 +54,20 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "selection": select,
     "accidents": find_accidents,
     "objective": choose_objective,
+    "frozen norms": fold_norms,
+    "image layout": lay_out_images,
+    "training norms": spell_out_norms,
     "lower": lower,
     "backward growth and summation": grow_backward,
     "stitching": stitch_backward,
     "optimizer": attach_optimizer,
     "state": expose_state,
+    "matrix products": tune_products,
+    "scalars": raise_scalars,
     "kernel gaps": fill_kernel_gaps,
     "clean-up": clean_up,
+    "in-place state": allow_in_place,
+    "schedule": order_results,
     "interface": finish_interface,
 }
 

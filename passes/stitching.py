@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.activity import gradient_facts
+from onnx_autodiff.compiler.budget import choose_recomputed
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.graphs import defined, prepend
-from onnx_autodiff.compiler.residuals import SAVING_STRATEGIES, shape_facts, splice, stitch
+from onnx_autodiff.compiler.graphs import defined, operands, prepend
+from onnx_autodiff.compiler.residuals import SAVING_STRATEGIES, reads_only_shape, shape_facts, splice, stitch
 from onnx_autodiff.compiler.reverse import Backward
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, is_disputed, name_of
@@ -20,12 +21,36 @@ def stitch_backward(job: Job) -> None:
     assert backward is not None
     for value in job.model.graph.outputs:
         _declare_like(value, value, facts_of(value))
+    if job.options.memory_budget is not None:
+        _meet_budget(job, backward)
     (_split if job.options.split else _join)(job, backward)
+
+
+def saved_activations(job: Job, backward: Backward) -> list[ir.Value]:
+    """What the backward graph reads of the values that the forward graph computes from its data."""
+    graph, origin = job.model.graph, job.context.effects.origin
+    read = {origin(value) for value, port in backward.values.items() if not reads_only_shape(port)}
+    from_data = {value for value in graph.inputs if not value.is_initializer()}
+    for node in graph:
+        if not from_data.isdisjoint(operands(node)) or job.context.effects.of_node(node):
+            from_data.update(node.outputs)
+    produced = (value for node in graph for value in node.outputs if not value.is_graph_output())
+    return [
+        value for value in produced if value in read and value in from_data and facts_of(value).data is None
+    ]
+
+
+def _meet_budget(job: Job, backward: Backward) -> None:
+    context, selection = job.context, job.selection
+    active = context.activity.active(job.model.graph, selection.wrt, selection.of, set(selection.stopped))
+    for value in choose_recomputed(context, saved_activations(job, backward), active):
+        if value in active and not value.is_graph_output():
+            context.overrides.setdefault(value.name or "", False)
 
 
 def _join(job: Job, backward: Backward) -> None:
     graph = job.model.graph
-    stitch(job.context, backward, "add-fwd-outputs", shape_suffices=lambda _: False)
+    stitch(job.context, backward, "add-fwd-outputs", shape_suffices=lambda _: False, late=True)
     op = Builder(job.context, graph)
     splice(op, backward, {port: op.wrap(value) for value, port in backward.values.items()})
     _expose(job, backward, graph)
@@ -36,7 +61,10 @@ def _split(job: Job, backward: Backward) -> None:
     saves = job.options.stitch in SAVING_STRATEGIES
     # A shape of its own is one more output, which the strategies that recompute must not add.
     stitch(
-        context, backward, shape_suffices=lambda x: saves or not (x.is_graph_input() or x.is_graph_output())
+        context,
+        backward,
+        shape_suffices=lambda x: saves or not (x.is_graph_input() or x.is_graph_output()),
+        late=job.options.memory_budget is not None,
     )
     graph, op = backward.graph, Builder(context, forward)
     graph.name, roles = f"{forward.name}_backward", {}

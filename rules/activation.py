@@ -103,7 +103,7 @@ def gelu(s: Site, g: Expr, x: Expr, *, approximate: str = "none") -> Grads:
         u = x * math.sqrt(0.5)
         # The density's constant factor rides in the exponent, which saves a pass over memory.
         bump = u * s.op.Exp(math.log(2 / math.sqrt(math.pi)) - u**2)
-        yield x, g * (0.5 * (1 + s.op.Erf(u) + bump))
+        yield x, 0.5 * g * (1 + s.op.Erf(u) + bump)
     elif approximate == "tanh":
         # (1 + tanh z) / 2 is sigmoid(2z).
         square = x**2

@@ -6,12 +6,14 @@ Two sizes that compare equal are equal on every run. Two that do not may still b
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TypeAlias
 
 _MOST_TERMS = 16
+_USUAL_SIZE = 32
 # Starts the kind of a size for which onnxruntime gives another number than a valid file declares.
 DISPUTED = "disputed "
 _clock = itertools.count(1)
@@ -133,6 +135,17 @@ def is_disputed(size: Size) -> bool:
 def born(size: Size) -> int:
     """The moment from which `size` is determined. Inside a loop, one born before it never changes."""
     return max((atom.born for monomial in _terms(size) for atom in monomial), default=0)
+
+
+def roughly(size: Size) -> int:
+    """A number for comparing costs, with each unknown taken to be of a usual size."""
+    return max(sum(factor * _USUAL_SIZE ** len(monomial) for monomial, factor in _terms(size).items()), 0)
+
+
+def dynamic_part(size: Size) -> Hashable:
+    """The same for sizes that are provably in a fixed proportion."""
+    scale = math.gcd(*_terms(size).values()) or 1
+    return frozenset((monomial, factor // scale) for monomial, factor in _terms(size).items())
 
 
 def non_negative(size: Size) -> bool:

@@ -1,0 +1,47 @@
+"""Applies local rewrites to the nodes that the compiler added."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler import placement
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.graphs import all_graphs, is_op, redirect, remove
+from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.lower import substitute
+
+# Builds another way to a node's result, or returns None.
+Rewrite = Callable[[Builder, ir.Node], Expr | None]
+
+
+def rewrite(job: Job, rule: Rewrite, *op_types: str) -> None:
+    """Replace what `rule` has another way for. Nodes come in order, so it sees its earlier results."""
+    context, pinned = job.context, job.named_tensors
+    for graph in dict.fromkeys(graph for model in job.models for graph in all_graphs(model)):
+        op = Builder(context)
+        for node in list(graph):
+            if not is_op(node, *op_types) or (old := node.outputs[0]).name in context.source_names:
+                continue
+            with op.serving(node.name or node.op_type) as emitted:
+                if (result := rule(op, node)) is None:
+                    continue
+                result = op.known_as(result, facts_of(old))
+                placement.inherit(emitted, node, {})
+                if old.is_graph_output() or old in pinned:
+                    substitute(op, node, [result])
+                else:
+                    node.prepend(op.release())
+                    redirect(old, result.value)
+                    remove(node)
+
+
+def sole_producer(value: ir.Value | None, reader: ir.Node, *op_types: str) -> ir.Node | None:
+    """The node that computes `value` for `reader` alone, if it is one of these operators."""
+    node = None if value is None else value.producer()
+    if value is None or node is None or not is_op(node, *op_types) or node.graph is not reader.graph:
+        return None
+    return node if value.consumers() == (reader,) and not value.is_graph_output() else None
