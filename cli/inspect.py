@@ -10,8 +10,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from onnx_autodiff.cli.console import Console, aligned, counted
-from onnx_autodiff.cli.flags import PATH, adapter_flags, derivative_flags, selection_flags, with_console
+from onnx_autodiff.cli.flags import (
+    PATH,
+    adapter_flags,
+    cost_flags,
+    derivative_flags,
+    selection_flags,
+    with_console,
+)
 from onnx_autodiff.cli.sharing import advice, changes
+from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.options import Options
 
 if TYPE_CHECKING:
@@ -24,17 +32,21 @@ if TYPE_CHECKING:
 @selection_flags
 @derivative_flags
 @adapter_flags
+@cost_flags
+@click.option(
+    "--size", multiple=True, metavar="NAME=N", help="Estimate memory with this size of a dynamic axis."
+)
 @with_console
-def inspect_command(console: Console, model: Path, **shaping: Any) -> None:
+def inspect_command(console: Console, model: Path, size: Sequence[str], **shaping: Any) -> None:
     """Show MODEL's inputs, outputs and weights, what would be trained and why, and what blocks a gradient."""
-    options = Options.parse(**shaping)
+    options, sizes = Options.parse(**shaping), dict(map(_named_size, size))
 
     from onnx_autodiff.compiler.files.load import load_model
     from onnx_autodiff.passes.inspection import inspect_model
     from onnx_autodiff.passes.job import Job
 
     with console.progress("Inspecting"):
-        found = inspect_model(Job(load_model(model), options))
+        found = inspect_model(Job(load_model(model), options), sizes)
     opsets = ", ".join(f"{domain} {version}" for domain, version in found.opsets.items())
     console.report(str(model), [f"{counted(found.nodes, 'node')}; opsets: {opsets}"])
     for heading, lines in _sections(found).items():
@@ -42,6 +54,21 @@ def inspect_command(console: Console, model: Path, **shaping: Any) -> None:
             console.report(heading, lines)
     console.report("It does not compile as it is." if found.obstacles else "Nothing blocks a gradient.")
     console.result(asdict(found))
+
+
+def _named_size(text: str) -> tuple[str, int]:
+    name, _, number = text.rpartition("=")
+    if not (name and number.isdecimal() and len(number) < 10):
+        raise UsageError(f"--size takes NAME=N, such as batch=8, not '{text}'.")
+    return name, int(number)
+
+
+def _activations(saved: Saved | None) -> list[str]:
+    if saved is None:
+        return []
+    if saved.unknown:
+        return [f"{_saved(saved)}. Give the dynamic sizes with --size NAME=N for an estimate."]
+    return [f"{saved.bytes / 2**20:,.1f} MiB in {counted(saved.tensors, 'tensor')}"]
 
 
 def _sections(found: Inspection) -> dict[str, list[str]]:
@@ -64,6 +91,7 @@ def _sections(found: Inspection) -> dict[str, list[str]]:
         "Graphs, and what each --stitch saves in one run of each (the top graph with --backward)": [
             line for branch in found.graphs for line in _branch(branch)
         ],
+        "Activations held for the backward pass": _activations(found.activations),
         "Warnings": found.warnings,
         "What blocks a gradient": [line for obstacle in found.obstacles for line in _explained(obstacle)],
     }

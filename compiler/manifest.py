@@ -28,6 +28,8 @@ class Manifest:
     losses: dict[str, dict[str, Any]] = field(default_factory=dict)
     # With an optimizer: the inner tensor that holds each weight's gradient, for the check.
     applied: dict[str, str] = field(default_factory=dict)
+    # Each of those that is never built whole, with the tensors that hold its rows' indices and its rows.
+    sparse: dict[str, list[str]] = field(default_factory=dict)
     # The state whose input and output may be bound to one buffer.
     in_place: list[str] = field(default_factory=list)
     # Where the gradients depart from the true derivative on purpose; the check needs to know.

@@ -13,7 +13,7 @@ from onnx_autodiff.compiler.graphs import all_nodes, describe
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
 from onnx_autodiff.passes.aliases import find_aliases
 from onnx_autodiff.passes.annotate import annotate
-from onnx_autodiff.passes.call_tree import Branch, add_savings, call_tree
+from onnx_autodiff.passes.call_tree import Branch, Saved, add_savings, call_tree
 from onnx_autodiff.passes.job import Accidents, Job, Sharing
 from onnx_autodiff.passes.lower import lower, lower_what_can_be
 from onnx_autodiff.passes.matching import NoMatch
@@ -81,10 +81,13 @@ class Inspection:
     obstacles: list[Obstacle] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     graphs: list[Branch] = field(default_factory=list)
+    # What the forward pass holds for the backward one.
+    activations: Saved | None = None
 
 
-def inspect_model(job: Job) -> Inspection:
-    """Compile as far as possible, and record what a compile would stop at."""
+def inspect_model(job: Job, sizes: Mapping[str, int] | None = None) -> Inspection:
+    """Compile as far as possible, and record what a compile would stop at. `sizes` fixes dynamic axes."""
+    _fix_sizes(job.model.graph, sizes or {})
     graph, untouched = job.model.graph, replace(job.source, model=job.model.clone())
     found = Inspection(
         opsets={domain or "ai.onnx": version for domain, version in job.model.opset_imports.items()},
@@ -113,9 +116,25 @@ def inspect_model(job: Job) -> Inspection:
             break
     if not found.obstacles:
         add_savings(found.graphs, untouched, job.options)
+        found.activations = found.graphs[0].saved[job.options.stitch]
     found.weights = found.weights or _weights(job)
     found.sharing, found.accidents, found.warnings = job.sharing, job.accidents, job.warnings
     return found
+
+
+def _fix_sizes(graph: ir.Graph, sizes: Mapping[str, int]) -> None:
+    shaped = [(value, value.shape) for value in graph.inputs if value.shape is not None]
+    known = dict.fromkeys(
+        str(dim.value) for _, shape in shaped for dim in shape if not isinstance(dim, int) and dim.value
+    )
+    if unknown := [name for name in sizes if name not in known]:
+        raise AutodiffError(
+            f"No input has the size '{unknown[0]}'. The named sizes are: {', '.join(known) or 'none'}."
+        )
+    for value, shape in shaped:
+        value.shape = ir.Shape(
+            [dim if isinstance(dim, int) else sizes.get(dim.value or "", dim) for dim in shape]
+        )
 
 
 def _record_selection(job: Job, found: Inspection) -> None:

@@ -11,6 +11,7 @@ import onnx
 import onnx_autodiff.rules  # noqa: F401  (importing registers them)
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
+from onnx_autodiff.compiler.malformed import blaming_malformed_nodes
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.adapters import attach_adapters
 from onnx_autodiff.passes.annotate import annotate
@@ -33,6 +34,7 @@ from onnx_autodiff.passes.products import tune_products
 from onnx_autodiff.passes.scalars import raise_scalars
 from onnx_autodiff.passes.schedule import allow_in_place, order_results
 from onnx_autodiff.passes.selection import select
+from onnx_autodiff.passes.sparse import keep_rows_sparse
 from onnx_autodiff.passes.statistics import carry_statistics, separate_statistics, spell_out_norms
 from onnx_autodiff.passes.stitching import stitch_backward
 from onnx_autodiff.passes.supplied import supply_gradients
@@ -62,6 +64,7 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "stitching": stitch_backward,
     "optimizer": attach_optimizer,
     "state": expose_state,
+    "sparse rows": keep_rows_sparse,
     "matrix products": tune_products,
     "scalars": raise_scalars,
     "kernel gaps": fill_kernel_gaps,
@@ -78,7 +81,8 @@ Repeatable = str | Sequence[str] | None
 def run_passes(job: Job) -> Iterator[str]:
     """Run the passes one by one, and yield the name of each when it is done."""
     for name, run in PASSES.items():
-        run(job)
+        with blaming_malformed_nodes(job.model):
+            run(job)
         yield name
 
 

@@ -31,6 +31,8 @@ def rewrite(job: Job, rule: Rewrite, *op_types: str) -> None:
                     continue
                 result = op.known_as(result, facts_of(old))
                 placement.inherit(emitted, node, {})
+                for new in emitted:
+                    new.meta.update(node.meta)
                 if old.is_graph_output() or old in pinned:
                     substitute(op, node, [result])
                 else:

@@ -4,20 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-import onnx_ir as ir
-
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr, prod
+from onnx_autodiff.compiler.expr import INT64, Dim, Expr, prod, widened
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
 
 # Up to this many rows, a product with one-hot vectors is several times faster than a scatter.
 _FEW_ROWS = 64
-
-
-def widened(x: Expr) -> Expr:
-    """`x` in at least single precision."""
-    return x.cast(ir.DataType.FLOAT) if x.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) else x
 
 
 def count_of(x: Expr) -> Dim:
@@ -67,7 +60,10 @@ def _scatter_add(shape: Sequence[Dim], indices: Expr, g: Expr, axis: int) -> Exp
         first = indices.ints[0] if indices.ints else indices.reshape([]).cast(INT64)
         start = first if isinstance(first, int) and first >= 0 else first % size
         return zero_pad(slices, {axis: (start, size - start - count)})
-    return scatter_slices(op.full(shape, 0, widened(g).dtype), indices.reshape([count]), slices, axis)
+    dense = scatter_slices(op.full(shape, 0, widened(g).dtype), indices.reshape([count]), slices, axis)
+    if axis == 0 and (scatter := dense.value.producer()) is not None and scatter.op_type == "ScatterElements":
+        scatter.meta["whole rows"] = True  # An optimizer can do without the dense matrix.
+    return dense
 
 
 def _is_run(indices: Expr) -> bool:

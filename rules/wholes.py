@@ -10,10 +10,13 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import is_op
-from onnx_autodiff.compiler.registry import RULES, Whole, whole
+from onnx_autodiff.compiler.registry import RULES, Grads, Rule, Whole, whole
 from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.compiler.shapes.operators import numbers
+from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.rules.activation import GELU_CUBIC, GELU_SLOPE
 
 Value = ir.Value | None
@@ -166,3 +169,51 @@ def safe_softmax(node: ir.Node) -> Whole | None:
     x = trace.input(weights, "Softmax")
     axis = trace.nodes[-1].attributes.get_int("axis", -1)
     return None if x is None else Whole(RULES["Softmax"], [x], trace.nodes, {"axis": axis})
+
+
+@whole("Mul")
+def rms_norm(node: ir.Node) -> Whole | None:
+    """x * (1 / sqrt(mean(x ** 2) + epsilon)) * scale, or with a quotient."""
+    for unit, scale in either_way(list(node.inputs)):
+        trace = Trace(node)
+        x, root = trace.inputs(unit, "Div")
+        for factor, inverse in either_way(trace.inputs(unit, "Mul")):
+            if (found := trace.input(inverse, "Reciprocal")) is not None:
+                x, root = factor, found
+        for mean, epsilon in either_way(trace.inputs(trace.input(root, "Sqrt"), "Add")):
+            squares, axis = trace.averaged(mean)
+            if _keeps_shape(x, node) and number_in(epsilon) is not None and trace.base(squares, 2) is x:
+                keywords = {"axis": axis, "epsilon": number_in(epsilon)}
+                return Whole(RULES["RMSNormalization"], [x, scale], trace.nodes, keywords)
+    return None
+
+
+@whole("MatMul")
+def attention(node: ir.Node) -> Whole | None:
+    """softmax(scores) @ values"""
+    weights, values = node.inputs
+    producer = None if weights is None else weights.producer()
+    if weights is None or producer is None or producer.graph is not node.graph:
+        return None
+    inner = safe_softmax(producer) if is_op(producer, "Where") else None
+    if is_op(producer, "Softmax"):
+        inner = Whole(RULES["Softmax"], producer.inputs, [producer], attribute_values(producer))
+    shapes = [() if x is None else facts_of(x).shape or () for x in (weights, values, node.outputs[0])]
+    if inner is None or len(shapes[0]) < 3 or len({shape[:-2] for shape in shapes}) > 1:
+        return None
+    if inner.keywords.get("axis", -1) % len(shapes[0]) != len(shapes[0]) - 1:
+        return None
+    return Whole(
+        Rule(_attend, mixes=True), [*inner.inputs, values], [node, *inner.nodes], {"weights": weights}
+    )
+
+
+def _attend(s: Site, g: Expr, scores: Expr, values: Expr, *, weights: ir.Value) -> Grads:
+    p, y = s.read(weights), s.y
+    if s.selected:
+        p, y = (s.op.where(s.op.IsNaN(x), 0, x) for x in (p, y))
+    if s.needs(scores):
+        # Softmax's sum(p * dp) equals sum(g * y), which is over the head's width and not the length.
+        yield scores, p * (g @ values.mT - (g * y).sum(-1, keepdims=True))
+    if s.needs(values):
+        yield values, p.mT @ g

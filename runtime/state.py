@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.numerics.given import conform_value
 from onnx_autodiff.runtime.session import Binding, Buffer, Session
@@ -22,13 +23,14 @@ class NoSuchState(AutodiffError, KeyError):
 class Carrier:
     """Runs a session, and carries each state output over to its input.
 
-    There are two sets of buffers, which swap roles after each run. With a single set an update could
-    overtake a later reader, and a failed run would leave half a step behind.
+    A tensor has two buffers, which swap roles after each run, because an update could overtake a later
+    reader. Where the compiler has ruled that out, both roles share one buffer.
     """
 
-    def __init__(self, session: Session, following: Mapping[str, str], ports: Mapping[str, ir.Value]) -> None:
-        self._session, self._following, self.ports = session, following, ports
-        self._results = [name for name in session.outputs if name not in following.values()]
+    def __init__(self, session: Session, manifest: Manifest, ports: Mapping[str, ir.Value]) -> None:
+        self._session, self._following, self.ports = session, manifest.state, ports
+        self._in_place, carried = set(manifest.in_place), set(manifest.state.values())
+        self._results = [name for name in session.outputs if name not in carried]
         # A step may change the shape of these, so onnxruntime allocates them anew each time.
         self._dynamic = [name for name, port in self.ports.items() if not is_static(port)]
         self.current: dict[str, Buffer] = {}
@@ -38,7 +40,9 @@ class Carrier:
 
     def write(self, name: str, array: Array) -> None:
         self.current[name] = self._session.place(array)
-        if name not in self._spare and name not in self._dynamic:
+        if name in self._in_place:
+            self._spare[name] = self.current[name]
+        elif name not in self._spare and name not in self._dynamic:
             self._spare[name] = self._session.place(array)
         self._bindings = []
 

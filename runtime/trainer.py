@@ -14,6 +14,8 @@ from google.protobuf.message import EncodeError
 
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.files.save import to_proto
+from onnx_autodiff.compiler.limits import MAX_FILE_BYTES
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.arrays import Arrays, read_arrays
@@ -44,9 +46,9 @@ class Trainer:
         if absent := [name for name in manifest.state if name not in ports]:
             raise AutodiffError(f"The manifest names {quoted(absent)}, which is no input. Compile it again.")
         stored = _stored_defaults(model, manifest, ports)
-        session = Session(_loadable(model), threads=int(threads or 0), provider=provider)
+        session = Session(_loadable(model, loaded, manifest), threads=int(threads or 0), provider=provider)
         self._carrier = Carrier(
-            session, manifest.state, {name: _without_default(ports[name]) for name in manifest.state}
+            session, manifest, {name: _without_default(ports[name]) for name in manifest.state}
         )
         self._state = State(self._carrier)
         for name in manifest.state:
@@ -67,7 +69,7 @@ class Trainer:
         self._state.update(values)
 
     def step(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """Run once, and return the outputs that are not state. If it fails, the state stays as it was."""
+        """Run once, and return the outputs that are not state. A refused batch changes no state."""
         if not isinstance(batch, Mapping):
             raise AutodiffError(f"A batch maps input names to arrays, and this is a {type(batch).__name__}.")
         if carried := [name for name in batch if name in self._carrier.ports]:
@@ -78,7 +80,17 @@ class Trainer:
         return self._carrier.run(conform(self._defaults | dict(batch), self._ports, self._required))
 
 
-def _loadable(model: onnx.ModelProto | str | os.PathLike[str]) -> Path | bytes:
+def _loadable(
+    model: onnx.ModelProto | str | os.PathLike[str], loaded: ir.Model, manifest: Manifest
+) -> Path | bytes:
+    """Without the state's starting values if they are most of the model, or onnxruntime would keep a copy."""
+    weights = loaded.graph.initializers
+    sizes = {name: tensor.nbytes for name, tensor in weights.tensor_items()}
+    carried = [name for name in manifest.state if name in sizes]
+    if sum(sizes.values()) < min(2 * sum(map(sizes.__getitem__, carried)), MAX_FILE_BYTES):
+        for name in carried:
+            del weights[name]
+        return bytes(to_proto(loaded).SerializeToString())
     try:
         return model.SerializeToString() if isinstance(model, onnx.ModelProto) else Path(model)
     except EncodeError as error:

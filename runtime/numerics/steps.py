@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.graphs import defined
+from onnx_autodiff.compiler.graphs import OWN_PREFIX, defined
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.runtime.numerics.arrays import Values, is_finite
 from onnx_autodiff.runtime.numerics.given import fits
@@ -16,6 +16,24 @@ from onnx_autodiff.runtime.numerics.given import fits
 def claims(manifest: Manifest) -> dict[str, str]:
     """For each tensor, the one that is said to hold its gradient."""
     return manifest.gradients | manifest.applied
+
+
+def densify_gradients(graph: ir.Graph, manifest: Manifest) -> None:
+    """Add the dense form of each gradient that the model holds as rows."""
+    values = {value.name: value for value in defined(graph)}
+    for weight, name in manifest.applied.items():
+        parts = [values.get(part) for part in (weight, *manifest.sparse.get(name, ()))]
+        if name in values or len(parts) != 3 or None in parts:
+            continue
+        table, indices, rows = parts
+        tape, stem = ir.tape.Tape(graph), f"{OWN_PREFIX}{name}/dense"
+        column = tape.op("Unsqueeze", [indices, tape.op("Constant", [], {"value_ints": [1]})])
+        spread = tape.op("Expand", [column, tape.op("Shape", [rows])])
+        zeros = tape.op("ConstantOfShape", [tape.op("Shape", [table])])
+        dense = tape.op("ScatterElements", [zeros, spread, rows], {"reduction": "add"})
+        for index, node in enumerate(tape.nodes):
+            node.name = node.outputs[0].name = f"{stem}_{index}"
+        dense.name, dense.dtype = name, ir.DataType.FLOAT
 
 
 def expose_gradients(graph: ir.Graph, manifest: Manifest) -> None:

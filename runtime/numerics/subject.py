@@ -40,6 +40,7 @@ class Subject:
         self._twins = [load_model(file).model for file in self._files]
         self.manifest = Manifest.from_metadata(self._twins[0].metadata_props)
         self._require_matching_files()
+        steps.densify_gradients(self._twins[0].graph, self.manifest)
         self.claims = steps.claims(self.manifest)
         steps.expose_gradients(self._twins[0].graph, self.manifest)
         self.ports = [port for twin in self._twins for port in twin.graph.inputs]

@@ -19,3 +19,15 @@ def test_facts_are_carried_through_calls_and_savings_are_counted():
     ]
     assert outer.aliases == {"q": "p"}
     assert (inner.saved["add-fwd-outputs"].bytes, inner.saved["recompute-minimal"].bytes) == (32, 16)
+
+
+def test_activation_memory_is_estimated_for_given_sizes():
+    text = (
+        "g (float[N, 4] x) => (float[N, 4] y) { a = Sin(x)  b = Sin(a)  c = Sin(b)  d = Sin(c)  y = Sin(d) }"
+    )
+
+    def held(sizes, **keywords):
+        return inspect_model(Job(load_model(parse(text)), Options(**keywords)), sizes).activations
+
+    assert held({}).unknown == 4
+    assert (held({"N": 10}).bytes, held({"N": 10}, memory_budget=0.5).bytes) == (640, 320)

@@ -15,6 +15,8 @@ PATTERNS = [
     f"{ERF}  t = Mul(half, gate)  [end] y = Mul(x, t)",
     "c = Pow(x, three)  a = Mul(c, cubic)  b = Add(x, a)  z = Mul(b, k)  e = Tanh(z)  gate = Add(one, e)"
     "  t = Mul(x, half)  [end] y = Mul(t, gate)",
+    "p = Pow(x, two)  v = ReduceMean(p, last)  e = Add(v, small)  s = Sqrt(e)  r = Reciprocal(s)"
+    "  unit = Mul(x, r)  [end] y = Mul(w, unit)",
     "gate = Sigmoid(x)  [end] y = Mul(gate, x)",
 ]
 FEEDS = {"x": normal(2, 4), "w": normal(4)}
@@ -49,6 +51,17 @@ def test_a_near_miss_or_a_second_reader_is_still_right(body):
 )
 def test_a_pattern_is_not_skipped_where_something_inside_is_selected(keywords):
     assert count(compile_model(model(LAYER_NORM), **keywords), "LayerNormalization") == 0
+
+
+@pytest.mark.parametrize("weights", ["Softmax(q)", "Where(bad, zero, raw)"])
+def test_attention_is_differentiated_as_one_operator(weights):
+    source = parse(
+        f"""g (float[N, 3, 4] q, float[N, 4, 2] v) => (float[N, 3, 2] y) <float zero = {{0}}>
+        {{ raw = Softmax<axis=2>(q)  bad = IsNaN(raw)  p = {weights}  [end] y = MatMul(p, v) }}"""
+    )
+    compiled = compile_model(source)
+    assert {node.name.split("/grad/")[0] for node in nodes(compiled) if "/grad/" in node.name} == {"end"}
+    assert_gradients_match(source, compiled, {"q": normal(2, 3, 4), "v": normal(2, 4, 2)})
 
 
 def test_a_fully_masked_row_gives_zeros():
