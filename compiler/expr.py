@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.shapes.facts import Array, Facts
+from onnx_autodiff.compiler.shapes.facts import HALF_TYPES, Array, Facts
 
 if TYPE_CHECKING:
     from onnx_autodiff.compiler.builder import Builder
@@ -268,6 +268,11 @@ def prod(dims: Iterable[Dim]) -> Dim:
     for dim in sorted(dims, key=lambda dim: isinstance(dim, Expr)):
         result = result * dim
     return result
+
+
+def widened(x: Expr) -> Expr:
+    """`x` in at least single precision, for the sums and counts that overflow in half."""
+    return x.cast(ir.DataType.FLOAT) if x.dtype in HALF_TYPES else x
 
 
 def _listed(axes: int | Iterable[int]) -> list[int]:

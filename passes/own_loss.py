@@ -8,13 +8,12 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.expr import Dim, Expr
+from onnx_autodiff.compiler.expr import Dim, Expr, widened
 from onnx_autodiff.compiler.graphs import Names, defined
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, declared
 from onnx_autodiff.compiler.shapes.sizes import Size, name_of, unknown
 from onnx_autodiff.passes.attached import load_attachment
 from onnx_autodiff.passes.job import Job
-from onnx_autodiff.training.logits import widened
 from onnx_autodiff.training.targets import add_input
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr, prod
+from onnx_autodiff.compiler.expr import Expr, prod, widened
 from onnx_autodiff.compiler.graphs import is_op
 from onnx_autodiff.compiler.registry import Grads, Rule, Whole, decomposition, vjp, whole
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.site import Site
-from onnx_autodiff.rules.norm import channel_sum, per_channel, widened
+from onnx_autodiff.rules.norm import channel_sum, per_channel
 from onnx_autodiff.rules.wholes import Trace
 
 _MARK = "scales a centred batch"

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Dim, Expr, prod
+from onnx_autodiff.compiler.expr import Dim, Expr, prod, widened
 from onnx_autodiff.compiler.registry import decomposition
-from onnx_autodiff.rules.index import widened
 from onnx_autodiff.rules.interpolation import linear_taps, weighted_pixels
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Expr, widened
 from onnx_autodiff.compiler.registry import decomposition
 from onnx_autodiff.rules.heads import plus
-from onnx_autodiff.rules.norm import trailing, widened
+from onnx_autodiff.rules.norm import trailing
 
 _INT32 = ir.DataType.INT32
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Expr, widened
 from onnx_autodiff.compiler.registry import Grads, no_derivative, vjp
 from onnx_autodiff.compiler.site import Site
-from onnx_autodiff.rules.index import count_of, widened
+from onnx_autodiff.rules.index import count_of
 
 no_derivative("BitCast", reason="it reinterprets bits")
 

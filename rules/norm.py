@@ -7,16 +7,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr, prod
+from onnx_autodiff.compiler.expr import Expr, prod, widened
 from onnx_autodiff.compiler.registry import Grads, decomposition, vjp
 from onnx_autodiff.compiler.site import Site
-
-_HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-
-
-def widened(x: Expr) -> Expr:
-    """Statistics overflow in half precision."""
-    return x.cast(ir.DataType.FLOAT) if x.dtype in _HALF_TYPES else x
 
 
 def trailing(x: Expr, axis: int) -> range:

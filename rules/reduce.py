@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from onnx_autodiff.compiler.expr import Expr, prod
+from onnx_autodiff.compiler.expr import Expr, prod, widened
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
-from onnx_autodiff.rules.index import count_of, positions, widened
+from onnx_autodiff.rules.index import count_of, positions
 from onnx_autodiff.rules.products import product_gradient
 from onnx_autodiff.rules.ranges import at_zero
 

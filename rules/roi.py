@@ -11,9 +11,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr, prod
+from onnx_autodiff.compiler.expr import INT64, Dim, Expr, prod, widened
 from onnx_autodiff.compiler.registry import decomposition
-from onnx_autodiff.rules.index import scatter_slices, widened
+from onnx_autodiff.rules.index import scatter_slices
 from onnx_autodiff.rules.interpolation import (
     as_float,
     clamped,

@@ -5,18 +5,13 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Expr, widened
 from onnx_autodiff.compiler.graphs import describe, is_op
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Sizes, product
 
 SOFTMAXES = ("Softmax", "LogSoftmax")
 _KEEP_ENTRIES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
-
-
-def widened(x: Expr) -> Expr:
-    """Sums and exponentials overflow in half precision."""
-    return x if x.dtype == ir.DataType.DOUBLE else x.cast(ir.DataType.FLOAT)
 
 
 def last_activation(value: ir.Value) -> ir.Node | None:

@@ -9,8 +9,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.expr import Expr
-from onnx_autodiff.training.logits import last_activation, logits_before, widened
+from onnx_autodiff.compiler.expr import Expr, widened
+from onnx_autodiff.training.logits import last_activation, logits_before
 from onnx_autodiff.training.targets import Targets, require_shape
 
 

@@ -13,15 +13,15 @@ import onnx_ir as ir
 from onnx_autodiff.compiler import flow
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import UsageError
-from onnx_autodiff.compiler.expr import INT64, Expr
-from onnx_autodiff.compiler.shapes.facts import Array, Facts, declare
+from onnx_autodiff.compiler.expr import INT64, Expr, widened
+from onnx_autodiff.compiler.shapes.facts import HALF_TYPES, Array, Facts, declare
 from onnx_autodiff.compiler.shapes.sizes import unknown
 from onnx_autodiff.training.optimizers import OPTIMIZERS, Step
 from onnx_autodiff.training.settings import defaults_of, parse_settings, split_name
 
 FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 # The half-precision types, each with its largest relative rounding error.
-HALF_TYPES = {ir.DataType.FLOAT16: 2.0**-11, ir.DataType.BFLOAT16: 2.0**-8}
+_HALF_ROUNDING = {ir.DataType.FLOAT16: 2.0**-11, ir.DataType.BFLOAT16: 2.0**-8}
 # The keys that every optimizer takes.
 _SHARED = {"decay": "all", "maximize": False, "loss_scale": 4096.0}
 _BELOW_ONE = ("beta1", "beta2")
@@ -66,7 +66,7 @@ class Update:
         self.loss_scale = self._scalar("loss_scale", recipe.settings["loss_scale"], FLOAT) if halves else None
 
     def unscaled(self, gradient: Expr) -> Expr:
-        wide = gradient.cast(FLOAT) if gradient.dtype in HALF_TYPES else gradient
+        wide = widened(gradient)
         return wide if self.loss_scale is None else wide / self.loss_scale.cast(wide.dtype)
 
     def __call__(self, gradients: Mapping[Expr, Expr]) -> Updates:
@@ -145,7 +145,7 @@ class Update:
         # The copy starts as zeros, like all state. It counts only where the weight is its rounding.
         kept, wide = self._slot(w, "master"), w.cast(FLOAT)
         return self.op.where(
-            self.op.Abs(kept - wide) <= self.op.Abs(wide) * HALF_TYPES[w.dtype] + 2**-25, kept, wide
+            self.op.Abs(kept - wide) <= self.op.Abs(wide) * _HALF_ROUNDING[w.dtype] + 2**-25, kept, wide
         )
 
     def _slot(self, w: Expr, name: str) -> Expr:

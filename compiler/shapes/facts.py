@@ -18,6 +18,7 @@ Array: TypeAlias = NDArray[Any]
 # Contents are followed only for what could be a shape, a list of axes or a few coefficients.
 MOST_FOLLOWED = 32
 INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
+HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _PLACEHOLDER_NAMES = ("", "?", "*", "None", "none", "-1", "unk", "unknown")
 
 

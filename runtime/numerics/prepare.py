@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from onnx_autodiff.compiler import graphs
+from onnx_autodiff.compiler.shapes.facts import HALF_TYPES
 
-_HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _RANDOM = (
     "Bernoulli",
@@ -58,9 +58,9 @@ def widen_halves(model: ir.Model) -> bool:
     widened = False
     for graph in graphs.all_graphs(model):
         for value in graphs.defined(graph):
-            if value.dtype in _HALF:
+            if value.dtype in HALF_TYPES:
                 value.dtype, widened = ir.DataType.FLOAT, True
-            if value.const_value is not None and value.const_value.dtype in _HALF:
+            if value.const_value is not None and value.const_value.dtype in HALF_TYPES:
                 value.const_value, widened = _widened(value.const_value), True
         for node in graph:
             widened |= _widen_attributes(node)
@@ -70,9 +70,13 @@ def widen_halves(model: ir.Model) -> bool:
 def _widen_attributes(node: ir.Node) -> bool:
     replacements = []
     for name, attribute in node.attributes.items():
-        if attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _HALF:
+        if attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in HALF_TYPES:
             replacements.append(ir.AttrTensor(name, _widened(attribute.value)))
-        elif attribute.type == ir.AttributeType.INT and name in _TYPE_ATTRIBUTES and attribute.value in _HALF:
+        elif (
+            attribute.type == ir.AttributeType.INT
+            and name in _TYPE_ATTRIBUTES
+            and attribute.value in HALF_TYPES
+        ):
             replacements.append(ir.AttrInt64(name, ir.DataType.FLOAT))
     for attribute in replacements:
         node.attributes.add(attribute)
