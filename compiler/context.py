@@ -14,6 +14,7 @@ from onnx_autodiff.compiler.effects import Effects
 from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import Names, all_graphs, all_nodes, defined, operator_name
+from onnx_autodiff.compiler.malformed import refusing_misfits
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.placement import last_stages
 from onnx_autodiff.compiler.ports import Body, bodies
@@ -111,5 +112,6 @@ class Context:
 def _expand(
     function: Callable[..., Any], op: Builder, node: ir.Node, inputs: Sequence[Expr | None]
 ) -> list[Expr | None] | None:
-    outputs = call(function, [op, node, *inputs], attribute_values(node))
+    with refusing_misfits():
+        outputs = call(function, [op, node, *inputs], attribute_values(node))
     return outputs if outputs is None else [outputs] if isinstance(outputs, Expr) else list(outputs)

@@ -16,7 +16,9 @@ from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import captures, describe, operands, operator_name, prune
-from onnx_autodiff.compiler.registry import MATCHERS, Rule, Selected, Whole, call
+from onnx_autodiff.compiler.guards import is_steep
+from onnx_autodiff.compiler.malformed import refusing_misfits
+from onnx_autodiff.compiler.registry import MATCHERS, Grads, Rule, Selected, Whole, call
 from onnx_autodiff.compiler.shapes.facts import facts_of, record
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.compiler.site import Site
@@ -114,7 +116,8 @@ class _Walk:
         if any(value in self.pending for value in flowing):
             with self.op.serving(f"{node.name}/grad") as emitted:
                 try:
-                    self.differentiate(site, flowing)
+                    with refusing_misfits():
+                        self.differentiate(site, flowing)
                 except Unsupported as error:
                     raise AutodiffError(f"Cannot differentiate {describe(node)}: {error}.") from error
             self.place(emitted, site.node)
@@ -132,13 +135,29 @@ class _Walk:
             incoming = [part and replace(part.settled(), mask=None) for part in incoming]
         site.unbounded = any(part is not None and part.unbounded for part in incoming)
         gs = [None if part is None else part.gradient for part in incoming]
-        inputs = [None if value is None else self.read(value) for value in whole.inputs]
-        for x, result in call(rule.function, [site, gs if rule.many else gs[0], *inputs], whole.keywords):
+        for x, result in self.apply(site, whole, gs):
             if x.source is not None and x.source in self.active:
                 part = self.contribution(site, rule, incoming[0], result)
                 part = _checked(part.summed_to(x) if rule.elementwise else part, x.source)
                 self.counterparts.setdefault(part.gradient.value, x.source)
                 self.pending[x.source].append(part)
+
+    def apply(self, site: Site, whole: Whole, gs: Sequence[Expr | None]) -> Grads:
+        """Run a rule. One that picks from a steep value runs again on ones, to show which entries it took."""
+        rule, inputs = whole.rule, [None if value is None else self.read(value) for value in whole.inputs]
+
+        def run(seeds: Sequence[Expr | None]) -> Grads:
+            arguments = [site, seeds if rule.many else seeds[0], *inputs]
+            yield from call(rule.function, arguments, whole.keywords)
+
+        if not (rule.picks and any(is_steep(value, self.active) for value in whole.inputs)):
+            yield from run(gs)
+            return
+        ones = [None if g is None else self.op.full(g.shape_tensor, 1, g.dtype).shaped_as(g) for g in gs]
+        for (x, result), (_, taken) in zip(run(gs), run(ones), strict=True):
+            assert isinstance(result, Expr)
+            assert isinstance(taken, Expr)
+            yield x, Selected(result, taken > 0) if is_steep(x.source, self.active) else result
 
     def contribution(
         self, site: Site, rule: Rule, incoming: Contribution | None, result: Expr | Selected
@@ -146,7 +165,7 @@ class _Walk:
         g, selection = result if isinstance(result, Selected) else (result, None)
         unbounded = (site.unbounded and not rule.mixes) or rule.singular(site.node)
         if incoming is None or not rule.elementwise:
-            return Contribution(g, unbounded)
+            return Contribution(g, unbounded, selection)
         part = replace(incoming, gradient=g.shaped_as(incoming.gradient), unbounded=unbounded)
         if part.mask is not None and not _scales_by_constants(g, incoming.gradient):
             part = replace(part, unselected=Unselected.ANYTHING)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import graphs
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
+from onnx_autodiff.compiler.malformed import refusing_misfits
 from onnx_autodiff.passes.upgrade_operators import ADAPTERS, TYPED_ADAPTERS, Adapters, Edit
 from onnx_autodiff.passes.upgrade_types import proven_types
 
@@ -55,7 +56,8 @@ def _due(nodes: list[tuple[ir.Node, int]], table: Adapters) -> list[tuple[ir.Nod
 def _adapt(edit: Edit, table: Adapters) -> None:
     _, adapter = table[edit.node.op_type]
     try:
-        adapter(edit)
+        with refusing_misfits():
+            adapter(edit)
     except Unsupported as error:
         raise AutodiffError(
             f"Cannot raise {graphs.describe(edit.node)} from opset {edit.opset} to {OPSET}: {error}. "

@@ -30,6 +30,22 @@ def type_proto(facts: Facts, tokens: dict[Size, str] | None = None) -> onnx.Type
 
 
 def ask_onnx(node: ir.Node, inputs: Sequence[Facts | None], version: int) -> list[Facts] | None:
+    try:
+        return _infer(node, inputs, version)
+    except _FAILURES:
+        return None
+
+
+def objection(node: ir.Node, inputs: Sequence[Facts | None], version: int) -> str | None:
+    """Why onnx rejects `node` with these inputs, if it does."""
+    try:
+        _infer(node, inputs, version)
+    except _FAILURES as error:
+        return str(error).rstrip(". \n")
+    return None
+
+
+def _infer(node: ir.Node, inputs: Sequence[Facts | None], version: int) -> list[Facts] | None:
     schema = schema_of(node.domain, node.op_type, version)
     if schema is None or any(facts is not None and facts.dtype is None for facts in inputs):
         return None
@@ -46,10 +62,7 @@ def ask_onnx(node: ir.Node, inputs: Sequence[Facts | None], version: int) -> lis
     data = {
         name: onnx.numpy_helper.from_array(x.constant) for name, x in given.items() if x.constant is not None
     }
-    try:
-        results = onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
-    except _FAILURES:
-        return None
+    results = onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
     sizes = {token: size for size, token in tokens.items()}
 
     def read(kind: onnx.TypeProto | None) -> Facts:
