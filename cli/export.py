@@ -38,7 +38,9 @@ def export_command(console: Console, model: Path, state: Path, output: Path, **s
     from onnx_autodiff.compiler.files.load import load_model
     from onnx_autodiff.runtime.arrays import array_files
     from onnx_autodiff.runtime.checkpoint import read_state, state_file
+    from onnx_autodiff.runtime.resume import require_same_shaping
 
+    require_same_shaping(state, options)
     source, arrays = load_model(model), read_state(state)
     written = write_tuned(source, options, arrays, output, also_read=array_files(state_file(state)))
     console.note("Wrote", ", ".join(map(str, written)), colour="green")

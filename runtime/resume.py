@@ -19,10 +19,13 @@ from onnx_autodiff.runtime.arrays import Arrays, read_arrays
 from onnx_autodiff.runtime.checkpoint import CURVE, FILE_NAME, read_record, write_checkpoint
 from onnx_autodiff.runtime.history import History, Score
 from onnx_autodiff.runtime.schedule import Plan
+from onnx_autodiff.training.lora import Lora
 from onnx_autodiff.training.update import Recipe
 
 # These change how a step is computed, and not what.
 _NEUTRAL = ("allow_unused", "stitch", "save", "recompute", "tune", "memory_budget")
+# These decide what the saved weights mean.
+_SHAPING = ("lora", "new_head", "tie", "untie")
 
 
 def identify(model_files: Sequence[Path], options: Options, plan: Plan) -> dict[str, Any]:
@@ -122,6 +125,27 @@ def _difference(key: str, then: Any, now: Any) -> str:
         return "it trained another model"
     subject = "the number of examples" if key == "examples" else flag(key)
     return f"{subject} was {shown(then)}, and is {shown(now)}"
+
+
+def require_same_shaping(state: Path, options: Options) -> None:
+    """Refuse to export a checkpoint under other flags than its run's. Plain arrays carry no record."""
+    run = (read_record(state) or {}).get("run")
+    if not isinstance(run, dict):
+        return
+    ours = json.loads(json.dumps({key: getattr(options, key) or None for key in _SHAPING}))
+    if differing := [key for key in _SHAPING if _meaning(key, run.get(key)) != _meaning(key, ours[key])]:
+        found = "; ".join(_difference(key, run.get(key), ours[key]) for key in differing)
+        raise AutodiffError(
+            f"The checkpoint '{state}' was trained with other flags: {found}. Repeat its flags."
+        )
+
+
+def _meaning(key: str, value: Any) -> object:
+    """A flag's value, whatever its order and whichever defaults it spells out."""
+    if key == "lora" and isinstance(value, str):
+        lora = Lora.parse(value)
+        return lora.rank, lora.scale, set(lora.targets)
+    return set(map(str, value)) if isinstance(value, list) else value
 
 
 def prepare_folder(folder: Path, *, resume: bool) -> None:

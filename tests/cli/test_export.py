@@ -23,6 +23,32 @@ def test_each_kind_of_state(autodiff, state):
     np.testing.assert_array_equal(stored(onnx.load("tuned.onnx"))["w"], STATE["w"])
 
 
+@pytest.mark.parametrize(
+    ("trained", "given", "complaint"),
+    [
+        ("--lora rank=1,alpha=4", "--lora rank=1", "--lora was rank=1,alpha=4, and is rank=1"),
+        ("--lora rank=1", "", "--lora was rank=1, and is not given"),
+        ("--new-head 2", "", "--new-head was 2, and is not given"),
+        ("--tie auto", "", "--tie was auto, and is not given"),
+        ("", "--untie w", "--untie was not given, and is w"),
+        ("--lora rank=1", "--lora alpha=1,rank=1", None),
+        ("--tie auto", "--tie auto", None),
+    ],
+)
+def test_a_checkpoint_needs_the_flags_that_shaped_it(autodiff, trained, given, complaint):
+    np.savez("data.npz", x=normal(4, 2), y_target=normal(4, 2))
+    train = (
+        f"train model.onnx --data data.npz -o trained.onnx --loss mse --checkpoint run --no-check {trained}"
+    )
+    assert autodiff(*train.split()).status == 0
+    done = autodiff(*f"export model.onnx --state run -o tuned.onnx {given}".split())
+    if complaint:
+        assert (done.status, Path("tuned.onnx").exists()) == (1, False)
+        assert complaint in done.err
+    else:
+        assert Path("tuned.onnx").read_bytes() == Path("trained.onnx").read_bytes()
+
+
 def test_external_data_stays_external(autodiff):
     model = onnx.load("model.onnx")
     model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.eye(2, dtype=np.float32), "w"))
