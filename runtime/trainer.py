@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Mapping, MutableMapping
 from pathlib import Path
@@ -40,13 +41,20 @@ class Trainer:
     ) -> None:
         if threads is not None and not (isinstance(threads, int | np.integer) and 0 < threads < 2**16):
             raise UsageError(f"threads takes a positive whole number, not {threads!r}.")
+        self._open(model, int(threads or 0), provider)
+        # A loaded model is full of reference cycles, which would keep its copy of the weights alive.
+        gc.collect()
+
+    def _open(
+        self, model: onnx.ModelProto | str | os.PathLike[str], threads: int, provider: str | None
+    ) -> None:
         loaded = load_model(model).model
         manifest = Manifest.from_metadata(loaded.metadata_props)
         ports = {str(port.name): port for port in loaded.graph.inputs}
         if absent := [name for name in manifest.state if name not in ports]:
             raise AutodiffError(f"The manifest names {quoted(absent)}, which is no input. Compile it again.")
         stored = _stored_defaults(model, manifest, ports)
-        session = Session(_loadable(model, loaded, manifest), threads=int(threads or 0), provider=provider)
+        session = Session(_loadable(model, loaded, manifest), threads=threads, provider=provider)
         self._carrier = Carrier(
             session, manifest, {name: _without_default(ports[name]) for name in manifest.state}
         )
