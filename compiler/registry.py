@@ -43,6 +43,8 @@ class Rule:
     singular: Callable[[ir.Node], bool] = lambda _: False
     # It sums over many entries, so that an infinite gradient is past saving by any later guard.
     mixes: bool = False
+    # It takes some entries and drops the rest, whose gradient is 0 however steeply they were computed.
+    picks: bool = False
     # Inputs of which only the type or shape is read.
     ignores: Collection[int] = ()
     # Outputs that count as constants, although they are computed from the inputs.

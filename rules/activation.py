@@ -7,6 +7,7 @@ import math
 from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.registry import Grads, no_derivative, vjp
+from onnx_autodiff.compiler.shapes.facts import HALF_TYPES
 from onnx_autodiff.compiler.site import Site
 
 GELU_CUBIC = 0.044715
@@ -15,7 +16,7 @@ GELU_SLOPE = math.sqrt(2 / math.pi)
 no_derivative("Hardmax", reason="it is constant between its steps")
 
 
-@vjp("Relu", elementwise=True)
+@vjp("Relu", elementwise=True, picks=True)
 def relu(s: Site, g: Expr, x: Expr) -> Grads:
     yield x, s.keep(g, s.y > 0)
 
@@ -26,7 +27,7 @@ def leaky_relu(s: Site, g: Expr, x: Expr, *, alpha: float = 0.01) -> Grads:
     yield x, g * (alpha + (1 - alpha) * above.cast(g.dtype))
 
 
-@vjp("ThresholdedRelu", elementwise=True)
+@vjp("ThresholdedRelu", elementwise=True, picks=True)
 def thresholded_relu(s: Site, g: Expr, x: Expr, *, alpha: float = 1.0) -> Grads:
     yield x, s.keep(g, x > alpha)
 
@@ -106,7 +107,8 @@ def gelu(s: Site, g: Expr, x: Expr, *, approximate: str = "none") -> Grads:
         yield x, 0.5 * g * (1 + s.op.Erf(u) + bump)
     elif approximate == "tanh":
         # (1 + tanh z) / 2 is sigmoid(2z).
-        square = x**2
+        # The gate is flat long before the square overflows in half precision.
+        square = s.op.Min(x**2, 1000) if x.dtype in HALF_TYPES else x**2
         gate = s.op.Sigmoid(x * (2 * GELU_SLOPE + 2 * GELU_SLOPE * GELU_CUBIC * square))
         yield x, g * (gate + s.y * (1 - gate) * (2 * GELU_SLOPE + 6 * GELU_SLOPE * GELU_CUBIC * square))
     else:

@@ -80,7 +80,7 @@ def where(s: Site, g: Expr, condition: Expr, a: Expr, b: Expr) -> Grads:
     yield b, Selected(g, ~condition)
 
 
-@vjp("Max", "Min", elementwise=True)
+@vjp("Max", "Min", elementwise=True, picks=True)
 def extremum(s: Site, g: Expr, *operands: Expr) -> Grads:
     wins = [x.equals(s.y) for x in operands]
     if s.context.options.ties == "first":
@@ -99,7 +99,7 @@ def _first_only(wins: Sequence[Expr]) -> list[Expr]:
     return [wins[0], *(win & ~taken for win, taken in zip(wins[1:], earlier, strict=True))]
 
 
-@vjp("Clip", elementwise=True)
+@vjp("Clip", elementwise=True, picks=True)
 def clip(s: Site, g: Expr, x: Expr, low: Expr | None = None, high: Expr | None = None) -> Grads:
     unchanged = s.y.equals(x)
     yield x, s.keep(g, unchanged)

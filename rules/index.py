@@ -98,7 +98,7 @@ def addressed_rows(op: Builder, x: Expr, indices: Expr, batch_dims: int = 0) -> 
     return [prod(leading), prod(trailing)], op.GatherND(numbers, indices, batch_dims=batch_dims).reshape([-1])
 
 
-@vjp("Gather")
+@vjp("Gather", picks=True)
 def gather(s: Site, g: Expr, x: Expr, indices: Expr, *, axis: int = 0) -> Grads:
     if x.facts.shape is None:
         yield x, scatter_traced(x, g, lambda numbers: s.op.Gather(numbers, indices, axis=axis))
@@ -116,12 +116,12 @@ def _is_short_table(x: Expr) -> bool:
     return shape is not None and len(shape) == 2 and 0 < shape[0] <= min(shape[1], _FEW_ROWS)
 
 
-@vjp("GatherElements")
+@vjp("GatherElements", picks=True)
 def gather_elements(s: Site, g: Expr, x: Expr, indices: Expr, *, axis: int = 0) -> Grads:
     yield x, scatter_elements(s.op.zeros_like(x, widened(g).dtype), indices, g, axis)
 
 
-@vjp("GatherND")
+@vjp("GatherND", picks=True)
 def gather_nd(s: Site, g: Expr, x: Expr, indices: Expr, *, batch_dims: int = 0) -> Grads:
     if x.facts.shape is None:
         yield x, scatter_traced(x, g, lambda numbers: s.op.GatherND(numbers, indices, batch_dims=batch_dims))
@@ -130,7 +130,7 @@ def gather_nd(s: Site, g: Expr, x: Expr, indices: Expr, *, batch_dims: int = 0) 
         yield x, _scatter_add(matrix, rows, g, 0).reshape_as(x)
 
 
-@vjp("TopK")
+@vjp("TopK", picks=True)
 def top_k(s: Site, g: Expr, x: Expr, k: Expr, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Grads:
     yield x, s.op.ScatterElements(s.op.zeros_like(x), s.output(1), g, axis=axis)
 
@@ -141,7 +141,7 @@ def unique(s: Site, g: Expr, x: Expr, *, axis: int | None = None, sorted: int = 
     yield x, _unpicked(x, g, axis, lambda _: s.output(1))
 
 
-@vjp("Compress")
+@vjp("Compress", picks=True)
 def compress(s: Site, g: Expr, x: Expr, condition: Expr, *, axis: int | None = None) -> Grads:
     yield x, _unpicked(x, g, axis, lambda size: s.op.Compress(s.op.arange(size), condition))
 

@@ -20,7 +20,7 @@ from onnx_autodiff.rules.windows import Windows, sliding, with_rank
 FLOAT = ir.DataType.FLOAT
 
 
-@vjp("MaxPool")
+@vjp("MaxPool", picks=True)
 def max_pool(
     s: Site,
     g: Expr,
@@ -178,7 +178,7 @@ def global_average_pool(s: Site, g: Expr, x: Expr) -> Grads:
     yield x, (g * share).expand_as(x)
 
 
-@vjp("GlobalMaxPool")
+@vjp("GlobalMaxPool", picks=True)
 def global_max_pool(s: Site, g: Expr, x: Expr) -> Grads:
     planes = x.reshape([*x.shape[:2], prod(x.shape[2:])])
     first = s.op.ArgMax(planes, axis=2)

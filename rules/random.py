@@ -16,7 +16,7 @@ def noise(s: Site, g: Expr, like: Expr, **distribution: Any) -> Grads:
     yield from ()
 
 
-@vjp("Dropout")
+@vjp("Dropout", elementwise=True)
 def dropout(
     s: Site, g: Expr, x: Expr, ratio: Expr | None = None, training: Expr | None = None, *, seed: int = 0
 ) -> Grads:

@@ -91,7 +91,7 @@ def reduce_mean(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
     return (wide / s.op.tensor(s.op.maximum(count, 1), wide.dtype)).cast(g.dtype).expand_as(x)
 
 
-@reduction("ReduceMax", "ReduceMin")
+@reduction("ReduceMax", "ReduceMin", picks=True)
 def reduce_extremum(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
     wins = x.equals(over.restore(s.y)).shaped_as(x)
     if s.context.options.ties == "first":

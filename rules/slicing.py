@@ -29,7 +29,7 @@ def concat(s: Site, g: Expr, *parts: Expr, axis: int) -> Grads:
         yield parts[wanted[0]], g.slice(axis, start, start + sizes[wanted[0]])
 
 
-@vjp("Split", many=True)
+@vjp("Split", many=True, picks=True)
 def split(
     s: Site,
     gs: Sequence[Expr | None],
@@ -42,7 +42,7 @@ def split(
     yield x, s.op.concat([zeros(s.output(i)) if g is None else g for i, g in enumerate(gs)], axis)
 
 
-@vjp("Slice")
+@vjp("Slice", picks=True)
 def sliced(
     s: Site, g: Expr, x: Expr, starts: Expr, ends: Expr, axes: Expr | None = None, steps: Expr | None = None
 ) -> Grads:

@@ -1,0 +1,25 @@
+"""Finds where a zero in a gradient could meet an infinite derivative, so that only there it is guarded."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.graphs import is_op, operands, operator_name
+from onnx_autodiff.compiler.registry import RULES
+
+_DEPTH = 6
+
+
+def is_steep(value: ir.Value | None, active: Collection[ir.Value], depth: int = _DEPTH) -> bool:
+    """Whether the elementwise operators that compute `value` may have an infinite derivative."""
+    node = value.producer() if value is not None and value in active and depth else None
+    rule = None if node is None else RULES.get(operator_name(node))
+    if node is None or rule is None or not rule.elementwise:
+        return False
+    return (
+        rule.singular(node)
+        or is_op(node, "Exp")
+        or any(is_steep(operand, active, depth - 1) for operand in operands(node))
+    )
