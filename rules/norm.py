@@ -92,11 +92,13 @@ def channel_sum(x: Expr) -> Expr:
 
 @vjp("InstanceNormalization", mixes=True)
 def instance_norm(s: Site, g: Expr, x: Expr, scale: Expr, bias: Expr, *, epsilon: float = 1e-5) -> Grads:
-    unit, inverse = standardised(x, 2, epsilon)
+    # Rounding errors in half precision add up over a plane, while the terms themselves cancel.
+    (unit, inverse), wide = standardised(widened(x), 2, epsilon), widened(g)
     if s.needs(x):
-        yield x, _through_standardising(g, unit, inverse * per_channel(scale, x), trailing(x, 2))
-    yield scale, channel_sum(g * unit)
-    yield bias, channel_sum(g)
+        factor = inverse * per_channel(scale, unit)
+        yield x, _through_standardising(wide, unit, factor, trailing(x, 2)).cast(x.dtype)
+    yield scale, channel_sum(wide * unit).cast(scale.dtype)
+    yield bias, channel_sum(wide).cast(bias.dtype)
 
 
 @decomposition("GroupNormalization")
@@ -112,11 +114,13 @@ def group_norm(
     stash_type: int = 1,
 ) -> Expr:
     batch, channels, *rest = x.shape
-    unit, _ = standardised(x.reshape([batch, num_groups, channels // num_groups * prod(rest)]), 2, epsilon)
+    groups = widened(x).reshape([batch, num_groups, channels // num_groups * prod(rest)])
+    unit, _ = standardised(groups, 2, epsilon)
     if op.opset < 21:
         # There was one scale and bias for each group.
-        return (unit * per_channel(scale, unit) + per_channel(bias, unit)).reshape_as(x)
-    return unit.reshape_as(x) * per_channel(scale, x) + per_channel(bias, x)
+        return (unit * per_channel(scale, unit) + per_channel(bias, unit)).reshape_as(x).cast(x.dtype)
+    unit = unit.reshape_as(x)
+    return (unit * per_channel(scale, unit) + per_channel(bias, unit)).cast(x.dtype)
 
 
 @vjp("LpNormalization", mixes=True)
