@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# With dev,torch the tests that compare with PyTorch run too.
+EXTRAS ?= dev
 PYTEST_FLAGS ?=
 BENCH_FLAGS ?=
 
@@ -28,11 +30,12 @@ lint: install
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/run.py $(BENCH_FLAGS)
+	$(BIN)/python benchmarks/scale.py
 
 operators: install
 	$(BIN)/python docs/make_operators.py
 
-install: $(VENV)/.installed-dev
+install: $(VENV)/.installed-$(EXTRAS)
 
 $(VENV)/.installed-%: pyproject.toml $(SOURCE_FOLDERS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]" --config-settings editable_mode=strict
