@@ -82,7 +82,7 @@ def _seen_by_caller(s: Site, value: ir.Value) -> Facts:
         n
         for outer, _ in pairs
         for n in (*(outer.shape or ()), *(outer.entries or ()))
-        if isinstance(n, sizes.Symbol)
+        if isinstance(n, int | sizes.Symbol)
     ]
 
     def outside(axis: int, size: sizes.Size) -> sizes.Size:
