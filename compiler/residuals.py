@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.expr import INT64, Expr
 from onnx_autodiff.compiler.graphs import OWN_PREFIX, describe, is_op, nested, prepend, redirect, subgraphs
 from onnx_autodiff.compiler.late import insert_late
+from onnx_autodiff.compiler.ports import bodies
 from onnx_autodiff.compiler.reverse import Backward
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, record
 from onnx_autodiff.compiler.shapes.sizes import unknown
@@ -51,6 +53,13 @@ def stitch(
     keeps, forward = KEEPS[strategy or context.options.stitch], backward.forward
     outputs = {context.effects.origin(value): value for value in reversed(forward.outputs)}
 
+    @functools.cache
+    def runs_loop(node: ir.Node) -> bool:
+        """Whether recomputing `node` would recompute the carried values of one of the model's own loops."""
+        if is_op(node, "Loop", "Scan"):
+            return any(value.name in context.source_names for value in node.outputs)
+        return any(runs_loop(inner) for body in bodies(node, context.model.functions) for inner in body.graph)
+
     def kept(value: ir.Value, node: ir.Node) -> bool:
         override = context.overrides.get(value.name or "")
         if context.effects.of_node(node):
@@ -59,7 +68,8 @@ def stitch(
             return True
         only_shape = reads_only_shape(backward.values[value]) and facts_of(value).shape is not None
         residual = Residual(value in outputs, only_shape or can_be_saved(value))
-        keep = keeps(residual) if override is None else override
+        usual = keeps(residual) or (residual.can_be_saved and runs_loop(node))
+        keep = usual if override is None else override
         if keep and not residual.can_be_saved:
             raise AutodiffError(
                 f"'{value.name}', from {describe(node)}, cannot be saved, because its shape may change "

@@ -88,3 +88,15 @@ def test_one_tensor_is_recomputed_without_a_split():
 def test_a_gradient_that_two_tensors_share_is_two_outputs():
     model = compile_model("g (float[1] a, float[1] b) => (float[1] y) { y = Add(a, b) }")
     assert run(model, {"a": f32(1), "b": f32(1), "y_grad": f32(3)}) == {"y": 2, "a_grad": 3, "b_grad": 3}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_backward_model_never_runs_a_loop_again(strategy):
+    text = """g (int64 n, float[1] x) => (float[1] y) { y = Loop(n, "", x) <
+        body = step (int64 i, bool go, float[1] h) => (bool more, float[1] next) {
+            more = Identity(go)  next = Sin(h) } > }"""
+    forward, backward = split(text, stitch=strategy)
+    assert count(backward, "Loop") == 1
+    feeds = {"n": np.array(2), "x": f32(1), "y_grad": f32(1)}
+    found = run(backward, feeds | run(forward, feeds))["x_grad"]
+    np.testing.assert_allclose(found, np.cos(1) * np.cos(np.sin(1)), rtol=1e-5)
