@@ -12,6 +12,7 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import data_path, write_model
 from onnx_autodiff.compiler.files.staging import staged
+from onnx_autodiff.compiler.garbage import collector_paused
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.inspection import count_nodes
 from onnx_autodiff.passes.job import Job
@@ -20,6 +21,7 @@ from onnx_autodiff.passes.pipeline import PASSES, run_passes
 _NAME_WIDTH = max(map(len, PASSES))
 
 
+@collector_paused()
 def run_traced(console: Console, model: Path, options: Options, *, verbose: bool, dump: Path | None) -> Job:
     with console.progress("Compiling") as advance:
         start = time.perf_counter()

@@ -18,7 +18,7 @@ OWN_PREFIX = "autodiff/"
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     """The graphs that a node holds as attributes."""
     found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
+    for attribute in node.attributes.data.values():  # Far quicker than through the UserDict.
         if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
             found.append(attribute.value)
         elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
@@ -89,10 +89,17 @@ def prepend(graph: ir.Graph, nodes: Iterable[ir.Node]) -> None:
 
 def remove(node: ir.Node) -> None:
     """Take a node out of its graph, and out of the uses of all that it reads."""
-    for subgraph in subgraphs(node):
-        for inner in list(subgraph):
-            remove(inner)
-    _unlink(node)
+    remove_all(node.graph, [node])
+
+
+def remove_all(graph: ir.Graph | None, nodes: Sequence[ir.Node]) -> None:
+    """Remove many nodes at once, since each call to onnx-ir's `remove` reads all the graph's outputs."""
+    for node in nodes:
+        for subgraph in subgraphs(node):
+            remove_all(subgraph, list(subgraph))
+        node.resize_inputs(0)
+    if graph is not None:
+        graph.remove(nodes)
 
 
 def _unlink(node: ir.Node) -> None:
@@ -105,12 +112,13 @@ def prune(
     graph: ir.Graph, keep: Iterable[ir.Value] = (), must_run: Callable[[ir.Node], bool] = lambda _: False
 ) -> None:
     """Remove the nodes that no output and none of `keep` needs. onnx-ir's pass would remove side effects."""
-    live = {*graph.outputs, *keep}
+    live, dead = {*graph.outputs, *keep}, []
     for node in reversed(graph):
         if any(output in live for output in node.outputs) or must_run(node):
             live.update(operands(node))
         else:
-            remove(node)
+            dead.append(node)
+    remove_all(graph, dead)
 
 
 def redirect(old: ir.Value, new: ir.Value) -> None:

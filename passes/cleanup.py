@@ -11,7 +11,7 @@ from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.flow import declare_numbers
 from onnx_autodiff.compiler.functions import callees_first, calls_in
-from onnx_autodiff.compiler.graphs import all_graphs, is_op, nested, prune, redirect, remove
+from onnx_autodiff.compiler.graphs import all_graphs, is_op, nested, prune, redirect, remove_all
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.fallback import schema_of
 from onnx_autodiff.passes.job import Job
@@ -36,6 +36,7 @@ def _remove_copies(context: Context, graph: ir.Graph, pinned: Collection[ir.Valu
     """Remove the Identity nodes that the compiler added, except where a port needs a value of its own."""
     fixed = {*graph.outputs, *pinned}
     moved: dict[ir.Value, ir.Value] = {}
+    copies = []
 
     def has_to_stay(value: ir.Value) -> bool:
         return value in fixed or value.name in context.source_names
@@ -52,7 +53,8 @@ def _remove_copies(context: Context, graph: ir.Graph, pinned: Collection[ir.Valu
             fixed.add(original)
             moved[copy] = original
         redirect(copy, original)
-        remove(node)
+        copies.append(node)
+    remove_all(graph, copies)
     graph.outputs[:] = [moved.get(value, value) for value in graph.outputs]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -21,8 +21,13 @@ def float_initializers(model: ir.Model) -> list[ir.Value]:
     return [value for value in model.graph.initializers.values() if _tensor(value).dtype.is_floating_point()]
 
 
-def find_copies(model: ir.Model) -> dict[ir.Value, tuple[ir.Value, bool]]:
-    """Each matrix that an exporter copied from another: the original, and whether the copy is transposed."""
+def find_copies(
+    model: ir.Model, matters: Callable[[ir.Value], bool] = lambda _: True
+) -> dict[ir.Value, tuple[ir.Value, bool]]:
+    """Each matrix that an exporter copied from another: the original, and whether the copy is transposed.
+
+    Matrices are read only where one of their shape `matters`.
+    """
     by_shape: dict[Hashable, list[ir.Value]] = defaultdict(list)
     for value in float_initializers(model):
         tensor = _tensor(value)
@@ -30,7 +35,7 @@ def find_copies(model: ir.Model) -> dict[ir.Value, tuple[ir.Value, bool]]:
             by_shape[tensor.dtype, *sorted(tensor.shape.numpy())].append(value)
     by_sample: dict[Hashable, list[ir.Value]] = defaultdict(list)
     for shape, alike in by_shape.items():
-        for value in alike if len(alike) > 1 else ():
+        for value in alike if len(alike) > 1 and any(map(matters, alike)) else ():
             by_sample[shape, _sample(_tensor(value))].append(value)
     return dict(copy for alike in by_sample.values() if len(alike) > 1 for copy in _confirmed(alike))
 
@@ -72,8 +77,9 @@ def _is_fresh(tensor: ir.TensorProtocol) -> bool:
     """Whether it has two distinct values at most, like zeros, ones or an identity matrix."""
     seen: set[float] = set()
     for tile in _tiles(tensor, transposed=False):
-        seen.update(np.unique(tile.astype(np.float64))[:3])
-        if len(seen) > 2:
+        low, high = tile.min(), tile.max()
+        seen.update((float(low), float(high)))
+        if len(seen) > 2 or not ((tile == low) | (tile == high)).all():
             return False
     return True
 

@@ -11,6 +11,7 @@ import onnx
 import onnx_autodiff.rules  # noqa: F401  (importing registers them)
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
+from onnx_autodiff.compiler.garbage import collector_paused
 from onnx_autodiff.compiler.malformed import blaming_malformed_nodes
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.adapters import attach_adapters
@@ -19,6 +20,7 @@ from onnx_autodiff.passes.cleanup import clean_up
 from onnx_autodiff.passes.fold_norms import fold_norms
 from onnx_autodiff.passes.gradient_nodes import expand_gradient_nodes
 from onnx_autodiff.passes.growth import grow_backward
+from onnx_autodiff.passes.guarded_calls import inline_guarded_calls
 from onnx_autodiff.passes.head import attach_head
 from onnx_autodiff.passes.image_layout import lay_out_images
 from onnx_autodiff.passes.interface import expose_state, finish_interface
@@ -59,6 +61,7 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "frozen norms": fold_norms,
     "image layout": lay_out_images,
     "training norms": spell_out_norms,
+    "guarded calls": inline_guarded_calls,
     "lower": lower,
     "backward growth and summation": grow_backward,
     "stitching": stitch_backward,
@@ -120,9 +123,10 @@ def differentiate(
     """
     keywords = {name: value for name, value in locals().items() if name != "model"}
     options = Options.parse(**keywords)
-    job = Job(load_model(model), options)
-    for _ in run_passes(job):
-        pass
+    with collector_paused():
+        job = Job(load_model(model), options)
+        for _ in run_passes(job):
+            pass
     for message in job.warnings:
         warnings.warn(message, stacklevel=2)
     return to_proto(job.model)

@@ -29,10 +29,11 @@ def find_accidents(job: Job) -> None:
         return
     trained = {value.name or "": value for value in job.selection.wrt if value.is_initializer()}
     meant = {tie.original for tie in job.sharing.tied.values()}.union(*job.sharing.untied.items())
+    copies = find_copies(job.model, lambda value: value.name in trained)
     job.accidents = Accidents(
         copies={
             copy.name or "": Origin(original.name or "", transposed)
-            for copy, (original, transposed) in (find_copies(job.model) if trained else {}).items()
+            for copy, (original, transposed) in copies.items()
             if (copy.name in trained or original.name in trained) and copy.name not in meant
         },
         shared={

@@ -16,6 +16,7 @@ from onnx_autodiff.compiler import graphs, limits
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.maps import restore_maps
 from onnx_autodiff.compiler.files.tensors import SMALL_BYTES
+from onnx_autodiff.compiler.garbage import collector_paused
 
 _ALIGNMENT = 64  # onnxruntime maps the data file, and vector instructions read it in place.
 _STRUCTURE_BYTES = 2**27  # Room in the model file for everything but tensors.
@@ -125,7 +126,7 @@ def _tensor_attributes(model: ir.Model) -> Iterator[tuple[MutableMapping[str, ir
 
 def _serialize(model: ir.Model, store: _Store) -> onnx.ModelProto:
     """Serialize with each tensor swapped for what `store` makes of it, and swap them back."""
-    with contextlib.ExitStack() as undo:
+    with collector_paused(), contextlib.ExitStack() as undo:
         for graph in graphs.all_graphs(model):
             for value in graph.initializers.values():
                 assert value.const_value is not None

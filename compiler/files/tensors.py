@@ -39,6 +39,8 @@ def _is_filled(tensor: onnx.TensorProto) -> bool:
     if tensor.data_type == onnx.TensorProto.STRING:
         return len(tensor.string_data) == math.prod(tensor.dims)
     wrapped = ir.serde.TensorProtoTensor(tensor)
+    if tensor.HasField("raw_data"):  # Each access copies it.
+        return len(tensor.raw_data) == wrapped.nbytes
     try:
         return len(wrapped.tobytes()) == wrapped.nbytes and wrapped.numpy().size == wrapped.size
     except (AssertionError, ValueError, OverflowError):  # onnx-ir asserts that the field suits the type.

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import onnx
 
@@ -18,6 +18,7 @@ from onnx_autodiff.compiler.files import protos
 
 _AGAIN = "Correct the model, or export it again."
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
+_HOLDERS: dict[int, Literal["t", "g"]] = {onnx.AttributeProto.TENSOR: "t", onnx.AttributeProto.GRAPH: "g"}
 _Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
 
@@ -137,6 +138,10 @@ def _node_faults(node: onnx.NodeProto, opsets: Mapping[str, int], functions: _Fu
     for attribute in node.attribute:
         if not attribute.type and not attribute.ref_attr_name:
             yield f"has the attribute '{attribute.name}' without a type"
+        if (held := _HOLDERS.get(attribute.type)) and not (
+            attribute.HasField(held) or attribute.ref_attr_name
+        ):
+            yield f"has the attribute '{attribute.name}' without a value"
         if not node.domain and attribute.s.decode(errors="ignore").encode() != attribute.s:
             yield f"has the attribute '{attribute.name}' with a value that is not UTF-8 text"
     if function := functions.get((node.domain, node.op_type, node.overload)):

@@ -35,7 +35,7 @@ Expansion = Callable[[ir.Node, Sequence[Facts | None]], list[Facts] | None]
 
 
 def attribute_values(node: ir.Node) -> dict[str, Any]:
-    return {name: attribute.value for name, attribute in node.attributes.items()}
+    return {name: attribute.value for name, attribute in node.attributes.data.items()}
 
 
 def constant_tensor(node: ir.Node | None) -> ir.TensorProtocol | None:

@@ -44,7 +44,7 @@ def as_dimension(size: Size) -> Size:
 
 @shape_rule(
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh CumSum Elu Erf Exp Floor Gelu HardSigmoid "
-    "HardSwish LeakyRelu Log LogSoftmax Mish Neg Not PRelu Reciprocal Relu Round ScatterElements ScatterND "
+    "HardSwish LeakyRelu Log LogSoftmax Mish Neg Not Reciprocal Relu Round ScatterElements ScatterND "
     "Selu Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Tan Tanh Trilu"
 )
 def unchanged(x: Facts, *_: Facts | None, **__: Any) -> Inferred:
@@ -56,7 +56,7 @@ def identity(x: Facts) -> Inferred:
     return [x]
 
 
-@shape_rule("Add And Div Max Mean Min Mod Mul Or Sub Sum Xor")
+@shape_rule("Add And Div Max Mean Min Mod Mul Or PRelu Sub Sum Xor")
 def arithmetic(*operands: Facts, **_: Any) -> Inferred:
     dtype = next((x.dtype for x in operands if x.dtype is not None), None)
     return [Facts(dtype, broadcast_shapes(x.shape for x in operands))]
