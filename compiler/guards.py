@@ -12,14 +12,16 @@ from onnx_autodiff.compiler.registry import RULES
 _DEPTH = 6
 
 
+def may_be_steep(node: ir.Node) -> bool:
+    """Whether the derivative of `node` can be infinite, at a singular point or by overflow."""
+    rule = RULES.get(operator_name(node))
+    return is_op(node, "Exp") or (rule is not None and rule.singular(node))
+
+
 def is_steep(value: ir.Value | None, active: Collection[ir.Value], depth: int = _DEPTH) -> bool:
     """Whether the elementwise operators that compute `value` may have an infinite derivative."""
     node = value.producer() if value is not None and value in active and depth else None
     rule = None if node is None else RULES.get(operator_name(node))
     if node is None or rule is None or not rule.elementwise:
         return False
-    return (
-        rule.singular(node)
-        or is_op(node, "Exp")
-        or any(is_steep(operand, active, depth - 1) for operand in operands(node))
-    )
+    return may_be_steep(node) or any(is_steep(operand, active, depth - 1) for operand in operands(node))
