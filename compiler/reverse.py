@@ -16,7 +16,7 @@ from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import captures, describe, operands, operator_name, prune
-from onnx_autodiff.compiler.guards import is_steep
+from onnx_autodiff.compiler.guards import comes_from, is_singular, may_be_steep
 from onnx_autodiff.compiler.malformed import refusing_misfits
 from onnx_autodiff.compiler.registry import MATCHERS, Grads, Rule, Selected, Whole, call
 from onnx_autodiff.compiler.shapes.facts import facts_of, record
@@ -150,14 +150,17 @@ class _Walk:
             arguments = [site, seeds if rule.many else seeds[0], *inputs]
             yield from call(rule.function, arguments, whole.keywords)
 
-        if not (rule.picks and any(is_steep(value, self.active) for value in whole.inputs)):
+        # Models cap an exponential that may overflow, but do not index round it.
+        test = may_be_steep if rule.elementwise else is_singular
+        steep = [value for value in whole.inputs if rule.picks and comes_from(value, test, self.active)]
+        if not steep:
             yield from run(gs)
             return
         ones = [None if g is None else self.op.full(g.shape_tensor, 1, g.dtype).shaped_as(g) for g in gs]
         for (x, result), (_, taken) in zip(run(gs), run(ones), strict=True):
             assert isinstance(result, Expr)
             assert isinstance(taken, Expr)
-            yield x, Selected(result, taken > 0) if is_steep(x.source, self.active) else result
+            yield x, Selected(result, taken > 0) if x.source in steep else result
 
     def contribution(
         self, site: Site, rule: Rule, incoming: Contribution | None, result: Expr | Selected
