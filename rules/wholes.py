@@ -155,6 +155,17 @@ def swish(node: ir.Node) -> Whole | None:
     return None
 
 
+@whole("Div", "Reciprocal")
+def sigmoid(node: ir.Node) -> Whole | None:
+    """1 / (1 + exp(-x)), whose parts give 0 times infinity far below 0."""
+    trace = Trace(node)
+    *numerator, divisor = node.inputs
+    x = trace.input(trace.input(trace.beside(divisor, "Add", 1), "Exp"), "Neg")
+    if not all(is_number(value, 1) for value in numerator) or not _keeps_shape(x, node):
+        return None
+    return Whole(RULES["Sigmoid"], [x], trace.nodes)
+
+
 @whole("Where")
 def safe_softmax(node: ir.Node) -> Whole | None:
     """A Softmax whose fully masked rows are set to 0. From that result, its rule gives them 0 too."""

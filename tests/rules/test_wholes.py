@@ -18,6 +18,8 @@ PATTERNS = [
     "p = Pow(x, two)  v = ReduceMean(p, last)  e = Add(v, small)  s = Sqrt(e)  r = Reciprocal(s)"
     "  unit = Mul(x, r)  [end] y = Mul(w, unit)",
     "gate = Sigmoid(x)  [end] y = Mul(gate, x)",
+    "n = Neg(x)  e = Exp(n)  d = Add(one, e)  [end] y = Div(one, d)",
+    "n = Neg(x)  e = Exp(n)  d = Add(e, one)  [end] y = Reciprocal(d)",
 ]
 FEEDS = {"x": normal(2, 4), "w": normal(4)}
 
