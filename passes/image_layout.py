@@ -12,8 +12,10 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr
-from onnx_autodiff.compiler.graphs import is_op
+from onnx_autodiff.compiler.graphs import describe, is_op
+from onnx_autodiff.compiler.malformed import refusing_misfits
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.passes.images import Scope, is_image
@@ -38,7 +40,11 @@ def lay_out_images(job: Job) -> None:
     for value in job.model.graph.inputs:
         layout.op.offer_sizes(layout.op.wrap(value))
     for node in scope.nodes:
-        layout.visit(node)
+        try:
+            with refusing_misfits():
+                layout.visit(node)
+        except Unsupported as error:
+            raise AutodiffError(f"Cannot differentiate {describe(node)}: {error}.") from error
     job.context.forget_analyses()
 
 
