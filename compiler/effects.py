@@ -50,10 +50,15 @@ class Effects:
             self._graphs[graph] = effect
         return self._graphs[graph]
 
-    def of_node(self, node: ir.Node) -> Effect:
+    def is_marked(self, node: ir.Node) -> bool:
+        """Whether the node itself, or the function that it calls, is said to have a side effect."""
         function = self._functions.get(node.op_identifier())
         marks = [node.metadata_props, *([function.metadata_props] if function is not None else [])]
-        effect = Effect(_draws(node), any(mark.get(SIDE_EFFECT, "").lower() == "true" for mark in marks))
+        return any(mark.get(SIDE_EFFECT, "").lower() == "true" for mark in marks)
+
+    def of_node(self, node: ir.Node) -> Effect:
+        function = self._functions.get(node.op_identifier())
+        effect = Effect(_draws(node), self.is_marked(node))
         for graph in subgraphs(node) if function is None else [function.graph]:
             effect |= self.of_graph(graph)
         return effect

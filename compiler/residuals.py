@@ -71,9 +71,10 @@ def stitch(
         usual = keeps(residual) or (residual.can_be_saved and runs_loop(node))
         keep = usual if override is None else override
         if keep and not residual.can_be_saved:
+            name = value.meta.get("saves", value).name
             raise AutodiffError(
-                f"'{value.name}', from {describe(node)}, cannot be saved, because its shape may change "
-                f"between iterations. Use --stitch safe-add-fwd-outputs, or --recompute '{value.name}'."
+                f"'{name}', from {describe(node)}, cannot be saved, because its shape may change "
+                f"between iterations. Use --stitch safe-add-fwd-outputs, or --recompute '{name}'."
             )
         return keep
 

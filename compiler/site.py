@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.expr import Expr
-from onnx_autodiff.compiler.shapes.facts import Facts, input_facts, record
+from onnx_autodiff.compiler.placement import shard_like
+from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, input_facts, record
 
 if TYPE_CHECKING:
     from onnx_autodiff.compiler.context import Context
@@ -49,6 +50,16 @@ class Site:
             wanted.name = self.context.names.fresh(f"{node.name}/output_{index}")
             record(wanted, facts or self.context.inference.node(node, input_facts(node))[index])
         return self.read(wanted)
+
+    def saved(self, index: int, inside: ir.Value, facts: Facts) -> Expr:
+        """The output through which the node's graph hands out its value `inside`."""
+        result = self.output(index, facts)
+        output = self.node.outputs[index]
+        if output.name not in self.context.source_names:
+            output.meta["saves"] = inside.meta.get("saves", inside)
+        if facts.rank == facts_of(inside).rank:
+            shard_like(self.node, output, inside)
+        return result
 
     def needs(self, x: Expr | None) -> TypeGuard[Expr]:
         """Whether a gradient for this input is wanted. One that is yielded anyway is dropped."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler import flow, placement
+from onnx_autodiff.compiler import flow
 from onnx_autodiff.compiler.activity import Task
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
@@ -60,9 +60,7 @@ def _fetch(s: Site, branch: ir.Graph, value: ir.Value) -> Expr:
         result = op.wrap(value) if graph is branch else _placeholder(op, s.node, op.wrap(value))
         flow.add_output(op, result)
         alternatives.append(result.facts.without_data())
-    saved = s.output(len(branch.outputs) - 1, common(alternatives))
-    placement.shard_like(s.node, s.node.outputs[-1], value)
-    return saved
+    return s.saved(len(branch.outputs) - 1, value, common(alternatives))
 
 
 def _placeholder(op: Builder, node: ir.Node, like: Expr) -> Expr:

@@ -46,10 +46,12 @@ def call(s: Site, gs: Sequence[Expr | None], *arguments: Expr | None) -> Grads:
 
 def _backward_function(context: Context, node: ir.Node, task: Task) -> tuple[ir.Function, Backward]:
     """Grown once for each choice of active inputs and seeded outputs, and after those of its callees."""
-    key = (task.body.graph, tuple(task.wrt), tuple(task.of))
+    # Nobody knows which of its nodes has the side effect, so none may run again.
+    strategy = "add-fwd-outputs" if context.effects.is_marked(node) else None
+    key = (task.body.graph, tuple(task.wrt), tuple(task.of), strategy)
     if key not in context.grown:
         backward = grow(context, task.body.graph, task.wrt, task.of, sparse=task.wrt)
-        stitch(context, backward, late=True)
+        stitch(context, backward, strategy, late=True)
         graph = backward.graph
         ports = [*backward.seeds, *backward.values.values(), *backward.shapes.values()]
         graph.inputs.extend(port for port in ports if port.uses())
@@ -66,9 +68,7 @@ def _fetch(s: Site, graph: ir.Graph, value: ir.Value) -> Expr:
     if index is None:
         index = len(graph.outputs)
         graph.outputs.append(value)
-    saved = s.output(index, _seen_by_caller(s, value))
-    placement.shard_like(s.node, s.node.outputs[index], value)
-    return saved
+    return s.saved(index, value, _seen_by_caller(s, value))
 
 
 def _seen_by_caller(s: Site, value: ir.Value) -> Facts:

@@ -72,7 +72,7 @@ def _new_stack(s: Site, value: ir.Value) -> Stack:
     for name in "scan_output_axes", "scan_output_directions":
         if name in node.attributes:
             node.attributes.add(ir.AttrInt64s(name, [*node.attributes[name].as_ints(), 0]))
-    return Stack(s.output(len(node.outputs), stacked(node, value)))
+    return Stack(s.saved(len(node.outputs), value, stacked(node, value)))
 
 
 def _add_list(s: Site, value: ir.Value) -> tuple[ir.Value, ir.Value | None]:

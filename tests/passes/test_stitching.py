@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from support import compile_model, count, f32, manifest, names, normal, parse, run
+from support import LOCAL, compile_model, count, f32, manifest, names, normal, parse, run
 
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
@@ -79,6 +79,15 @@ def test_a_side_effect_is_neither_repeated_nor_pruned():
         source.graph.node[index].metadata_props.add(key="autodiff.side_effect", value="true")
     forward, backward = split(source, stitch="recompute-all-non-inputs")
     assert (count(forward, "Abs"), count(backward, "Exp")) == (1, 0)
+
+
+def test_nothing_in_a_call_with_a_side_effect_is_repeated():
+    source = parse(
+        f"""g (float[1] x) => (float[1] y) {{ y = local.F(x) }}
+        {LOCAL} F (a) => (c) {{ b = Exp(a)  c = Sin(b) }}"""
+    )
+    source.graph.node[0].metadata_props.add(key="autodiff.side_effect", value="true")
+    assert count(compile_model(source, stitch="recompute-all-non-inputs"), "Exp") == 1
 
 
 def test_one_tensor_is_recomputed_without_a_split():

@@ -177,3 +177,11 @@ def test_a_wrong_port_count_is_named():
         else_branch = no () => (float[1] s) { s = Neg(x) }> }"""
     with pytest.raises(AutodiffError, match=r"fork.*'yes' to have 1 outputs, but it has 2"):
         compile_model(text)
+
+
+def test_the_value_that_cannot_be_saved_is_named_from_inside_a_branch():
+    branches = """then_branch = yes () => (float[N] r) { wide = Concat<axis=0>(h, h)  s = Sin(wide)
+        peak = ReduceMax(s)  r = Mul(h, peak) }, else_branch = no () => (float[N] t) { t = Neg(h) }"""
+    text = f"g (int64 n, bool c, float[N] x) => (float[N] y) {{ y = {loop(f'next = If(c) <{branches}>')} }}"
+    with pytest.raises(AutodiffError, match=r"'(s|wide)', from .*If"):
+        compile_model(text, stitch="add-fwd-outputs")
