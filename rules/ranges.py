@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.compiler.shapes.facts import Array, facts_of
 
 _DEPTH = 6
 _KEEP_SIGN = (
@@ -36,7 +36,7 @@ _NEVER_NEGATIVE = (
 def positive(value: ir.Value | None, strictly: bool = True, depth: int = _DEPTH) -> bool:
     if value is None:
         return False
-    if (constant := facts_of(value).constant) is not None:
+    if (constant := _contents(value)) is not None:
         return bool((constant > 0 if strictly else constant >= 0).all())
     node = value.producer()
     if node is None or node.domain or not depth:
@@ -56,6 +56,12 @@ def positive(value: ir.Value | None, strictly: bool = True, depth: int = _DEPTH)
         case "Pow" if second is not None and (exponent := facts_of(second).constant) is not None:
             return holds(first) or (not strictly and bool((exponent % 2 == 0).all()))
     return holds(first) if node.op_type in _KEEP_SIGN else node.op_type in _NEVER_NEGATIVE and not strictly
+
+
+def _contents(value: ir.Value) -> Array | None:
+    """Also those of a fixed vector such as a running variance, which is too long for its facts."""
+    tensor = value.const_value if value.is_initializer() and not value.is_graph_input() else None
+    return tensor.numpy() if tensor is not None and len(tensor.shape) == 1 else facts_of(value).constant
 
 
 def at_zero(position: int) -> Callable[[ir.Node], bool]:
