@@ -9,6 +9,8 @@ from onnx import helper
 from sampling import Sample, spread, table
 from support import DOMAINS, parse, run
 
+from onnx_autodiff.runtime.isolation import run_isolated
+
 # Broadcasting, fan-out and shape arithmetic, which suit most shapes.
 GLUE = [
     Sample("y = Add(a, b)", a=(2, 3), b=(3,)),
@@ -19,6 +21,8 @@ GLUE = [
     Sample("s = Shape<end=1>(a)  t = Concat<axis=0>(s, rest)  y = Reshape(a, t)", a=(2, 3, 2), rest=[-1]),
     Sample("s = Shape<end=1>(a)  half = Div(s, two)  y = Slice(a, half, s)", a=(4, 3), two=[2]),
 ]
+# onnxruntime lets empty tensors through these, whether or not their shapes make sense.
+LAX_WHEN_EMPTY = {"ConcatFromSequence", "DFT"}
 
 
 @functools.cache
@@ -49,7 +53,13 @@ class Composition:
         _rename(graph, lambda name: name and names.get(name, prefix + name))
         self.nodes += graph.node
         self.results |= {n: None for node in graph.node for n in node.output if n.startswith(prefix + "y")}
-        if not (accepted := self.evaluate()):
+        accepted = self.evaluate()
+        if accepted and row.operators & LAX_WHEN_EMPTY:
+            known = self.feeds | self.results
+            accepted = all(
+                known[n].size for node in graph.node for n in [*node.input, *node.output] if n in known
+            )
+        if not accepted:
             vars(self).update(before)
         return accepted
 
@@ -80,10 +90,11 @@ class Composition:
     def evaluate(self):
         try:
             _require_well_formed(self.model(dynamic=None))
-            self.results = run(self.model(self.dynamic), self.feeds)
+            # onnxruntime aborts on some shapes that an operator does not expect.
+            self.results = run_isolated(functools.partial(_run, self.model(self.dynamic), self.feeds), 20)
             for dynamic in None, self.dynamic:
                 _require_well_formed(self.finished(dynamic))
-        except Exception:  # onnxruntime's errors have no narrower base.
+        except Exception:  # Neither library's errors have a narrower base.
             return False
         return all((np.abs(value) < 1e3).all() for value in self.results.values())
 
@@ -104,6 +115,10 @@ class Composition:
         for name, value in self.results.items():
             model.graph.output.append(_info(name, value, dynamic and "unrelated"))
         return model
+
+
+def _run(model, feeds, _progress):
+    return run(model, feeds)
 
 
 def _require_well_formed(model):
