@@ -16,9 +16,8 @@ def tripping_pass(monkeypatch):
 
 
 def test_a_rule_that_trips_names_its_node():
-    model = parse(
-        "g (float[1, 1, 4, 4] x, float[1, 1, 2, 2] w) => (float[1, 1, 3, 3] y) { y = Conv<strides=[1]>(x, w) }"
-    )
+    model = parse("""g (float[1, 1, 4, 4] x, float[1, 1, 2, 2] w) => (float[1, 1, 3, 3] y)
+        { y = Conv<strides=[1]>(x, w) }""")
     with pytest.raises(AutodiffError, match=r"node 'Conv_0' \(Conv\) in graph 'g'"):
         differentiate(model)
 
