@@ -71,6 +71,7 @@ def many_bytes(folder: Path, gigabytes: float) -> None:
     model, data = folder / "wide.onnx", folder / "wide.data"
     chain(model, ["MatMul"] * max(1, round(gigabytes * 1e9 / (4 * WIDE**2))), WIDE, data)
     out = measure(f"{data.stat().st_size / 1e9:.1f} GB of external weights", model, [])
+    onnxruntime.set_default_logger_severity(3)  # It warns about each overridable weight.
     session = onnxruntime.InferenceSession(out)
     ones = np.ones((1, WIDE), np.float32)
     required = {port.name: ones for port in session.get_inputs()}
