@@ -169,6 +169,8 @@ class Expr:
         if mine == theirs:
             return self
         lead = len(mine) - len(theirs)
+        if lead < 0:  # A bound of Clip may be a vector of one entry, although the result is a scalar.
+            return self.reshape(target.shape_tensor).shaped_as(target)
         padded = (1,) * lead + theirs
         differing = [axis for axis in range(len(mine)) if mine[axis] != padded[axis] and mine[axis] != 1]
         ones = [axis for axis in differing if padded[axis] == 1]

@@ -104,11 +104,16 @@ def clip(s: Site, g: Expr, x: Expr, low: Expr | None = None, high: Expr | None =
     unchanged = s.y.equals(x)
     yield x, s.keep(g, unchanged)
     # The upper bound is applied last, so it wins where the bounds cross.
-    capped = None if high is None else s.y.equals(high) & ~unchanged
+    capped = None if high is None else s.y.equals(_scalar(high)) & ~unchanged
     if s.needs(high) and capped is not None:
         yield high, s.keep(g, capped)
     if s.needs(low):
         yield low, s.keep(g, ~unchanged if capped is None else ~(unchanged | capped))
+
+
+def _scalar(bound: Expr) -> Expr:
+    """onnxruntime also takes a vector of one entry, which must not raise the rank of a scalar."""
+    return bound if bound.facts.shape == () else bound.reshape([])
 
 
 @vjp("PRelu", elementwise=True)

@@ -22,7 +22,7 @@ GLUE = [
     Sample("s = Shape<end=1>(a)  half = Div(s, two)  y = Slice(a, half, s)", a=(4, 3), two=[2]),
 ]
 # onnxruntime lets empty tensors through these, whether or not their shapes make sense.
-LAX_WHEN_EMPTY = {"ConcatFromSequence", "DFT"}
+LAX_WHEN_EMPTY = {"AveragePool", "ConcatFromSequence", "DFT", "LayerNormalization", "LpPool", "MaxPool"}
 
 
 @functools.cache

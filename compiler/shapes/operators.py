@@ -429,6 +429,21 @@ def sequence_insert(sequence: Facts, tensor: Facts, position: Facts | None = Non
     return [mixed([sequence, tensor.inside("sequence")])]
 
 
+@shape_rule("DFT")
+def fourier(
+    x: Facts, length: Facts | None = None, axis: Facts | None = None, /, **attributes: int
+) -> Inferred:
+    """onnx ignores a length that arrives at run time, and claims that the axis keeps its size."""
+    if length is None or length.constant is not None or x.shape is None:
+        return None
+    # The default axis depends on the opset.
+    stated = [attributes["axis"]] if "axis" in attributes else [1, -2]
+    axes = stated if axis is None else numbers(axis) or range(len(x.shape))
+    resized = {index % len(x.shape) for index in axes}
+    parts = 1 if attributes.get("onesided") and attributes.get("inverse") else 2
+    return (*(unknown() if i in resized else size for i, size in enumerate(x.shape[:-1])), parts)
+
+
 @shape_rule("SequenceAt OptionalGetElement")
 def take_out(container: Facts, position: Facts | None = None) -> Inferred:
     plain = position is None and container.containers[:1] != ("optional",)

@@ -17,6 +17,10 @@ CASES = {
         "s = Shape(x)  e = Equal(s, rest)  t = Where(e, one, s)  y = Expand(one, t)",
         "int64[N, 6]",
     ),
+    "a transform whose length arrives at run time": (
+        "u = Unsqueeze(x, two)  size = Size(z)  y = DFT<axis=1>(u, size)",
+        "float[N, ?, 2]",
+    ),
     "a broadcast of two unknown sizes": ("y = Add(x, z)", "float[?, 6]"),
     "an operator left to onnx": ("y = ArgMax<axis=1>(x)", "int64[N, 1]"),
     "a carried value that keeps its shape": (

@@ -24,6 +24,9 @@ SAMPLES = [
     Sample("y = Clip(x, low, high)", x=(6,), low=0.5, high=-0.5),
     Sample("y = Clip(x, low)", x=(6,), low=-0.5),
     Sample('y = Clip(x, "", high)', x=(6,), high=0.5),
+    Sample(
+        "y = Clip(x, low, high)", x=np.float32(2), low=np.zeros(1, np.float32), high=np.ones(1, np.float32)
+    ),
     Sample("y = PRelu(x, slope)", x=(2, 3, 2), slope=(3, 1)),
     Sample("wide = Cast<to=11>(x)  y = CastLike(wide, like)", x=(3,), like=Fixed([0.0])),
     *(
