@@ -53,7 +53,7 @@ def write_tuned(
     """Write the tuned model, all or nothing, and return its files. It uses up a freshly loaded `source`."""
     from onnx_autodiff.compiler.files.save import data_path, write_model
     from onnx_autodiff.compiler.files.staging import staged
-    from onnx_autodiff.passes.export import export_model
+    from onnx_autodiff.passes.adapting.export import export_model
 
     if not path.name:
         raise AutodiffError(f"Cannot write '{path}': it is a folder. Name a file.")

@@ -16,7 +16,7 @@ from onnx_autodiff.cli.flags import with_console
 @with_console
 def ops_command(console: Console, patterns: tuple[str, ...]) -> None:
     """List every operator, or those that match a GLOB, and how each is differentiated."""
-    from onnx_autodiff.passes.catalogue import catalogue
+    from onnx_autodiff.passes.reporting.catalogue import catalogue
 
     entries = catalogue(patterns)
     rows = [

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from onnx_autodiff.cli.console import Console, aligned, counted
 from onnx_autodiff.cli.sharing import advice, changes
 from onnx_autodiff.cli.verdict import announce
-from onnx_autodiff.passes.inspection import Tensor, required_inputs
 from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.reporting.inspection import Tensor, required_inputs
 
 if TYPE_CHECKING:
     from onnx_autodiff.runtime.report import Report

@@ -14,9 +14,9 @@ from onnx_autodiff.compiler.files.save import data_path, write_model
 from onnx_autodiff.compiler.files.staging import staged
 from onnx_autodiff.compiler.garbage import collector_paused
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.inspection import count_nodes
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.pipeline import PASSES, run_passes
+from onnx_autodiff.passes.reporting.inspection import count_nodes
 
 _NAME_WIDTH = max(map(len, PASSES))
 

@@ -23,7 +23,7 @@ from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import data_path, write_model
 from onnx_autodiff.compiler.files.staging import handling, require_writable, staged
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.export import export_model
+from onnx_autodiff.passes.adapting.export import export_model
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.runtime.arrays import Arrays, array_files, read_arrays
 from onnx_autodiff.runtime.check import check_files

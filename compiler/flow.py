@@ -12,7 +12,7 @@ from onnx_autodiff.compiler.expr import INT64, Dim, Expr
 from onnx_autodiff.compiler.shapes import sizes
 from onnx_autodiff.compiler.shapes.facts import Facts, common, declare, with_symbolic_data
 from onnx_autodiff.compiler.shapes.inference import outside
-from onnx_autodiff.compiler.shapes.operators import mixed
+from onnx_autodiff.compiler.shapes.sequences import mixed
 
 # What one iteration returns: the next carried values, and the values to stack.
 Step = tuple[Sequence[Expr], Sequence[Expr]]

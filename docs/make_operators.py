@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from onnx_autodiff.passes.catalogue import catalogue
+from onnx_autodiff.passes.reporting.catalogue import catalogue
 
 PAGE = Path(__file__).with_name("operators.md")
 MARK = "<!-- Everything below is generated. -->\n"

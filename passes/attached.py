@@ -13,8 +13,8 @@ from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.graphs import all_nodes, describe, nested
 from onnx_autodiff.compiler.shapes.fallback import schema_of
 from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.normalise import initializers_to_constants
-from onnx_autodiff.passes.upgrade import upgrade
+from onnx_autodiff.passes.normalising.normalise import initializers_to_constants
+from onnx_autodiff.passes.normalising.upgrade import upgrade
 
 # After opset 18, new versions of all other operators only admit more types or attributes.
 _CHANGED_MEANING = ("DFT", "GridSample", "GroupNormalization")

@@ -14,33 +14,33 @@ from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.garbage import collector_paused
 from onnx_autodiff.compiler.malformed import blaming_malformed_nodes
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.adapters import attach_adapters
+from onnx_autodiff.passes.adapting.adapters import attach_adapters
+from onnx_autodiff.passes.adapting.head import attach_head
+from onnx_autodiff.passes.adapting.modes import set_modes
+from onnx_autodiff.passes.adapting.statistics import carry_statistics, separate_statistics, spell_out_norms
+from onnx_autodiff.passes.adapting.tying import find_accidents, tie_weights
 from onnx_autodiff.passes.annotate import annotate
+from onnx_autodiff.passes.choosing.selection import select
 from onnx_autodiff.passes.cleanup import clean_up
-from onnx_autodiff.passes.fold_norms import fold_norms
 from onnx_autodiff.passes.gradient_nodes import expand_gradient_nodes
 from onnx_autodiff.passes.growth import grow_backward
 from onnx_autodiff.passes.guarded_calls import inline_guarded_calls
-from onnx_autodiff.passes.head import attach_head
-from onnx_autodiff.passes.image_layout import lay_out_images
 from onnx_autodiff.passes.interface import expose_state, finish_interface
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.kernels import fill_kernel_gaps
-from onnx_autodiff.passes.loss import attach_losses
 from onnx_autodiff.passes.lower import lower
-from onnx_autodiff.passes.modes import set_modes
 from onnx_autodiff.passes.modifying import refuse_modifying_nodes
-from onnx_autodiff.passes.normalise import normalise
-from onnx_autodiff.passes.optimizer import attach_optimizer, choose_objective
-from onnx_autodiff.passes.products import tune_products
-from onnx_autodiff.passes.scalars import raise_scalars
-from onnx_autodiff.passes.schedule import allow_in_place, order_results
-from onnx_autodiff.passes.selection import select
-from onnx_autodiff.passes.sparse import keep_rows_sparse
-from onnx_autodiff.passes.statistics import carry_statistics, separate_statistics, spell_out_norms
+from onnx_autodiff.passes.normalising.normalise import normalise
+from onnx_autodiff.passes.steps.loss import attach_losses
+from onnx_autodiff.passes.steps.optimizer import attach_optimizer, choose_objective
 from onnx_autodiff.passes.stitching import stitch_backward
 from onnx_autodiff.passes.supplied import supply_gradients
-from onnx_autodiff.passes.tying import find_accidents, tie_weights
+from onnx_autodiff.passes.tuning.fold_norms import fold_norms
+from onnx_autodiff.passes.tuning.image_layout import lay_out_images
+from onnx_autodiff.passes.tuning.products import tune_products
+from onnx_autodiff.passes.tuning.scalars import raise_scalars
+from onnx_autodiff.passes.tuning.schedule import allow_in_place, order_results
+from onnx_autodiff.passes.tuning.sparse import keep_rows_sparse
 
 PASSES: dict[str, Callable[[Job], None]] = {
     "modifying-op check": refuse_modifying_nodes,

@@ -79,8 +79,8 @@ class Supplied:
             if s.needs(x):
                 if (gradient := results.get(index)) is None:
                     raise Unsupported(
-                        f"'{x.value.name}' needs a gradient, but the supplied graph has no input_{index}_grad; "
-                        "add that output, or use --stop-gradient"
+                        f"'{x.value.name}' needs a gradient, but the supplied graph has no "
+                        f"input_{index}_grad; add that output, or use --stop-gradient"
                     )
                 yield x, gradient
 

@@ -14,7 +14,7 @@ import numpy as np
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.staging import STOP_SIGNALS, handling
 from onnx_autodiff.compiler.manifest import Manifest
-from onnx_autodiff.passes.draws import Keys
+from onnx_autodiff.passes.steps.draws import Keys
 from onnx_autodiff.runtime.arrays import Arrays
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.history import History, Log

@@ -8,9 +8,9 @@ from pathlib import Path
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import write_model
-from onnx_autodiff.passes.draws import key_draws
-from onnx_autodiff.passes.evaluation import build_evaluation
 from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.steps.draws import key_draws
+from onnx_autodiff.passes.steps.evaluation import build_evaluation
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.fit import Run
 from onnx_autodiff.runtime.history import History

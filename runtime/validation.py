@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.evaluation import Evaluation
+from onnx_autodiff.passes.steps.evaluation import Evaluation
 from onnx_autodiff.runtime.arrays import Arrays
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.history import Score

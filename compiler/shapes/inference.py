@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import is_op, operator_name, subgraphs
 from onnx_autodiff.compiler.ports import Body, bodies, scan_layout
-from onnx_autodiff.compiler.shapes import contents, sizes
+from onnx_autodiff.compiler.shapes import contents, sizes, spatial  # noqa: F401  (it registers rules)
 from onnx_autodiff.compiler.shapes.facts import (
     MOST_FOLLOWED,
     Facts,
@@ -28,7 +28,8 @@ from onnx_autodiff.compiler.shapes.facts import (
     with_symbolic_data,
 )
 from onnx_autodiff.compiler.shapes.fallback import ask_onnx
-from onnx_autodiff.compiler.shapes.operators import SHAPE_RULES, mixed
+from onnx_autodiff.compiler.shapes.operators import SHAPE_RULES
+from onnx_autodiff.compiler.shapes.sequences import mixed
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, unknown
 
 Expansion = Callable[[ir.Node, Sequence[Facts | None]], list[Facts] | None]

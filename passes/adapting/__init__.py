@@ -1,0 +1,1 @@
+"""Passes that change which weights a model has and how its layers run, and their export."""

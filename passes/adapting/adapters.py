@@ -1,0 +1,150 @@
+"""Gives weights low-rank adapters, as side branches for training or merged for inference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.graphs import Names
+from onnx_autodiff.compiler.ports import Functions
+from onnx_autodiff.passes.adapting.layers import Layer, Readers, layers_of, readers_of
+from onnx_autodiff.passes.adapting.side_branch import add_side_branch
+from onnx_autodiff.passes.adapting.storage import new_weight, set_values, values_of
+from onnx_autodiff.passes.choosing.aliases import find_aliases, is_generated, name_for_input
+from onnx_autodiff.passes.choosing.matching import Matcher, NoMatch
+from onnx_autodiff.passes.choosing.weights import classify_weights
+from onnx_autodiff.passes.inlining import inline_call
+from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.normalising.normalise import gather_weights
+from onnx_autodiff.training.lora import SUFFIXES, Lora, initial_values
+
+_KINDS = "Adapters go on the weights of MatMul, Gemm and Conv layers."
+
+
+@dataclass(frozen=True)
+class Adapter:
+    weight: ir.Value
+    factors: tuple[ir.Value, ir.Value]
+    # The layout of the weight's first layer, which the factors follow.
+    outputs_first: bool
+    groups: int
+
+
+def attach_adapters(job: Job) -> None:
+    if job.options.lora is None:
+        return
+    lora = Lora.parse(job.options.lora)
+    gather_weights(job.model)
+    adapters = plan_adapters(job.model, lora, job.head)
+    add_side_branches(Context(job.model, job.options), adapters, lora)
+    job.adapters = [factor for adapter in adapters for factor in adapter.factors]
+
+
+def plan_adapters(model: ir.Model, lora: Lora, head: Collection[ir.Value]) -> list[Adapter]:
+    """Fresh adapters for the weights that `lora` asks for. The model does not change yet."""
+    layers = {x: found for x, found in _candidates(model).items() if x not in head}
+    names, aliases = Names.of_values(model), find_aliases(model)
+    for weight, layer in layers.items():
+        name = weight.name or ""
+        if name not in aliases and is_generated(name) and (alias := name_for_input(layer.node, 1)):
+            aliases[name] = names.fresh(alias)
+    chosen = _targets(Matcher(layers, aliases), lora, layers) if lora.targets else _defaults(model, layers)
+    if not chosen:
+        raise AutodiffError(
+            f"--lora finds no weight to adapt. {_KINDS} An embedding table needs target=NAME."
+        )
+    return [
+        _fresh_adapter(weight, layer, aliases.get(weight.name or "", weight.name or ""), lora, names)
+        for weight, layer in layers.items()
+        if weight in chosen
+    ]
+
+
+def _candidates(model: ir.Model) -> dict[ir.Value, Layer]:
+    """Each weight that can be adapted, with its first layer."""
+    layers = {x: layers_of(x, model.functions) for x in model.graph.initializers.values()}
+    # Side branches for both factors of one product would miss the term that merging both adds.
+    taken = {(x.route.calls, x.node) for found in layers.values() for x in found if x.index}
+    return {
+        weight: found[0]
+        for weight, found in layers.items()
+        if found
+        and len({layer.groups for layer in found}) == 1
+        and all(layer.index or (layer.route.calls, layer.node) not in taken for layer in found)
+    }
+
+
+def _targets(weights: Matcher, lora: Lora, adaptable: Collection[ir.Value]) -> set[ir.Value]:
+    try:
+        return set(weights.match_all("--lora target", lora.targets, adaptable))
+    except NoMatch as error:
+        raise NoMatch(f"{error} {_KINDS}") from error
+
+
+def _defaults(model: ir.Model, layers: dict[ir.Value, Layer]) -> set[ir.Value]:
+    objections = classify_weights(model)
+    return {
+        weight
+        for weight, layer in layers.items()
+        if (layer.route.quantized or objections[weight] is None) and not _is_table(weight, model.functions)
+    }
+
+
+def _is_table(weight: ir.Value, functions: Functions) -> bool:
+    others = (node for readers in readers_of(weight, functions).values() for node in readers.others)
+    return any(node.op_type.startswith(("Gather", "Embed")) for node in others)
+
+
+def _fresh_adapter(weight: ir.Value, layer: Layer, stem: str, lora: Lora, names: Names) -> Adapter:
+    inputs, outputs = layer.sizes
+    a_shape, b_shape = lora.shapes(inputs, outputs, layer.window, layer.groups)
+    a_name, b_name = (names.fresh(stem + suffix) for suffix in SUFFIXES)
+    a = new_weight(
+        a_name, initial_values(a_name, a_shape, inputs * math.prod(layer.window)), layer.route.dtype
+    )
+    b = new_weight(b_name, np.zeros(b_shape), layer.route.dtype)
+    return Adapter(weight, (a, b), layer.outputs_first, layer.groups)
+
+
+def add_side_branches(context: Context, adapters: Sequence[Adapter], lora: Lora) -> None:
+    model = context.model
+    for adapter in adapters:
+        while calls := [
+            x.route.calls[0] for x in layers_of(adapter.weight, model.functions) if x.route.calls
+        ]:
+            inline_call(context, calls[0], f"adapt '{adapter.weight.name}' (leave it out with target=GLOB)")
+        for factor in adapter.factors:
+            model.graph.register_initializer(factor)
+        for layer in layers_of(adapter.weight, model.functions):
+            backwards = layer.outputs_first != adapter.outputs_first
+            add_side_branch(context, layer, adapter.factors, lora.scale, backwards)
+
+
+def can_merge(adapter: Adapter, functions: Functions) -> bool:
+    return all(map(_takes_merged, readers_of(adapter.weight, functions).values()))
+
+
+def _takes_merged(readers: Readers) -> bool:
+    return not any(layer.route.quantized or readers.others for layer in readers.layers)
+
+
+def merge(context: Context, adapter: Adapter, lora: Lora) -> None:
+    """Add the adapter to its weight, or to a copy for the layers if anything else reads the weight."""
+    weight, (a, b) = adapter.weight, map(values_of, adapter.factors)
+    change = lora.change(a, b, adapter.groups)
+    merged = values_of(weight) + (change.T if adapter.outputs_first and change.ndim == 2 else change)
+    readers = readers_of(weight, context.model.functions)
+    if weight.is_graph_output() or any(x.others for x in readers.values()):
+        assert weight.dtype is not None
+        own = new_weight(context.names.fresh(f"{weight.name}.merged"), merged, weight.dtype)
+        context.model.graph.register_initializer(own)
+        for node, index in (use for use, found in readers.items() if found.layers):
+            node.replace_input_with(index, own)
+    else:
+        set_values(weight, merged)

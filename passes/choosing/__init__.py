@@ -1,0 +1,1 @@
+"""Which tensors get gradients, and the names by which users find them."""

@@ -1,0 +1,170 @@
+"""Chooses the tensors whose gradients are required and provided."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.errors import AutodiffError, UsageError
+from onnx_autodiff.compiler.graphs import all_graphs, defined, describe, is_op, operator_name
+from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.passes.annotate import annotate
+from onnx_autodiff.passes.choosing.aliases import find_aliases
+from onnx_autodiff.passes.choosing.matching import Matcher
+from onnx_autodiff.passes.choosing.weights import classify_weights
+from onnx_autodiff.passes.job import Job
+
+
+def select(job: Job) -> None:
+    graph, options, selection = job.model.graph, job.options, job.selection
+    job.aliases = find_aliases(job.model)
+    hidden = job.loss_tensors.difference(graph.inputs, graph.outputs)
+    tensors = Matcher((x for x in defined(graph) if x not in hidden), job.aliases)
+    _refuse_inner_names(job, tensors)
+    selection.stopped = tensors.match_all("--stop-gradient", options.stop_gradient)
+    wanted = _wanted(job, tensors)
+    seeded = [job.manifest.loss] if job.manifest.loss else options.of
+    selection.of = _floats("--of", tensors.match_all("--of", seeded, set(graph.outputs)))
+    selection.of = selection.of or _default_seeds(job, wanted)
+    selection.wrt = _reachable(
+        job, wanted, {x for name in options.wrt if tensors.is_exact(name) for x in tensors.match("", name)}
+    )
+    _choose_overrides(job)
+    _make_overridable(job)
+
+
+def _wanted(job: Job, tensors: Matcher) -> list[ir.Value]:
+    graph, options, left_out = job.model.graph, job.options, job.selection.left_out
+    weights = classify_weights(job.model)
+    trainable = [weight for weight, reason in weights.items() if reason is None]
+    inputs = [x for x in graph.inputs if _is_float_tensor(x) and not x.is_initializer()]
+    inputs = [x for x in inputs if x not in job.loss_tensors]
+    named = _floats("--wrt", tensors.match_all("--wrt", options.wrt, {*trainable, *inputs}))
+    candidates = [*named, *job.head, *job.adapters] if job.adapters else named or trainable or inputs
+    if not candidates:
+        raise AutodiffError("The model has no trainable weight and no float input. Name a tensor with --wrt.")
+    frozen = {x for pattern in options.freeze for x in tensors.match("--freeze", pattern)}
+    frozen.update(x for x in job.selection.stopped if x.producer() is None and not named)
+    wanted = dict.fromkeys(value for value in candidates if value not in frozen)
+    if not wanted:
+        raise AutodiffError("Every tensor is frozen, so nothing is left to differentiate. Freeze less.")
+    for weight, reason in weights.items():
+        if weight not in wanted:
+            left_out[weight.name or ""] = "frozen" if weight in frozen else reason or "not in --wrt"
+    return list(wanted)
+
+
+def _is_float_tensor(value: ir.Value) -> bool:
+    facts = facts_of(value)
+    return facts.dtype is not None and facts.dtype.is_floating_point() and not facts.containers
+
+
+def _floats(flag: str, values: list[ir.Value]) -> list[ir.Value]:
+    for value in values:
+        dtype = facts_of(value).dtype
+        if dtype is None or not dtype.is_floating_point():
+            kind = "of unknown type" if dtype is None else dtype.name.lower()
+            raise AutodiffError(f"{flag} '{value.name}' is {kind}, and only float tensors have gradients.")
+    return values
+
+
+def float_outputs(graph: ir.Graph) -> list[ir.Value]:
+    results = dict.fromkeys(map(_unzipped, graph.outputs))
+    return [x for x in results if (dtype := facts_of(x).dtype) is not None and dtype.is_floating_point()]
+
+
+def _default_seeds(job: Job, wanted: Sequence[ir.Value]) -> list[ir.Value]:
+    graph = job.model.graph
+    outputs = float_outputs(graph)
+    if not outputs:
+        raise AutodiffError("The model has no float output to seed. Name a float tensor inside it with --of.")
+    varied = job.context.activity.varied(graph, wanted, set(job.selection.stopped))
+    dependent = [value for value in outputs if value in varied] or outputs
+    return list(filter(_is_float_tensor, dependent)) or dependent
+
+
+def _unzipped(output: ir.Value) -> ir.Value:
+    """A map cannot be seeded, but the probabilities that a classifier puts into it can."""
+    node = output.producer()
+    while node is not None and is_op(node, "Identity") and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    is_zipped = node is not None and operator_name(node) == "ai.onnx.ml::ZipMap"
+    return (node.inputs[0] if node is not None and is_zipped else None) or output
+
+
+def _reachable(job: Job, wanted: Sequence[ir.Value], named: Collection[ir.Value]) -> list[ir.Value]:
+    selection = job.selection
+    useful = job.context.activity.useful(job.model.graph, selection.of, set(selection.stopped))
+    blocked = {value: obstacle(job, value) for value in wanted if value not in useful}
+    if job.options.allow_unused:
+        for value, reason in blocked.items():
+            job.context.warn(f"The gradient of '{value.name}' is zero: {reason}")
+        return list(wanted)
+    fatal = list(blocked) if len(blocked) == len(wanted) else [value for value in blocked if value in named]
+    if fatal:
+        raise AutodiffError(
+            "No gradient reaches:\n"
+            + "".join(f"  '{value.name}': {blocked[value]}\n" for value in fatal)
+            + "Seed another tensor with --of, or take zeros with --allow-unused."
+        )
+    for value, reason in blocked.items():
+        selection.left_out[value.name or ""] = f"no gradient reaches it: {reason}"
+        job.context.warn("Left out, because no gradient reaches them", about=value)
+    return [value for value in wanted if value not in blocked]
+
+
+def obstacle(job: Job, start: ir.Value) -> str:
+    """Why no seed reaches `start`: where a path from it ends."""
+    top, stopped, value = job.model.graph, set(job.selection.stopped), start
+    # A Shape or a comparison beside the path is not to blame, so go on while any reader does.
+    while onward := [
+        output
+        for node in value.consumers()
+        if node.graph is top
+        for output, read in job.context.activity.sources(node).items()
+        if value in read
+    ]:
+        if cut := next((output for output in onward if output in stopped), None):
+            return f"--stop-gradient cuts it off at '{cut.name}'"
+        value = next((output for output in reversed(onward) if output.uses()), onward[-1])
+    if value.uses():
+        return f"no gradient passes from it through {describe(value.consumers()[-1])}"
+    return "no seeded tensor depends on it" if start.uses() else "nothing uses it"
+
+
+def _refuse_inner_names(job: Job, tensors: Matcher) -> None:
+    """A tensor in a function or a loop exists many times over, or not at all."""
+    options = job.options
+    names = {
+        name for name in (*options.wrt, *options.of, *options.stop_gradient) if not tensors.is_exact(name)
+    }
+    for graph in list(all_graphs(job.model))[1:] if names else ():
+        for value in defined(graph):
+            if value.name in names:
+                raise AutodiffError(
+                    f"'{value.name}' is inside the graph '{graph.name}'. "
+                    "--wrt, --of and --stop-gradient take tensors of the top graph only."
+                )
+
+
+def _choose_overrides(job: Job) -> None:
+    options = job.options
+    if not (options.save or options.recompute):
+        return
+    everywhere = Matcher((value for graph in all_graphs(job.model) for value in defined(graph)), job.aliases)
+    choices = [(name, True) for name in options.save] + [(name, False) for name in options.recompute]
+    if both := sorted(set(options.save) & set(options.recompute)):
+        raise UsageError(f"'{both[0]}' is given to both --save and --recompute.")
+    # Exact names come last, so that they win over globs.
+    for pattern, save in sorted(choices, key=lambda choice: everywhere.is_exact(choice[0])):
+        for value in everywhere.match("--save" if save else "--recompute", pattern):
+            job.context.overrides[value.name or ""] = save
+
+
+def _make_overridable(job: Job) -> None:
+    """List the required weights as inputs. From then on, nothing may rely on their values."""
+    weights = [x for x in job.selection.wrt if x.is_initializer() and not x.is_graph_input()]
+    job.model.graph.inputs.extend(weights)
+    if any(facts_of(weight).data is not None for weight in weights):
+        annotate(job)

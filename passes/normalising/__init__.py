@@ -1,0 +1,1 @@
+"""Brings functions, opsets and weights to the one form that later passes expect."""

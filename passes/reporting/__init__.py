@@ -1,0 +1,1 @@
+"""What `inspect` and `ops` show, as plain data."""

@@ -1,0 +1,1 @@
+"""Passes that make a model a whole training step."""

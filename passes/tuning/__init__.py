@@ -1,0 +1,1 @@
+"""Rewrites that keep the values, and save time or memory."""
