@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.graphs import is_op, operands
+from onnx_autodiff.compiler.graphs import is_op, operands, prepend
 from onnx_autodiff.compiler.ordering import can_be_waited_for, hold_back, token
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.job import Job
@@ -44,15 +44,13 @@ def allow_in_place(job: Job) -> None:
         if all(map(can_be_waited_for, results)) and all(position[x] < position[writer] for x in waits[state]):
             if results:
                 hold_back(op, writer, len(writer.inputs) - 1, token(op, results))
-                _prepend_in_order(writer, op)
+                _insert_before(writer, op.release(), graph)
             job.manifest.in_place.append(state.name or "")
 
 
-def _prepend_in_order(writer: ir.Node, op: Builder) -> None:
-    nodes = op.release()
-    constants = [node for node in nodes if is_op(node, "Constant")]
-    if constants and writer.graph is not None:
-        writer.graph.insert_before(writer.graph[0], constants)
+def _insert_before(writer: ir.Node, nodes: list[ir.Node], graph: ir.Graph) -> None:
+    """Constants go first in the graph, because writers earlier in the file may share them."""
+    prepend(graph, [node for node in nodes if is_op(node, "Constant")])
     writer.prepend(node for node in nodes if not is_op(node, "Constant"))
 
 
