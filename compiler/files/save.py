@@ -14,12 +14,14 @@ from google.protobuf.message import EncodeError
 
 from onnx_autodiff.compiler import graphs, limits
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files import wire
 from onnx_autodiff.compiler.files.maps import restore_maps
 from onnx_autodiff.compiler.files.tensors import SMALL_BYTES
 from onnx_autodiff.compiler.garbage import collector_paused
 
 _ALIGNMENT = 64  # onnxruntime maps the data file, and vector instructions read it in place.
 _STRUCTURE_BYTES = 2**27  # Room in the model file for everything but tensors.
+_STREAMED_BYTES = 2**20
 _Store = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
 
@@ -39,10 +41,10 @@ def write_model(model: ir.Model, path: Path, *, external: bool) -> list[Path]:
         if external or _weight_bytes(model) > limits.MAX_FILE_BYTES - _STRUCTURE_BYTES:
             with contextlib.closing(_DataFile(data_path(path))) as data:
                 proto = _serialize(model, data.store)
-            written = [path, data.path] if data.is_used else [path]
-        else:
-            proto, written = to_proto(model), [path]
-        path.write_bytes(proto.SerializeToString(deterministic=True))
+            path.write_bytes(proto.SerializeToString(deterministic=True))
+            return [path, data.path] if data.is_used else [path]
+        _write_one_file(model, path)
+        return [path]
     except OSError as error:
         raise AutodiffError(
             f"Cannot write '{path.name}': {error.strerror or error}. Free some space, or write elsewhere."
@@ -52,7 +54,20 @@ def write_model(model: ir.Model, path: Path, *, external: bool) -> list[Path]:
             f"Cannot write '{path.name}': even without its initializers it is beyond the limit of 2 GiB. "
             "Move the tensors that its functions and attributes hold into initializers."
         ) from error
-    return written
+
+
+def _write_one_file(model: ir.Model, path: Path) -> None:
+    large = {
+        name: tensor
+        for name, tensor in model.graph.initializers.tensor_items()
+        if tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _STREAMED_BYTES
+    }
+    with contextlib.ExitStack() as undo:
+        for name, tensor in large.items():
+            _swap(undo, model.graph.initializers[name], wire.hollow(tensor))
+        proto = to_proto(model)
+    with path.open("wb") as file:
+        wire.write_filled(file, proto, large)
 
 
 class _DataFile:
@@ -130,14 +145,18 @@ def _serialize(model: ir.Model, store: _Store) -> onnx.ModelProto:
         for graph in graphs.all_graphs(model):
             for value in graph.initializers.values():
                 assert value.const_value is not None
-                undo.callback(setattr, value, "const_value", value.const_value)
-                value.const_value = store(value.const_value)
+                _swap(undo, value, store(value.const_value))
         for owner, attribute, may_be_external in _tensor_attributes(model):
             undo.callback(owner.__setitem__, attribute.name, attribute)
             owner[attribute.name] = _stored(attribute, store if may_be_external else _read_in)
         proto = ir.serde.serialize_model(model)
     restore_maps(proto)
     return proto
+
+
+def _swap(undo: contextlib.ExitStack, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    undo.callback(setattr, value, "const_value", value.const_value)
+    value.const_value = tensor
 
 
 def _stored(attribute: ir.Attr, store: _Store) -> ir.Attr:

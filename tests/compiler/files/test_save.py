@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
@@ -74,3 +75,12 @@ def test_writing_again_elsewhere_gives_the_same_bytes(model, tmp_path):
         )
         shutil.rmtree(folder)
     assert contents[0] == contents[1]
+
+
+def test_large_weights_are_streamed_into_the_bytes_that_protobuf_would_write(model, tmp_path):
+    large = ir.tensor(np.arange(2**19, dtype=np.float32), name="large", doc_string="A megabyte or two.")
+    model.graph.register_initializer(ir.Value(name="large", const_value=large))
+    model.graph.append(ir.node("Constant", [], {"value": large}, outputs=[ir.Value(name="again")]))
+    model.metadata_props["after"] = "the graph"
+    write_model(model, tmp_path / "m.onnx", external=False)
+    assert (tmp_path / "m.onnx").read_bytes() == to_proto(model).SerializeToString(deterministic=True)
