@@ -45,4 +45,6 @@ def _raise(op: Builder, node: ir.Node, rank: int) -> None:
             if facts_of(value).shape == ():
                 replace_input(node, index, op.wrap(value).unsqueeze(range(rank)).value)
     placement.inherit(emitted, node, {})
+    for new in emitted:
+        new.meta.update(node.meta)
     node.prepend(op.release())

@@ -50,6 +50,8 @@ def allow_in_place(job: Job) -> None:
 
 def _insert_before(writer: ir.Node, nodes: list[ir.Node], graph: ir.Graph) -> None:
     """Constants go first in the graph, because writers earlier in the file may share them."""
+    for node in nodes:
+        node.meta.update(writer.meta)
     prepend(graph, [node for node in nodes if is_op(node, "Constant")])
     writer.prepend(node for node in nodes if not is_op(node, "Constant"))
 

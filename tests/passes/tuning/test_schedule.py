@@ -48,6 +48,12 @@ def test_results_are_listed_so_that_the_last_layer_finishes_first():
     assert [node.output[0] for node in last] == ["w0_grad", "w1_grad", "w2_grad", "y"]
 
 
+def test_the_last_layer_is_updated_first_also_in_place():
+    model = compile_model(deep(3, 64), optimizer="sgd")
+    updates = [node.output[0] for node in model.graph.node if node.op_type == "Sub"]
+    assert updates == ["w0_next", "w1_next", "w2_next"]
+
+
 def test_tuned_products_keep_the_values():
     source, feeds = deep(2, 320), {"h0": normal(3, 320)}
     tuned, plain = (compile_model(source, tune=target) for target in ("cpu", "gpu"))
