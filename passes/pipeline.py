@@ -35,6 +35,7 @@ from onnx_autodiff.passes.steps.loss import attach_losses
 from onnx_autodiff.passes.steps.optimizer import attach_optimizer, choose_objective
 from onnx_autodiff.passes.stitching import stitch_backward
 from onnx_autodiff.passes.supplied import supply_gradients
+from onnx_autodiff.passes.tuning.column_sums import multiply_column_sums
 from onnx_autodiff.passes.tuning.fold_norms import fold_norms
 from onnx_autodiff.passes.tuning.image_layout import lay_out_images
 from onnx_autodiff.passes.tuning.products import tune_products
@@ -69,6 +70,7 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "state": expose_state,
     "sparse rows": keep_rows_sparse,
     "matrix products": tune_products,
+    "column sums": multiply_column_sums,
     "scalars": raise_scalars,
     "kernel gaps": fill_kernel_gaps,
     "clean-up": clean_up,
