@@ -79,8 +79,7 @@ class Session:
 
     def place(self, array: Array) -> Buffer:
         """A copy in the provider's memory."""
-        if not isinstance(array, np.ndarray) or array.dtype.kind in "OUS":
-            raise RunError("onnxruntime binds only tensors of numbers. Feed this model through its `run`.")
+        _require_numbers(array)
         with _explained():
             buffer = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype, self._device)
             if array.size:
@@ -98,19 +97,26 @@ class Binding:
         self._session, self._device = session, device
         self._binding = session.io_binding()
         self._positions: dict[str, int] = {}
+        self._inputs: set[str] = set()
 
     def feed(self, name: str, buffer: Buffer) -> None:
         with _explained():
             self._binding.bind_ortvalue_input(name, buffer)  # `bind_cpu_input` refuses an initializer.
+        self._inputs.add(name)
 
     def receive(self, name: str, buffer: Buffer) -> None:
         with _explained():
             self._binding.bind_ortvalue_output(name, buffer)
         self._positions.setdefault(name, len(self._positions))
 
-    def run(self, fresh: Sequence[str]) -> None:
+    def run(self, feeds: Mapping[str, Array], fresh: Sequence[str]) -> None:
         """The outputs in `fresh` get new memory. onnxruntime would reuse the last, whatever its shape."""
+        for array in feeds.values():
+            _require_numbers(array)
         with _explained():
+            for name, array in feeds.items():
+                self._binding.bind_ortvalue_input(name, Buffer.ortvalue_from_numpy(array, self._device))
+            self._inputs.update(feeds)
             for name in fresh:
                 self._binding.bind_output(name, self._device)
                 self._positions.setdefault(name, len(self._positions))
@@ -120,13 +126,19 @@ class Binding:
         return onnxruntime.OrtValue(self._binding.get_outputs_as_ortvaluevector()[self._positions[name]])
 
     def result(self, name: str) -> Any:
-        """A copy of an output."""
+        """A fresh output, for the caller to keep."""
         buffer = self.buffer(name)
         with _explained():
             if buffer.is_tensor():
-                return np.array(buffer.numpy())
+                # An input that is also an output comes back in the same memory.
+                return np.array(buffer.numpy()) if name in self._inputs else buffer.numpy()
             # Only this call converts sequences and maps.
             return self._binding.copy_outputs_to_cpu()[self._positions[name]]
+
+
+def _require_numbers(array: Any) -> None:
+    if not isinstance(array, np.ndarray) or array.dtype.kind in "OUS":
+        raise RunError("onnxruntime binds only tensors of numbers. Feed this model through its `run`.")
 
 
 def find_provider(name: str | None) -> str:

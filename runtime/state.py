@@ -52,11 +52,9 @@ class Carrier:
             self._bindings = [self._bind(self.current, self._spare), self._bind(self._spare, self.current)]
             self._fed = set(feeds)
         binding = self._bindings[0]
-        for name, array in feeds.items():
-            binding.feed(name, self._session.place(array))
         for name in self._dynamic:
             binding.feed(name, self.current[name])
-        binding.run(fresh=[*self._results, *(self._following[name] for name in self._dynamic)])
+        binding.run(feeds, fresh=[*self._results, *(self._following[name] for name in self._dynamic)])
         results = {name: binding.result(name) for name in self._results}
         self._spare |= {name: binding.buffer(self._following[name]) for name in self._dynamic}
         self.current, self._spare = self._spare, self.current

@@ -40,6 +40,16 @@ def test_no_array_is_shared_with_the_caller(model):
         assert_array_equal(array, [4, 5, 6])
 
 
+def test_an_input_that_is_also_an_output_keeps_its_value():
+    text = """g (float[3] x) => (float cost, float[3] w, float[3] x) <float[3] w = {1, 2, 3}>
+    { y = Mul(x, w)  cost = ReduceSum<keepdims=0>(y) }"""
+    trainer = Trainer(compile_model(text, of="cost", optimizer="sgd,lr=1"))
+    first = trainer.step({"x": f32(1, 1, 1)})
+    for _ in range(3):
+        trainer.step({"x": f32(5, 5, 5)})
+    np.testing.assert_equal(first, {"cost": 6, "w": [1, 2, 3], "x": [1, 1, 1]})
+
+
 def test_an_optional_input_returns_to_its_default(model):
     trainer = Trainer(model)
     for _ in range(2):
