@@ -2,14 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 # With dev,torch the tests that compare with PyTorch run too.
 EXTRAS ?= dev
-PYTEST_FLAGS ?=
+PYTEST_FLAGS ?= -n auto --maxprocesses 4
 BENCH_FLAGS ?=
+PORT ?= 8000
 
 BIN := $(VENV)/bin
 # The editable install links each file, so it is redone when a folder gains or loses one.
 SOURCE_FOLDERS := $(shell find api cli compiler passes rules runtime training -type d ! -name __pycache__)
 
-.PHONY: demo test lint bench operators install
+.PHONY: demo web test lint bench operators install
 
 demo: install
 	mkdir -p build/demo
@@ -18,6 +19,10 @@ demo: install
 	$(BIN)/autodiff train fixtures/digits.onnx -o build/demo/tuned.onnx \
 		--data fixtures/digits_train.npz --validate fixtures/digits_held_out.npz \
 		--optimizer adamw,lr=5e-3 --schedule cosine --epochs 10 --log build/demo/log.csv
+
+web: install
+	$(BIN)/python examples/web/build.py build/web
+	$(BIN)/python -u -m http.server --bind 127.0.0.1 --directory build/web $(PORT)
 
 test: install
 	$(BIN)/pytest $(PYTEST_FLAGS)
@@ -31,6 +36,7 @@ lint: install
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/run.py $(BENCH_FLAGS)
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/mpiexec -n 2 $(BIN)/python benchmarks/ranks.py
 
 operators: install
 	$(BIN)/python docs/make_operators.py

@@ -1,0 +1,222 @@
+"""Drives the page in headless Chromium."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+from safetensors.numpy import load_file
+from support import normal, parse, run
+
+from onnx_autodiff import Trainer
+from onnx_autodiff.cli.main import main
+
+NAMES = ["chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome"]
+CHROMIUM = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
+if not CHROMIUM:
+    pytest.skip("Chromium is not on PATH, and $CHROMIUM does not name it", allow_module_level=True)
+if not shutil.which("npm"):
+    pytest.skip("Node.js and npm are not on PATH", allow_module_level=True)
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+
+# The page reads this 7, with its hook, as another digit until it is trained. Points are shares of the pad.
+HOOKED_SEVEN = [(0.26, 0.32), (0.28, 0.16), (0.72, 0.16), (0.66, 0.86)]
+SEED_RANDOM = "{ let seed = 1; Math.random = () => (seed = (seed * 48271) % 2147483647) / 2147483647; }"
+RECORD_TEN_STEPS = """async () => {
+  const { Trainer } = await import("./loop.js");
+  const step = Trainer.prototype.step;
+  window.steps = [];
+  Trainer.prototype.step = async function (batch) {
+    const loss = await step.call(this, batch);
+    steps.push({ loss, image: [...batch.image.data], labels: Array.from(batch.logits_target.data, Number) });
+    if (steps.length === 10) Trainer.prototype.step = step;
+    return loss;
+  };
+}"""
+TRAIN_ANOTHER_STEP = """async ({ x, y, count }) => {
+  const [{ Trainer }, { Tensor }] = await Promise.all([import("./loop.js"), import("onnxruntime-web/wasm")]);
+  const bytes = async (url) => (await fetch(url)).arrayBuffer();
+  const trainer = await Trainer.create(await bytes("other.onnx"), await bytes("other.onnx.safetensors"));
+  const matrix = (rows) => new Tensor("float32", rows.flat(), [rows.length, rows[0].length]);
+  const batch = { x: matrix(x), y_target: matrix(y), learning_rate: new Tensor("float32", [0.1], []) };
+  const losses = [];
+  while (losses.length < count) losses.push(await trainer.step(batch));
+  return losses;
+}"""
+
+
+@pytest.fixture(scope="module")
+def site(pytestconfig, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    subprocess.run([sys.executable, pytestconfig.rootpath / "examples/web/build.py", folder], check=True)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield SimpleNamespace(folder=folder, url=f"http://127.0.0.1:{server.server_port}/")
+        server.shutdown()
+    shutil.rmtree(folder)  # pytest would keep 150 MB of packages.
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture(scope="module")
+def visit(browser, site):
+    """One loaded page, with all that it has requested and complained of."""
+    page, requests, errors = browser.new_page(has_touch=True), [], []
+    page.context.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    page.on("pageerror", errors.append)
+    page.add_init_script(SEED_RANDOM)
+    page.goto(site.url)
+    page.wait_for_selector("#train:enabled, #error:visible")
+    return SimpleNamespace(page=page, requests=requests, errors=errors)
+
+
+@pytest.fixture
+def page(visit, site):
+    assert visit.errors == []
+    visit.page.keyboard.press("Escape")
+    yield visit.page
+    assert visit.errors == []
+    assert [url for url in visit.requests if not url.removeprefix("blob:").startswith(site.url)] == []
+
+
+def on_pad(page, points):
+    page.locator("#pad").scroll_into_view_if_needed()
+    box = page.locator("#pad").bounding_box()
+    return [(box["x"] + x * box["width"], box["y"] + y * box["height"]) for x, y in points]
+
+
+def draw(page, points):
+    first, *rest = on_pad(page, points)
+    page.mouse.move(*first)
+    page.mouse.down()
+    for point in rest:
+        page.mouse.move(*point, steps=3)
+    page.mouse.up()
+
+
+def seen_image(page):
+    rgba = page.evaluate(
+        "[...document.getElementById('preview').getContext('2d').getImageData(0, 0, 8, 8).data]"
+    )
+    return np.float32(rgba[3::4]).reshape(1, 1, 8, 8) / 255
+
+
+def classify(path, images):
+    return run(onnx.load(path), {"image": images})["logits"].argmax(axis=1)
+
+
+def test_drawing_training_and_downloading(page, site, examples):
+    fixtures = examples.parent / "fixtures"
+    expect(page.locator("#accuracy")).to_have_text("85.6%")
+    draw(page, HOOKED_SEVEN)
+    page.locator("#labels").get_by_role("button", name="7").click()
+    expect(page.locator("#drawn-right")).to_have_text("0 of 1")
+
+    page.evaluate(RECORD_TEN_STEPS)
+    page.click("#train")
+    page.wait_for_selector("#train:text('Train more')", timeout=120_000)
+    expect(page.locator("#guess")).to_have_text("7")
+    expect(page.locator("#drawn-right")).to_have_text("1 of 1")
+
+    steps, trainer = page.evaluate("steps"), Trainer(site.folder / "step.onnx", threads=1)
+    batches = [
+        {"image": np.float32(step["image"]).reshape(-1, 1, 8, 8), "logits_target": np.int64(step["labels"])}
+        for step in steps
+    ]
+    in_python = [trainer.step(batch)["loss"] for batch in batches]
+    assert len(in_python) == 10
+    np.testing.assert_allclose([step["loss"] for step in steps], in_python, rtol=1e-5)
+    assert float(page.inner_text("#loss")) < np.mean(in_python) / 3
+
+    with page.expect_download() as download:
+        page.click("#download")
+    state = download.value.suggested_filename
+    download.value.save_as(state)
+    assert load_file(state).keys() == trainer.state.keys()
+    assert main(["export", str(fixtures / "digits.onnx"), "--state", state, "-o", "tuned.onnx"]) == 0
+    held_out = np.load(fixtures / "digits_held_out.npz")
+    accuracy = np.mean(classify("tuned.onnx", held_out["image"]) == held_out["logits_target"])
+    assert accuracy > 0.93
+    assert page.inner_text("#accuracy") == f"{accuracy:.1%}"
+    assert classify("tuned.onnx", seen_image(page)) == 7
+
+    page.click("#reset")
+    expect(page.locator("#accuracy")).to_have_text("85.6%")
+    expect(page.locator("#drawn-right")).to_have_text("0 of 1")
+    page.get_by_label("Remove this drawing").click()
+    expect(page.locator("#drawn-before")).to_have_text("none yet")
+
+
+def test_a_small_digit_in_a_corner_fills_the_image_like_a_large_one(page, examples):
+    draw(page, HOOKED_SEVEN)
+    large = seen_image(page)
+    page.click("#clear")
+    draw(page, [(x / 2, y / 2) for x, y in HOOKED_SEVEN])
+    np.testing.assert_allclose(seen_image(page), large, atol=0.15)
+    ink = np.load(examples.parent / "fixtures/digits_train.npz")["image"].sum(axis=(1, 2, 3))
+    assert ink.min() < large.sum() < ink.max()
+
+
+def test_the_keyboard_draws(page):
+    page.focus("#pad")
+    for key in ["Space", *["ArrowUp"] * 5, "Space", "ArrowRight"]:
+        page.keyboard.press(key)
+    expect(page.locator("#guess")).to_have_text("1")
+
+
+def test_a_finger_draws(page):
+    touch = partial(page.context.new_cdp_session(page).send, "Input.dispatchTouchEvent")
+    for kind, (x, y) in zip(["touchStart", "touchMove"], on_pad(page, [(0.5, 0.2), (0.5, 0.8)]), strict=True):
+        touch({"type": kind, "touchPoints": [{"x": x, "y": y}]})
+    touch({"type": "touchEnd", "touchPoints": []})
+    expect(page.locator("#guess")).to_have_text("1")
+    assert seen_image(page)[0, 0, :, 3].min() > 0.5  # A line, where a dot would mean that the page scrolled.
+
+
+def test_the_loop_trains_another_model(page, site, examples):
+    source = """regressor (float[N, 3] x) => (float[N, 2] y) <float[3, 2] w = {1, -2, 0.5, 3, -1, 0.25}> {
+        h = MatMul(x, w)
+        y = Tanh(h)
+    }"""
+    onnx.save(parse(source), "source.onnx")
+    step = site.folder / "other.onnx"
+    flags = "--loss mse --optimizer sgd,momentum=0.9 --clip-norm 1 --accumulate 2 --weights inputs --no-check"
+    assert main(["source.onnx", "-o", str(step), *flags.split()]) == 0
+    x, y, trainer = normal(5, 3), normal(5, 2), Trainer(step, threads=1)
+    in_python = [trainer.step({"x": x, "y_target": y, "learning_rate": 0.1})["loss"] for _ in range(10)]
+    losses = page.evaluate(TRAIN_ANOTHER_STEP, {"x": x.tolist(), "y": y.tolist(), "count": 10})
+    np.testing.assert_allclose(losses, in_python, rtol=1e-5)
+    assert losses[-1] < losses[0]
+
+
+def test_onnxruntime_web_cannot_override_an_initializer(page, site):
+    """That is why the step is compiled with --weights inputs."""
+    model = parse("scale (float[1] w) => (float[1] y) <float[1] w = {2}> { y = Neg(w) }")
+    onnx.save(model, site.folder / "scale.onnx")
+    with pytest.raises(playwright.Error, match="invalid input 'w'"):
+        page.evaluate("""async () => {
+          const { InferenceSession, Tensor } = await import("onnxruntime-web/wasm");
+          const session = await InferenceSession.create("scale.onnx", { logSeverityLevel: 3 });
+          await session.run({ w: new Tensor("float32", [3]) });
+        }""")
+
+
+def test_a_missing_file_is_reported_on_the_page(browser, site):
+    page = browser.new_page()
+    page.route("**/step.onnx", lambda route: route.fulfill(status=404))
+    page.goto(site.url)
+    expect(page.get_by_role("alert")).to_contain_text("Cannot load step.onnx: status 404", timeout=30_000)
+    expect(page.locator("#train")).to_be_disabled()
