@@ -15,16 +15,24 @@ from onnx_autodiff.cli.verdict import announce, require_pass
 @click.command("check")
 @click.argument("model", type=PATH, metavar="OUT")
 @click.option("--backward", type=PATH, metavar="FILE", help="The backward model, if OUT is the forward half.")
+@click.option("--update", type=PATH, metavar="FILE", help="The update model, if OUT is the gradient half.")
 @check_flags
 @with_console
 def check_command(
-    console: Console, model: Path, backward: Path | None, inputs: Path | None, strict: bool
+    console: Console,
+    model: Path,
+    backward: Path | None,
+    update: Path | None,
+    inputs: Path | None,
+    strict: bool,
 ) -> None:
     """Check a compiled model again, tensor by tensor."""
     from onnx_autodiff.runtime.check import check_files
 
     with console.progress("Checking") as advance:
-        report = check_files(model, backward=backward, inputs=inputs, each_tensor=True, progress=advance)
+        report = check_files(
+            model, backward=backward, update=update, inputs=inputs, each_tensor=True, progress=advance
+        )
     rows = [
         (name, result.verdict, "" if result.error is None else f"relative error {result.error:.1e}")
         for name, result in report.tensors.items()

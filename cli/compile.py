@@ -23,6 +23,9 @@ from onnx_autodiff.compiler.options import Options
 @flags.adapter_flags
 @flags.step_flags
 @click.option("--backward", type=PATH, metavar="FILE", help="Split: OUT runs forward, and FILE backward.")
+@click.option(
+    "--update", type=PATH, metavar="FILE", help="Split a step: OUT gives gradients, FILE applies them."
+)
 @flags.layout_flags
 @flags.check_flags
 @click.option("--no-check", is_flag=True, help="Skip the numerical check.")
@@ -35,6 +38,7 @@ def compile_command(
     model: Path,
     output: Path,
     backward: Path | None,
+    update: Path | None,
     inputs: Path | None,
     strict: bool,
     no_check: bool,
@@ -49,7 +53,7 @@ def compile_command(
     """
     if no_check and (strict or inputs):
         raise UsageError(f"{'--strict' if strict else '--inputs'} is for the check, which --no-check skips.")
-    options = Options.parse(**shaping, split=backward is not None)
+    options = Options.parse(**shaping, split=backward is not None, replicated=update is not None)
 
     from onnx_autodiff.cli.outputs import Outputs
     from onnx_autodiff.cli.summary import summarize
@@ -57,7 +61,9 @@ def compile_command(
 
     job = run_traced(console, model, options, verbose=verbose, dump=dump)
     report = None
-    with Outputs(output, backward, depfile).drafted(job, also_read=[inputs] if inputs else []) as drafts:
+    with Outputs(output, backward or update, depfile).drafted(
+        job, also_read=[inputs] if inputs else []
+    ) as drafts:
         if not no_check:
             from onnx_autodiff.runtime.check import check_files
 
@@ -66,6 +72,7 @@ def compile_command(
                     drafts[output],
                     source=None if options.changes_outputs else model,
                     backward=backward and drafts[backward],
+                    update=update and drafts[update],
                     inputs=inputs,
                     progress=advance,
                 )

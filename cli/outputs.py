@@ -22,13 +22,14 @@ from onnx_autodiff.passes.job import Job
 @dataclass(frozen=True)
 class Outputs:
     model: Path
-    backward: Path | None = None
+    # The backward model or the update model.
+    other_half: Path | None = None
     depfile: Path | None = None
 
     @contextlib.contextmanager
     def drafted(self, job: Job, also_read: Sequence[Path]) -> Iterator[Mapping[Path, Path]]:
         """Write the files out of sight, and publish them if the block ends well. Maps each to its draft."""
-        models = [path for path in (self.model, self.backward) if path is not None]
+        models = [path for path in (self.model, self.other_half) if path is not None]
         if nameless := [path for path in models if not path.name]:
             raise AutodiffError(f"Cannot write '{nameless[0]}': it is a folder. Name a file.")
         defaults = self.model.with_name(f"{self.model.name}.safetensors")

@@ -41,6 +41,13 @@ def summarize(console: Console, job: Job, written: Sequence[Path], report: Repor
             "Run the forward model, then feed the backward one its seeds, inputs and saved outputs by name.",
             "Each has its own copy of the weights, so feed new values to both.",
         )
+    if job.update_model is not None:
+        reduced = counted(len(job.manifest.reduce), "tensor")
+        console.note(
+            "Note",
+            f"Run the gradient model on each replica, and average the {reduced} of the manifest's `reduce`.",
+            "Feed those to the update model, and its state outputs to both.",
+        )
     for warning in job.warnings:
         console.warn(warning)
     if report is None:

@@ -42,7 +42,8 @@ def _dump(job: Job, folder: Path, stem: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise AutodiffError(f"Cannot create '{folder}': {error.strerror}. Give --dump a folder.") from error
-    for model, suffix in zip(job.models, (".onnx", ".backward.onnx"), strict=False):
+    other_half = ".update.onnx" if job.options.replicated else ".backward.onnx"
+    for model, suffix in zip(job.models, (".onnx", other_half), strict=False):
         path = folder / f"{stem}{suffix}"
         with staged([path, data_path(path)], inputs=job.source.files) as drafts:
             write_model(model, drafts[path], external=job.source.external)

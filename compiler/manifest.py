@@ -38,6 +38,10 @@ class Manifest:
     ties: str = "split"
     # After a split: {"inputs" | "outputs": {name: {"value" | "shape" | "gradient": forward tensor}}}.
     backward: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)
+    # After --update: each tensor to average over the replicas, with the scalar that weighs it. None adds up.
+    reduce: dict[str, str | None] = field(default_factory=dict)
+    # With several losses: each count, with the optional input for its sum over the replicas.
+    totals: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> str:
         blank = asdict(Manifest())

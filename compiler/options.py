@@ -60,6 +60,8 @@ class Options:
     memory_budget: float | None = None
     # Whether the backward graph becomes a model of its own.
     split: bool = False
+    # Whether the update does, for replicas that average their gradients first.
+    replicated: bool = False
 
     @classmethod
     def parse(cls, **given: Any) -> Options:
@@ -100,6 +102,8 @@ class Options:
         budget = self.memory_budget
         if budget is not None and not (isinstance(budget, int | float) and 0 <= budget <= 1):
             raise UsageError(f"--memory-budget is a fraction from 0 to 1, not {budget!r}.")
+        if self.optimizer is None and self.replicated:
+            raise UsageError("--update needs an --optimizer.")
         if self.optimizer is not None and self.split:
             raise UsageError("--optimizer makes one model that is a whole step, so it excludes --backward.")
 

@@ -52,6 +52,16 @@ class Accidents:
     shared: dict[str, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class LossTerm:
+    """One scalar of the loss. Of one that is not built in, neither of the other two is known."""
+
+    value: ir.Value
+    # What a mean divides by.
+    count: ir.Value | None = None
+    is_sum: bool = False
+
+
 @dataclass
 class Job:
     source: Source
@@ -64,10 +74,11 @@ class Job:
     accidents: Accidents = field(default_factory=Accidents)
     # All that `--loss` added to the top graph, its inputs included.
     loss_tensors: set[ir.Value] = field(default_factory=set)
-    # Float32 scalars for validation, which the clean-up drops unless they are made outputs: each loss's right
-    # predictions and counted labels, and what the first mean was divided by.
+    loss_terms: list[LossTerm] = field(default_factory=list)
+    # Each loss's right predictions and counted labels. The clean-up drops them unless they are made outputs.
     accuracy: list[tuple[ir.Value, ir.Value]] = field(default_factory=list)
-    loss_weight: ir.Value | None = None
+    # For replicas: the size of the batch, as a float32 scalar.
+    examples: ir.Value | None = None
     # The weights that `--new-head` and `--lora` made.
     head: list[ir.Value] = field(default_factory=list)
     adapters: list[ir.Value] = field(default_factory=list)
@@ -77,6 +88,7 @@ class Job:
     # Tensors of the top graph that the manifest names, and that must therefore outlive the clean-up.
     pinned: list[ir.Value] = field(default_factory=list)
     backward_model: ir.Model | None = None
+    update_model: ir.Model | None = None
     # With `weights="inputs"`, the values that the optional inputs would have had.
     defaults: dict[str, ir.TensorProtocol] = field(default_factory=dict)
 
@@ -86,7 +98,7 @@ class Job:
 
     @property
     def models(self) -> list[ir.Model]:
-        return [self.model] if self.backward_model is None else [self.model, self.backward_model]
+        return [model for model in (self.model, self.backward_model, self.update_model) if model is not None]
 
     @property
     def named_tensors(self) -> set[ir.Value]:

@@ -31,8 +31,10 @@ from onnx_autodiff.passes.kernels import fill_kernel_gaps
 from onnx_autodiff.passes.lower import lower
 from onnx_autodiff.passes.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalising.normalise import normalise
+from onnx_autodiff.passes.steps.halves import split_step
 from onnx_autodiff.passes.steps.loss import attach_losses
 from onnx_autodiff.passes.steps.optimizer import attach_optimizer, choose_objective
+from onnx_autodiff.passes.steps.shares import weigh_replicas
 from onnx_autodiff.passes.stitching import stitch_backward
 from onnx_autodiff.passes.supplied import supply_gradients
 from onnx_autodiff.passes.tuning.column_sums import multiply_column_sums
@@ -59,6 +61,7 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "selection": select,
     "accidents": find_accidents,
     "objective": choose_objective,
+    "replica shares": weigh_replicas,
     "frozen norms": fold_norms,
     "image layout": lay_out_images,
     "training norms": spell_out_norms,
@@ -68,6 +71,7 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "stitching": stitch_backward,
     "optimizer": attach_optimizer,
     "state": expose_state,
+    "update model": split_step,
     "sparse rows": keep_rows_sparse,
     "matrix products": tune_products,
     "column sums": multiply_column_sums,

@@ -34,15 +34,17 @@ def check_files(
     *,
     source: Path | None = None,
     backward: Path | None = None,
+    update: Path | None = None,
     inputs: Inputs | None = None,
     each_tensor: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Check `model`, or a split into `model` and `backward`, and compare its outputs with those of `source`.
+    """Check `model`, with its other half if it has one, and compare its outputs with those of `source`.
 
     `each_tensor` measures every gradient on its own. `progress` hears how many are done, and of how many.
     """
-    request = Request(model, source, backward, None if inputs is None else read_inputs(inputs), each_tensor)
+    given = None if inputs is None else read_inputs(inputs)
+    request = Request(model, source, backward, given, each_tensor, update)
     seconds = BASE_SECONDS + SECONDS_A_MEGABYTE * _size(model) / 1e6
     # Made here, because a child that is killed cannot clean up.
     with tempfile.TemporaryDirectory(prefix="autodiff-check-") as scratch:

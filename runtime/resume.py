@@ -23,7 +23,7 @@ from onnx_autodiff.training.lora import Lora
 from onnx_autodiff.training.update import Recipe
 
 # These change how a step is computed, and not what.
-_NEUTRAL = ("allow_unused", "stitch", "save", "recompute", "tune", "memory_budget")
+_NEUTRAL = ("allow_unused", "stitch", "save", "recompute", "tune", "memory_budget", "replicated")
 # These decide what the saved weights mean.
 _SHAPING = ("lora", "new_head", "tie", "untie")
 

@@ -51,6 +51,11 @@ class Trainer:
         loaded = load_model(model).model
         manifest = Manifest.from_metadata(loaded.metadata_props)
         ports = {str(port.name): port for port in loaded.graph.inputs}
+        if manifest.reduce and any(port.name == manifest.loss for port in loaded.graph.outputs):
+            raise AutodiffError(
+                "This is the gradient model of a split step, which updates nothing. "
+                "Run it on onnxruntime, and give Trainer the update model."
+            )
         if absent := [name for name in manifest.state if name not in ports]:
             raise AutodiffError(f"The manifest names {quoted(absent)}, which is no input. Compile it again.")
         stored = _stored_defaults(model, manifest, ports)

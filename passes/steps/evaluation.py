@@ -35,12 +35,12 @@ class Evaluation:
 
 def build_evaluation(source: Source, options: Options, state: Collection[str]) -> Evaluation:
     """From a freshly loaded `source`, and the options and the state inputs of its training model."""
-    job = Job(source, options)
+    job = Job(source, replace(options, replicated=False))
     for run in PASSES.values():
         if run is grow_backward:
             break
         if run is set_modes:  # Only now, so that merged statistics are split as they were for training.
-            job.options = replace(options, dropout="off", batch_norm="frozen")
+            job.options = replace(job.options, dropout="off", batch_norm="frozen")
         run(job)
     graph = job.model.graph
     graph.inputs.extend(
@@ -54,7 +54,7 @@ def build_evaluation(source: Source, options: Options, state: Collection[str]) -
         graph.outputs.append(declare(copy.value, copy.facts))
         return str(copy.value.name)
 
-    weight = None if job.loss_weight is None else exposed(job.loss_weight)
+    weight = next((exposed(term.count) for term in job.loss_terms if term.count is not None), None)
     accuracy = [(exposed(right), exposed(counted)) for right, counted in job.accuracy]
     fill_kernel_gaps(job)
     clean_up(job)

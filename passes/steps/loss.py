@@ -17,10 +17,11 @@ from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.choosing.aliases import find_aliases
 from onnx_autodiff.passes.choosing.matching import Matcher
 from onnx_autodiff.passes.choosing.selection import float_outputs
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.job import Job, LossTerm
 from onnx_autodiff.passes.steps.own_loss import inline_loss
+from onnx_autodiff.passes.steps.shares import LEAST_COUNT
 from onnx_autodiff.training.losses import LOSSES
-from onnx_autodiff.training.prediction import Prediction, Term
+from onnx_autodiff.training.prediction import Prediction
 from onnx_autodiff.training.settings import defaults_of, parse_settings, split_name
 from onnx_autodiff.training.targets import Targets
 
@@ -28,8 +29,6 @@ FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 # The keys that every built-in loss takes.
 _SHARED = {"of": None, "scale": 1.0, "reduction": "mean", "pool": None, "mask": None}
 _ATTENTION_MASK = re.compile(r"((attention|attn|input)_)?mask", re.IGNORECASE)
-# Divides in place of a count of 0, where the total is 0 too.
-_LEAST_COUNT = 1e-12
 
 
 def attach_losses(job: Job) -> None:
@@ -39,7 +38,8 @@ def attach_losses(job: Job) -> None:
     job.aliases = find_aliases(job.model) | job.aliases
     job.manifest.loss = job.context.names.fresh("loss")
     losses = _Losses(job)
-    terms = [losses.build(text) for text in job.options.loss]
+    job.loss_terms = [losses.build(text) for text in job.options.loss]
+    terms = [losses.op.wrap(term.value) for term in job.loss_terms]
     dtype = DOUBLE if any(term.dtype == DOUBLE for term in terms) else FLOAT
     first, *others = (term.cast(dtype) for term in terms)
     output = losses.op.copy(sum(others, first)).value
@@ -57,7 +57,7 @@ class _Losses:
         self.tensors = {value.name or "": value for value in defined(self.graph)}
         self.matcher = Matcher(self.tensors.values(), job.aliases)
 
-    def build(self, text: str) -> Expr:
+    def build(self, text: str) -> LossTerm:
         path, *rest = re.split(r",(?=\s*\w+\s*=)", text, maxsplit=1)
         is_file = "." in path or os.sep in path
         if is_file:
@@ -67,12 +67,18 @@ class _Losses:
             keys = _SHARED | defaults_of(LOSSES[name])
         chosen = parse_settings(f"--loss {name}", settings, keys)
         try:
-            term = inline_loss(self.job, self.op, path) if is_file else self._built_in(name, chosen)
+            total, count = (
+                (inline_loss(self.job, self.op, path), None) if is_file else self._built_in(name, chosen)
+            )
         except AutodiffError as error:
             raise type(error)(f"--loss {name}: {error}") from error
-        return term * float(chosen["scale"])
+        # A quotient's gradient may be infinite, which would make every rule before it take its slow form.
+        term = total if count is None else total * (1 / self.op.Max(count, LEAST_COUNT))
+        value = self.op.copy(term * float(chosen["scale"])).value
+        return LossTerm(value, is_sum=not is_file) if count is None else LossTerm(value, count.value)
 
-    def _built_in(self, name: str, settings: dict[str, Any]) -> Expr:
+    def _built_in(self, name: str, settings: dict[str, Any]) -> tuple[Expr, Expr | None]:
+        """The loss's total, and what to divide it by."""
         reductions = ("mean", "sum", "batchmean") if name == "kl-div" else ("mean", "sum")
         if (reduction := settings["reduction"]) not in reductions:
             raise UsageError(f"reduction is {' or '.join(reductions)}, not '{reduction}'.")
@@ -85,13 +91,8 @@ class _Losses:
             right, counted = (x.cast(FLOAT).value for x in term.accuracy)
             self.job.accuracy.append((right, counted))
         if reduction == "batchmean":
-            term = Term(term.total, self.op.tensor(tensor.shape[0], term.total.dtype))
-        return term.total if reduction == "sum" else self._mean(term)
-
-    def _mean(self, term: Term) -> Expr:
-        self.job.loss_weight = self.job.loss_weight or term.count.cast(FLOAT).value
-        # A quotient's gradient may be infinite, which would make every rule before it take its slow form.
-        return term.total * (1 / self.op.Max(term.count, _LEAST_COUNT))
+            return term.total, self.op.tensor(tensor.shape[0], term.total.dtype)
+        return term.total, None if reduction == "sum" else term.count
 
     def _judged(self, pattern: str | None) -> ir.Value:
         patterns = self.job.options.of if pattern is None else [pattern]

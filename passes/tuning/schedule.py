@@ -21,7 +21,7 @@ _ENTRYWISE = ("Add", "Max", "Mul", "ScatterElements", "Sub")
 
 def allow_in_place(job: Job) -> None:
     """Make each large update wait for all that read the old value, and list it in the manifest."""
-    graph = job.model.graph
+    graph = (job.update_model or job.model).graph
     ports = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     writers = {
         ports[name]: writer
@@ -32,7 +32,7 @@ def allow_in_place(job: Job) -> None:
     }
     if not writers:
         return
-    readers = _readers(job, writers)
+    readers = _readers(graph, writers)
     position = {node: index for index, node in enumerate(graph)}
     waits = _not_yet_ordered(graph, readers, writers)
     op = Builder(job.context, prefix="in_place")
@@ -56,15 +56,15 @@ def _insert_before(writer: ir.Node, nodes: list[ir.Node], graph: ir.Graph) -> No
     writer.prepend(node for node in nodes if not is_op(node, "Constant"))
 
 
-def _readers(job: Job, states: Collection[ir.Value]) -> dict[ir.Value, list[ir.Node]]:
+def _readers(graph: ir.Graph, states: Collection[ir.Value]) -> dict[ir.Value, list[ir.Node]]:
     """The nodes after which each state is no longer read.
 
     What derives from one state and constants may be a view of it, or be fused into its reader.
     """
     origins = {state: state for state in states}
-    constants = {x for x in job.model.graph.initializers.values() if not x.is_graph_input()}
+    constants = {x for x in graph.initializers.values() if not x.is_graph_input()}
     found: dict[ir.Value, list[ir.Node]] = defaultdict(list)
-    for node in job.model.graph:
+    for node in graph:
         read = [value for value in operands(node) if value not in constants]
         if not read or is_op(node, "Shape", "Size"):
             constants.update(node.outputs)

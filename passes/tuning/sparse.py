@@ -32,7 +32,7 @@ class Rows:
 def keep_rows_sparse(job: Job) -> None:
     graph, manifest = job.model.graph, job.manifest
     gradients = {x: scatter for x in job.pinned if (scatter := _scatter_of_rows(job, x)) is not None}
-    if not gradients:
+    if not gradients or job.options.replicated:  # Replicas use different rows.
         return
     sparse: dict[ir.Value, Rows] = {}
     for gradient, scatter in gradients.items():

@@ -35,6 +35,7 @@ class Request:
     backward: Path | None
     inputs: Values | None
     each_tensor: bool
+    update: Path | None = None
 
 
 class _Broken(Exception):
@@ -62,7 +63,7 @@ def examine(request: Request, scratch: Path, progress: Progress) -> Report:
 class _Examination:
     def __init__(self, request: Request, scratch: Path, progress: Progress) -> None:
         self._request, self._scratch, self._progress = request, scratch, progress
-        self._subject = Subject(request.model, request.backward, scratch)
+        self._subject = Subject(request.model, request.backward, request.update, scratch)
         self._manifest = self._subject.manifest
         self._carrier = Carrier(self._manifest.ties)
         self._given_seeds: Values = {}

@@ -1,4 +1,4 @@
-"""The training model under test, as one file or as a forward and a backward one."""
+"""The training model under test, as one file or as two halves."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.manifest import Manifest
+from onnx_autodiff.passes.steps.halves import rejoin
 from onnx_autodiff.runtime.numerics import objective, prepare, steps
 from onnx_autodiff.runtime.numerics.arrays import Values, converted
 from onnx_autodiff.runtime.numerics.kernels import Library
@@ -34,7 +35,11 @@ _QUANTIZED = re.compile("uantize|NBits")  # onnxruntime fuses these into kernels
 
 
 class Subject:
-    def __init__(self, model: Model, backward: Path | None, scratch: Path) -> None:
+    def __init__(self, model: Model, backward: Path | None, update: Path | None, scratch: Path) -> None:
+        self.defaults = _defaults(model)
+        if update is not None:
+            whole = rejoin(load_model(model).model, load_model(update).model)
+            model = write_model(whole, scratch / "step.onnx", external=False)[0]
         self._files: list[Model] = [model] if backward is None else [model, backward]
         self._scratch = scratch
         self._twins = [load_model(file).model for file in self._files]
@@ -52,7 +57,6 @@ class Subject:
             self._is_half |= prepare.widen_halves(twin)
         self.graph = self._twins[0].graph
         self._is_quantized = any(_QUANTIZED.search(node.op_type) for node in graphs.all_nodes(self._twins[0]))
-        self.defaults = {name: array for file in self._files for name, array in _defaults(file).items()}
         self.defaults |= steps.starting_state(self.required, self.manifest)
         self._library = Library(self._twins[0])
         self._wanted, self._predictions = self._forward_values()
@@ -99,6 +103,11 @@ class Subject:
         return run_in_turn(sessions, self.defaults | feeds)
 
     def _require_matching_files(self) -> None:
+        if self.manifest.reduce:
+            raise AutodiffError(
+                "This is one half of a split step. "
+                "Check the gradient model, and name the update model with --update FILE."
+            )
         if self.manifest.backward and len(self._twins) == 1:
             raise AutodiffError(
                 "This is one half of a split training model. "

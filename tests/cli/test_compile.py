@@ -18,7 +18,7 @@ FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 def test_every_option_has_a_flag():
     flags = {parameter.name for parameter in compile_command.params}
-    assert {field.name for field in dataclasses.fields(Options)} - flags == {"split"}
+    assert {field.name for field in dataclasses.fields(Options)} - flags == {"split", "replicated"}
 
 
 def test_the_summary_says_what_is_trained_left_out_fed_and_checked(autodiff):
@@ -67,6 +67,25 @@ def test_weights_as_inputs_go_to_a_file_that_leaves_when_stale(autodiff, files):
     assert Path("t.onnx.safetensors").stat().st_mode == Path("t.onnx").stat().st_mode
     autodiff("model.onnx", "-o", "t.onnx", "--no-check")
     assert files() == ["t.onnx"]
+
+
+@pytest.mark.parametrize("weights", ["initializers", "inputs"])
+def test_a_split_step_writes_two_models_that_check_together(autodiff, weights):
+    step = ["model.onnx", "--loss", "mse", "--weights", weights, "--strict"]
+    assert "--update needs an --optimizer" in autodiff(*step, "-o", "g.onnx", "--update", "u.onnx").err
+    assert autodiff(*step, "-o", "g.onnx", "--update", "u.onnx", "--optimizer", "sgd").status == 0
+    assert names(onnx.load("g.onnx").graph.output) == ["y", "loss", "loss_count", "w_grad", "b_grad"]
+    assert names(onnx.load("u.onnx").graph.output) == ["w_next", "b_next", "step_next"]
+    assert autodiff("check", "g.onnx", "--update", "u.onnx", "--strict").status == 0
+    assert "--update FILE" in autodiff("check", "g.onnx").err
+    autodiff(*step, "-o", "g2.onnx", "--update", "u2.onnx", "--optimizer", "adam")
+    assert "not of one compilation" in autodiff("check", "g.onnx", "--update", "u2.onnx").err
+
+
+def test_a_wrong_gradient_fails_a_split_step(autodiff, files, monkeypatch):
+    monkeypatch.setitem(RULES, "Tanh", Rule(lambda s, g, x: iter([(x, g * 2.0)])))
+    done = autodiff("model.onnx", "-o", "g.onnx", "--update", "u.onnx", "--loss", "mse", "--optimizer", "sgd")
+    assert (done.status, files()) == (3, [])
 
 
 def test_a_split_writes_two_models_that_check_together(autodiff):

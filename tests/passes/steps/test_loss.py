@@ -105,7 +105,7 @@ def test_pooling_honours_the_mask(mask, keys, shares):
 def test_the_scalars_for_validation(loss, target, want):
     job = Job(load_model(parse(ONE)), Options.parse(loss=loss))
     assert "loss" in run_passes(job)
-    scalars = [*job.accuracy[0], job.loss_weight]
+    scalars = [*job.accuracy[0], job.loss_terms[0].count]
     job.model.graph.outputs.extend(declare(x, facts_of(x)) for x in dict.fromkeys(scalars))
     results = run(to_proto(job.model), {"x": f32([1, -1, -1], [1, -1, -1], [-1, -1, 1]), "y_target": target})
     assert [results[x.name] for x in scalars] == want

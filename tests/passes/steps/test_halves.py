@@ -1,0 +1,143 @@
+import numpy as np
+import onnx
+import pytest
+from support import LOCAL, compile_model, manifest, names, normal, parse, runner
+
+from onnx_autodiff import AutodiffError, Trainer
+from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.files.save import to_proto
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.pipeline import run_passes
+from onnx_autodiff.passes.steps import halves
+
+LABELS = np.array([0, -100, -100, -100, 2, 1, 0])
+DATA = {"x": normal(7, 4), "y_target": LABELS, "z_target": normal(7, 3, seed=1), "labels": LABELS}
+DATA["mask"] = (LABELS >= 0).astype(np.float32)[:, None]
+HEADS = "g (float[N, 4] x) => (float[N, 3] y, float[N, 3] z) { y = MatMul(x, w)  z = Tanh(y) }"
+CALLS = f"""g (float[N, 4] x) => (float[N, 3] y) {{ y = local.F(x, w) }}
+{LOCAL} F (a, b) => (c) {{ p = MatMul(a, b)  c = Sin(p) }}"""
+PENALISED = """g (float[N, 4] x) => (float cost) <float[2] lone = {1, 2}> {
+    y = MatMul(x, w)  fit = ReduceMean<keepdims=0>(y)  size = ReduceSumSquare<keepdims=0>(lone)
+    cost = Add(fit, size) }"""
+
+
+def own_loss(ending):
+    return f"""g (float[N, 4] x, int64[N] labels, float[N, 1] mask) => (float cost)
+    <float half = {{0.5}}, float[3] classes = {{1, 2, 5}}> {{ y = MatMul(x, w)  s = Sin(y)  {ending} }}"""
+
+
+def source(text):
+    model = parse(text)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(4, 3), "w"))
+    return model
+
+
+def split(text, **keywords):
+    job = Job(load_model(source(text)), Options.parse(**keywords, replicated=True))
+    list(run_passes(job))
+    for model in job.models:
+        onnx.checker.check_model(to_proto(model), full_check=True)
+    return job
+
+
+def step_of_replicas(gradients, server, shares):
+    """What the manual tells an engine to do."""
+    listed, run = manifest(gradients), runner(gradients)
+    feeds = [{name: x[rows] for name, x in DATA.items()} | dict(server.state) for rows in shares]
+    counts = list(map(run, feeds))
+    totals = {fed: np.array(sum(x[count] for x in counts)) for count, fed in listed.get("totals", {}).items()}
+    results, means = [run(x | totals) for x in feeds], {}
+    for name, weight in listed["reduce"].items():
+        values = [x[name] for x in results]
+        means[name] = np.average(values, 0, [x[weight] for x in results]) if weight else sum(values)
+    loss = means.pop(listed["loss"])
+    server.step(means)
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("text", "keywords"),
+    [
+        (HEADS, {"loss": "cross-entropy,of=y"}),
+        (HEADS, {"loss": "cross-entropy,of=y,weight=1:2:5", "clip_norm": 0.1, "accumulate": 2}),
+        (HEADS, {"loss": "mse,of=z,reduction=sum"}),
+        (HEADS, {"loss": ["cross-entropy,of=y", "mse,of=z,scale=3", "l1,of=z,reduction=sum"]}),
+        (HEADS, {"loss": ["cross-entropy,of=y"] * 2}),
+        (CALLS, {"loss": "cross-entropy"}),
+        (own_loss("cost = SoftmaxCrossEntropyLoss<ignore_index=-100>(y, labels, classes)"), {"wrt": "w"}),
+        (own_loss('cost = NegativeLogLikelihoodLoss<ignore_index=-100, reduction="sum">(s, labels)'), {}),
+        (own_loss("total = ReduceSumSquare<keepdims=0>(s)  cost = Mul(half, total)"), {}),
+        (own_loss("cost = ReduceMean<keepdims=0>(s)"), {}),
+        (
+            own_loss("""m = Mul(s, mask)  total = ReduceSum<keepdims=0>(m)
+            count = ReduceSum<keepdims=0>(mask)  cost = Div(total, count)"""),
+            {},
+        ),
+    ],
+)
+def test_unequal_shares_train_like_the_whole_batch(text, keywords):
+    keywords |= {"optimizer": "sgd,lr=0.1,momentum=0.9"}
+    job, whole = split(text, **keywords), compile_model(source(text), **keywords)
+    gradients, server, alone = to_proto(job.model), Trainer(to_proto(job.update_model)), Trainer(whole)
+    batch = {name: x for name, x in DATA.items() if name in names(whole.graph.input)}
+    for _ in range(4):
+        loss = step_of_replicas(gradients, server, [slice(0, 3), slice(3, 5), slice(5, 7)])
+        assert loss == pytest.approx(alone.step(batch)[job.manifest.loss], rel=1e-5)
+    assert list(server.state) == list(alone.state)
+    for name, want in alone.state.items():
+        np.testing.assert_allclose(server.state[name], want, rtol=1e-5, atol=1e-5)
+    assert not any("mean over examples" in warning for warning in job.warnings)
+
+
+def test_a_gradient_that_no_data_reaches_is_not_sent():
+    job = split(PENALISED, optimizer="sgd,lr=0.25")
+    assert job.manifest.reduce == {"cost": "examples", "w_grad": "examples"}
+    assert "mean over examples" in job.warnings[0]
+    server = Trainer(to_proto(job.update_model))
+    server.step({"w_grad": normal(4, 3)})
+    np.testing.assert_allclose(server.state["lone"], [0.5, 1])
+
+
+def test_a_penalty_among_several_losses_counts_once(tmp_path):
+    onnx.save(
+        parse("p (float[4, 3] w) => (float c) { c = ReduceSumSquare<keepdims=0>(w) }"), tmp_path / "p.onnx"
+    )
+    keywords = {"loss": ["cross-entropy,of=y", str(tmp_path / "p.onnx")], "optimizer": "sgd,lr=0.1"}
+    job, alone = split(HEADS, **keywords), Trainer(compile_model(source(HEADS), **keywords))
+    server = Trainer(to_proto(job.update_model))
+    step_of_replicas(to_proto(job.model), server, [slice(0, 5), slice(5, 7)])
+    alone.step({"x": DATA["x"], "y_target": LABELS})
+    np.testing.assert_allclose(server.state["w"], alone.state["w"], atol=1e-6)
+
+
+def test_only_statistics_of_the_data_are_sent():
+    text = """g (float[N, 4] x) => (float[N, 3] y)
+    <float[3] gain = {1, 2, 3}, float[3] bias = {0, 0, 1}, float[3] mean = {0, 0, 0},
+     float[3] var = {1, 1, 1}, float[3] w_mean = {0, 1, 0}, float[3] w_var = {2, 1, 1}>
+    { v = BatchNormalization(w, gain, bias, w_mean, w_var)  p = MatMul(x, v)
+      y = BatchNormalization(p, gain, bias, mean, var) }"""
+    listed = split(text, loss="cross-entropy", optimizer="sgd", batch_norm="train").manifest
+    assert {"mean", "var", "w_mean", "w_var"} <= listed.state.keys()
+    assert [name for name, weight in listed.reduce.items() if weight == "examples"] == [
+        "mean_local",
+        "var_local",
+    ]
+
+
+def test_state_that_could_differ_after_the_update_is_refused(monkeypatch):
+    monkeypatch.setattr(halves, "_choose_reduced", lambda *_: [])
+    with pytest.raises(AutodiffError, match="'w' could differ between replicas"):
+        split(HEADS, loss="mse,of=z", optimizer="sgd")
+
+
+def test_counting_needs_no_forward_pass():
+    job = split(HEADS, loss=["cross-entropy,of=y", "mse,of=z"], optimizer="sgd")
+    model = to_proto(halves.counting_model(job))
+    assert "w" not in names(model.graph.input)
+    assert sorted(runner(model)(DATA).values()) == [4, 7, 21]
+
+
+def test_trainer_refuses_the_gradient_model():
+    with pytest.raises(AutodiffError, match="give Trainer the update model"):
+        Trainer(to_proto(split(HEADS, loss="mse,of=z", optimizer="sgd").model))
