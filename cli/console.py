@@ -20,6 +20,8 @@ _LABEL_WIDTH = 10
 class Console:
     as_json: bool = False
     quiet: bool = False
+    # For the ranks that leave all reporting to the first.
+    mute: bool = False
 
     def result(self, content: Mapping[str, Any]) -> None:
         """The one object that `--json` prints."""
@@ -37,7 +39,8 @@ class Console:
             _write(sys.stderr, _labelled(label, lines, colour))
 
     def warn(self, message: str) -> None:
-        _write(sys.stderr, _labelled("Warning", [message], "yellow"))
+        if not self.mute:
+            _write(sys.stderr, _labelled("Warning", [message], "yellow"))
 
     def fail(self, message: str, details: Mapping[str, Any]) -> None:
         text = "\n".join(map(printable, message.split("\n")))

@@ -23,15 +23,20 @@ from onnx_autodiff.cli.ops import ops_command
 from onnx_autodiff.cli.train import Stopped, train_command
 from onnx_autodiff.cli.verdict import CheckFailed
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
+from onnx_autodiff.runtime.ranks import Failure, Ranks, join_job
 
 CANNOT_HANDLE, WRONG_USAGE, CHECK_FAILED, INTERRUPTED = 1, 2, 3, 130
 _HELP = ("-h", "--help")
 _REPORTING_FLAGS = ("--json", "--debug", "--quiet", "-q")
 
 
+def _first_word(words: Sequence[str]) -> str | None:
+    return next((word for word in words if word not in _REPORTING_FLAGS), None)
+
+
 class _CompileByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        first = next((word for word in args if word not in _REPORTING_FLAGS), None)
+        first = _first_word(args)
         if first is None or first in (*_HELP, "--version"):
             return super().parse_args(ctx, args)
         if first in self.commands:
@@ -68,8 +73,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     # It logs what it finds odd in a file. What matters among that is reported as an error.
     logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)
+    ranks = Ranks()
     try:
-        autodiff.main(words, "autodiff", standalone_mode=False, windows_expand_args=False)
+        if _first_word(words) == "train":  # Before parsing, so that a usage error is reported once.
+            ranks = join_job()
+        autodiff.main(words, "autodiff", standalone_mode=False, windows_expand_args=False, obj=ranks)
+        ranks.finish()
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return WRONG_USAGE
@@ -77,10 +86,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Read from the words themselves, because parsing them may be what failed.
         if "--debug" in words:
             traceback.print_exc()
-        status, message = _explain(error)
+        console = Console(as_json="--json" in words)
         details = error.details if isinstance(error, CheckFailed) else {}
-        Console(as_json="--json" in words).fail(message, {"exit_status": status} | details)
-        return status
+        return ranks.fail(
+            Failure(*_explain(error)), lambda x: console.fail(x.message, {"exit_status": x.status} | details)
+        )
     return 0
 
 

@@ -14,6 +14,7 @@ from onnx_autodiff.cli.console import Console
 from onnx_autodiff.cli.flags import PATH
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.runtime.ranks import Ranks
 
 _POSITIVE = click.IntRange(1, 2**31 - 1)
 
@@ -97,11 +98,13 @@ def train_command(console: Console, **given: Any) -> None:
     """Fine-tune MODEL, and write TUNED: an inference model with MODEL's own interface.
 
     The data holds one array for each input and target, with examples along axis 0. --optimizer defaults to
-    adamw, and --loss to the one that the labels imply.
+    adamw, and --loss to the one that the labels imply. Under mpiexec, the processes share each batch.
     """
     request = Request(**{field.name: given.pop(field.name) for field in fields(Request)})
     options = Options.parse(**given | {"optimizer": given["optimizer"] or "adamw"})
 
+    ranks = click.get_current_context().ensure_object(Ranks)
+
     from onnx_autodiff.cli.tuning import tune
 
-    tune(console, request, options)
+    tune(console if ranks.is_first else Console(quiet=True, mute=True), request, options, ranks)

@@ -7,6 +7,7 @@ import math
 import signal
 import sys
 import tempfile
+import zlib
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -33,31 +34,35 @@ from onnx_autodiff.runtime.default_loss import default_loss
 from onnx_autodiff.runtime.fit import Run
 from onnx_autodiff.runtime.history import Log
 from onnx_autodiff.runtime.launch import Launcher, choose_batch_size
+from onnx_autodiff.runtime.parallel import split_rows
 from onnx_autodiff.runtime.plot import plot_history, require_plotting
-from onnx_autodiff.runtime.report import Report
+from onnx_autodiff.runtime.ranks import Ranks
+from onnx_autodiff.runtime.report import Report, quoted
 from onnx_autodiff.runtime.resume import Checkpoints, Saved, identify, prepare_folder
 from onnx_autodiff.runtime.schedule import Plan
 from onnx_autodiff.runtime.session import find_provider
 from onnx_autodiff.training.update import Recipe
 
 
-def tune(console: Console, request: Request, options: Options) -> None:
+def tune(console: Console, request: Request, options: Options, ranks: Ranks) -> None:
+    """With several ranks, the first alone checks, reads the checkpoint and writes."""
     Recipe.parse(str(options.optimizer))
     find_provider(request.provider)
-    if request.plot is not None:
+    if request.plot is not None and ranks.is_first:
         require_plotting(request.plot)
     # SIGTERM would otherwise leave the scratch folder behind.
     with handling(lambda number, _: sys.exit(128 + number), [signal.SIGTERM]):
-        tuning = _Tuning(console, request, options)
+        tuning = _Tuning(console, request, replace(options, replicated=ranks.size > 1), ranks)
         with tempfile.TemporaryDirectory(prefix="autodiff-train-", ignore_cleanup_errors=True) as scratch:
             run = tuning.prepare(Path(scratch))
         tuning.train(run)
-        tuning.finish(run)
+        if ranks.is_first:
+            tuning.finish(run)
 
 
 class _Tuning:
-    def __init__(self, console: Console, request: Request, options: Options) -> None:
-        self.console, self.request, self.options = console, request, options
+    def __init__(self, console: Console, request: Request, options: Options, ranks: Ranks) -> None:
+        self.console, self.request, self.options, self.ranks = console, request, options, ranks
         self.warnings: list[str] = []
         self.report: Report | None = None
         self.identity: dict[str, Any] = {}
@@ -67,7 +72,7 @@ class _Tuning:
             path: read_arrays(path) for path in (request.data, request.validate) if path is not None
         }
         self.inputs = [*source.files, *(file for path in self.arrays for file in array_files(path))]
-        if request.checkpoint is not None:
+        if request.checkpoint is not None and ranks.is_first:
             prepare_folder(request.checkpoint, resume=request.resume)
         self._require_writable()
         if not (options.loss or options.of):
@@ -76,17 +81,22 @@ class _Tuning:
             self.options = replace(options, loss=(loss,) if loss else ())
 
     def prepare(self, scratch: Path) -> Run:
-        request, job = self.request, self._compiled()
+        request, ranks, job = self.request, self.ranks, self._compiled()
         data = {path: match_data(path, arrays, job) for path, arrays in self.arrays.items()}
         self._warn(*(warning for dataset in data.values() for warning in dataset.warnings))
         plan = self._plan(data[request.data])
         self.identity = identify(self.model_files, self.options, plan)
-        checkpoints = Checkpoints(request.checkpoint, self.identity, plan) if request.checkpoint else None
-        saved = checkpoints.load() if checkpoints and request.resume else None
+        self._require_same_job(plan, data[request.data])
+        folder = request.checkpoint if ranks.is_first else None
+        checkpoints = Checkpoints(folder, self.identity, plan) if folder else None
+        saved = ranks.first_of(checkpoints.load() if checkpoints and request.resume else None)
         self._describe(job, plan, saved)
-        if not request.no_check and (saved is None or saved.history.steps < plan.steps):
-            self._check(job, data[request.data].batch(plan.rows(0)), scratch / "checked.onnx")
-        launcher = Launcher(scratch, request.threads, request.provider)
+        shares = split_rows(plan.rows(0), ranks.size, data[request.data].fixed_batch)
+        if ranks.size > 1:
+            self._describe_ranks(job, plan, len(shares))
+        if ranks.is_first and not request.no_check and (saved is None or saved.history.steps < plan.steps):
+            self._check(job, data[request.data].batch(shares[0]), scratch)
+        launcher = Launcher(scratch, request.threads or ranks.threads, request.provider, ranks)
         run = launcher.run(job, data[request.data], plan)
         self._warn(*job.warnings)
         run.checkpoints = checkpoints
@@ -95,8 +105,9 @@ class _Tuning:
         if saved is not None:
             run.restore(saved)
         run.rehearse()
-        export_model(load_model(request.model), self.options, dict(run.trainer.state))  # Better to fail now.
-        run.log = Log(request.log, run.history) if request.log else None
+        if ranks.is_first:
+            export_model(load_model(request.model), self.options, dict(run.state))  # Better to fail now.
+            run.log = Log(request.log, run.history) if request.log else None
         return run
 
     def train(self, run: Run) -> None:
@@ -104,9 +115,10 @@ class _Tuning:
             number = run.fit(on_step, on_epoch)
         if number is None:
             return
-        if run.checkpoints is None and run.history.steps:
+        if run.checkpoints is None and run.history.steps and self.ranks.is_first:
             run.checkpoints = Checkpoints(self._spare_folder(), self.identity, run.plan)
             run.save()
+        self.ranks.meet()  # The others wait, however long saving takes.
         message = f"Interrupted after step {run.history.steps:,} of {run.plan.steps:,}."
         if run.checkpoints is not None and run.saved_step is not None:
             message += f" To go on, run it again with --checkpoint '{run.checkpoints.folder}' --resume."
@@ -138,10 +150,26 @@ class _Tuning:
 
     def _require_writable(self) -> None:
         request = self.request
+        if not self.ranks.is_first:
+            return
         if not request.output.name:
             raise AutodiffError(f"Cannot write '{request.output}': it is a folder. Name a file.")
         extras = request.log, request.plot, request.checkpoint and request.checkpoint / FILE_NAME
         require_writable([request.output, data_path(request.output), *filter(None, extras)], self.inputs)
+
+    def _require_same_job(self, plan: Plan, data: Dataset) -> None:
+        sample = [zlib.crc32(array.tobytes()) for array in data.batch(plan.rows(0)).values()]
+        ours = self.identity | {
+            "epochs": plan.epochs,
+            "data": sample,
+            "validate": bool(self.request.validate),
+        }
+        theirs = self.ranks.first_of(ours)
+        if differing := [key for key in theirs | ours if ours.get(key) != theirs.get(key)]:
+            raise AutodiffError(
+                f"This rank differs from rank 0 in {quoted(differing)}. "
+                "Give every rank the same command, the same model and the whole of the data."
+            )
 
     def _compiled(self) -> Job:
         job = run_traced(self.console, self.request.model, self.options, verbose=False, dump=None)
@@ -158,7 +186,7 @@ class _Tuning:
         request, options = self.request, self.options
         return Plan(
             data.examples,
-            choose_batch_size(request.batch_size, data),
+            choose_batch_size(request.batch_size, data, self.ranks.size),
             request.epochs,
             request.seed,
             full_batches=data.fixed_batch is not None,
@@ -188,11 +216,28 @@ class _Tuning:
         if plan.warmup > plan.updates:
             self._warn(f"The run has {counted(plan.updates, 'update')}, so it ends within its --warmup.")
 
-    def _check(self, job: Job, batch: Arrays, path: Path) -> None:
-        write_model(job.model, path, external=job.source.external)
+    def _describe_ranks(self, job: Job, plan: Plan, shares: int) -> None:
+        size, gradients = self.ranks.size, set(job.manifest.applied.values())
+        reduced = job.manifest.reduce.keys() - {job.manifest.loss}
+        self.console.note("Ranks", f"{size} share each batch, and average {counted(len(reduced), 'tensor')}")
+        if shares < size:
+            enough = size * plan.batch_size // shares
+            self._warn(f"A batch has work for only {shares} of the {size} ranks. Use --batch-size {enough}.")
+        if reduced - gradients:
+            self._warn(
+                "BatchNormalization sees each rank's share alone, so the result depends on their number."
+            )
+
+    def _check(self, job: Job, batch: Arrays, scratch: Path) -> None:
+        path, *update = (
+            write_model(model, scratch / f"checked-{number}.onnx", external=job.source.external)[0]
+            for number, model in enumerate(job.models)
+        )
         source = None if self.options.changes_outputs else self.request.model
         with self.console.progress("Checking") as advance:
-            self.report = check_files(path, source=source, inputs=batch, progress=advance)
+            self.report = check_files(
+                path, source=source, update=next(iter(update), None), inputs=batch, progress=advance
+            )
         require_pass(self.report, strict=self.request.strict, consequence=" Nothing was trained.")
         announce(self.console, self.report)
 

@@ -41,7 +41,8 @@ class _Child:
 
 def run_isolated(job: Job[Result], seconds: float, progress: Progress | None = None) -> Result:
     """Call `job`, which must be picklable, with a callback for its progress. AutodiffErrors pass through."""
-    child = _fork(job) if CAN_FORK else _spawn(job)
+    # Some of MPI's networks do not survive a fork either.
+    child = _fork(job) if CAN_FORK and "mpi4py.MPI" not in sys.modules else _spawn(job)
     messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(child.replies, messages), daemon=True).start()
     try:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+
+import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
@@ -11,26 +15,32 @@ from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.steps.draws import key_draws
 from onnx_autodiff.passes.steps.evaluation import build_evaluation
+from onnx_autodiff.passes.steps.halves import counting_model
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.fit import Run
 from onnx_autodiff.runtime.history import History
+from onnx_autodiff.runtime.parallel import SharedStepper
+from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.schedule import Plan
 from onnx_autodiff.runtime.session import Session
+from onnx_autodiff.runtime.stepper import Stepper
 from onnx_autodiff.runtime.trainer import Trainer
 from onnx_autodiff.runtime.validation import Validator
 
 DEFAULT_BATCH_SIZE = 32
 
 
-def choose_batch_size(asked: int | None, data: Dataset) -> int:
-    if data.fixed_batch is None:
-        return asked or DEFAULT_BATCH_SIZE
-    if asked not in (None, data.fixed_batch):
+def choose_batch_size(asked: int | None, data: Dataset, ranks: int) -> int:
+    fixed = data.fixed_batch
+    if fixed is None or asked is None:
+        return asked or fixed or DEFAULT_BATCH_SIZE
+    if asked != fixed and (ranks == 1 or asked % fixed):
+        advice = "Use --accumulate for larger updates" if ranks == 1 else "Give a multiple of it"
         raise AutodiffError(
-            f"The model's batch size is fixed at {data.fixed_batch}, so --batch-size cannot be {asked}. "
-            "Use --accumulate for larger updates, or export the model with a dynamic batch axis."
+            f"The model's batch size is fixed at {fixed}, so --batch-size cannot be {asked}. "
+            f"{advice}, or export the model with a dynamic batch axis."
         )
-    return data.fixed_batch
+    return asked
 
 
 @dataclass(frozen=True)
@@ -39,19 +49,43 @@ class Launcher:
     scratch: Path
     threads: int | None
     provider: str | None
+    ranks: Ranks
 
     def run(self, job: Job, data: Dataset, plan: Plan) -> Run:
-        """This uses up `job.model`, whose outputs become the loss and the state alone."""
-        graph, needed = job.model.graph, {job.manifest.loss, *job.manifest.state.values()}
-        graph.outputs[:] = [value for value in graph.outputs if value.name in needed]
-        keys, path = key_draws(job), self.scratch / "step.onnx"
-        write_model(job.model, path, external=job.source.external)
-        trainer = Trainer(path, threads=self.threads, provider=self.provider)
-        return Run(trainer, job.manifest, keys, data, plan, History(plan.steps_per_epoch))
+        """This uses up `job.model`, which keeps only the outputs that training reads."""
+        stepper = self._stepper(job, data, plan)
+        return Run(stepper, plan, History(plan.steps_per_epoch), self.ranks)
 
     def validator(self, job: Job, data: Dataset, batch_size: int) -> Validator:
-        source, path = load_model(job.source.files[0]), self.scratch / "evaluation.onnx"
-        evaluation = build_evaluation(source, job.options, job.manifest.state)
-        write_model(evaluation.model, path, external=source.external)
-        session = Session(path, threads=self.threads or 0, provider=self.provider)
-        return Validator(session, evaluation, data, batch_size)
+        evaluation = build_evaluation(load_model(job.source.files[0]), job.options, job.manifest.state)
+        session = self._session(job, evaluation.model, "evaluation")
+        share = data.fixed_batch or math.ceil(batch_size / self.ranks.size)
+        return Validator(session, evaluation, data, share, self.ranks)
+
+    def _stepper(self, job: Job, data: Dataset, plan: Plan) -> Stepper:
+        manifest = job.manifest
+        if job.update_model is None:
+            _keep_outputs(job.model, {manifest.loss, *manifest.state.values()})
+            keys = key_draws(job)
+            return Stepper(self._trainer(job, job.model), manifest, keys, data, plan)
+        trainer = self._trainer(job, job.update_model)
+        for name in manifest.state:  # They are always fed, and onnxruntime would keep a copy.
+            job.model.graph.initializers.pop(name, None)
+        counter = self._session(job, counting_model(job), "counts") if manifest.totals else None
+        _keep_outputs(job.model, {*manifest.reduce, *manifest.reduce.values()})
+        keys = key_draws(job)
+        gradients = self._session(job, job.model, "gradients")
+        return SharedStepper(trainer, manifest, keys, data, plan, self.ranks, gradients, counter)
+
+    def _trainer(self, job: Job, model: ir.Model) -> Trainer:
+        return Trainer(self._written(job, model, "step"), threads=self.threads, provider=self.provider)
+
+    def _session(self, job: Job, model: ir.Model, name: str) -> Session:
+        return Session(self._written(job, model, name), threads=self.threads or 0, provider=self.provider)
+
+    def _written(self, job: Job, model: ir.Model, name: str) -> Path:
+        return write_model(model, self.scratch / f"{name}.onnx", external=job.source.external)[0]
+
+
+def _keep_outputs(model: ir.Model, names: Collection[str | None]) -> None:
+    model.graph.outputs[:] = [value for value in model.graph.outputs if value.name in names]

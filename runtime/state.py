@@ -76,6 +76,11 @@ class State(MutableMapping[str, Array]):
     def __init__(self, carrier: Carrier) -> None:
         self._carrier = carrier
 
+    @property
+    def buffers(self) -> Mapping[str, Buffer]:
+        """The present values without a copy, for another session to read."""
+        return self._carrier.current
+
     def __getitem__(self, name: str) -> Array:
         if name not in self:
             raise self._unknown(name)

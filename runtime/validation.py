@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from onnx_autodiff.passes.steps.evaluation import Evaluation
 from onnx_autodiff.runtime.arrays import Arrays
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.history import Score
+from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.session import Session
 
 
@@ -21,18 +23,22 @@ class Validator:
     evaluation: Evaluation
     data: Dataset
     batch_size: int
+    ranks: Ranks
 
     def score(self, state: Arrays, stopped: Callable[[], bool]) -> Score | None:
         """The means over the whole data, whatever the batch size. None if it was `stopped` first."""
-        names, totals = self.evaluation, np.zeros(4)
-        for number, (rows, share) in enumerate(self._batches()):
+        names, ranks, totals = self.evaluation, self.ranks, np.zeros(4)
+        for number, (rows, share) in islice(enumerate(self._batches()), ranks.rank, None, ranks.size):
             if stopped():
-                return None
+                break
             outputs = self.session.run(state | self.data.batch(rows) | names.keys.feeds(number))
             found = {name: value.item() for name, value in outputs.items()}
             weight = len(rows) if names.weight is None else found[names.weight]
             right, counted = (sum(found[pair[side]] for pair in names.accuracy) for side in (0, 1))
             totals += share * np.array([found[names.loss] * weight, weight, right, counted])
+        if ranks.highest(stopped()):
+            return None
+        ranks.add_up(totals)
         loss, weight, right, counted = totals.tolist()
         return Score(loss / weight if weight else 0.0, right / counted if counted else None)
 

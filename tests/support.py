@@ -1,7 +1,10 @@
 """What the tests share: models from text, running them, and gradients by finite differences."""
 
 import json
+import shutil
+import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,6 +13,7 @@ from onnx_autodiff import differentiate
 from onnx_autodiff.runtime.session import onnxruntime
 
 LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
+MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 DOMAINS = {"local": 1, "com.microsoft": 1, "ai.onnx.ml": 3, "ai.onnx.preview.training": 1}
 
 

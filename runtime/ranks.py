@@ -1,0 +1,76 @@
+"""The processes that train together. Outside mpiexec there is one, and MPI is not even imported."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from onnx_autodiff.compiler.errors import AutodiffError
+
+if TYPE_CHECKING:
+    from onnx_autodiff.compiler.shapes.facts import Array
+
+Item = TypeVar("Item")
+# Where Open MPI, and MPICH with its kin and Slurm's PMI-2, tell a process how many were started.
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+class Failure(NamedTuple):
+    status: int
+    message: str
+
+
+class Ranks:
+    """A process on its own. All ranks of a job must call these methods in the same order."""
+
+    rank, size = 0, 1
+    # What each may use of its machine. None leaves that to onnxruntime.
+    threads: int | None = None
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the one that reports and writes."""
+        return self.rank == 0
+
+    def first_of(self, value: Item) -> Item:
+        """The value that the first rank gives."""
+        return value
+
+    def meet(self) -> None:
+        """Wait for the others."""
+        self.highest(0)
+
+    def highest(self, number: int) -> int:
+        return number
+
+    def add_up(self, buffer: Array) -> None:
+        """Replace the contents of a contiguous array by their sum over the ranks."""
+
+    def finish(self) -> None:
+        """Leave the job, once all are done."""
+
+    def fail(self, failure: Failure, report: Callable[[Failure], None]) -> int:
+        """End the whole job, have one rank `report` why, and return the exit status."""
+        report(failure)
+        return failure.status
+
+
+def join_job() -> Ranks:
+    launched = _launched()
+    if launched == 1:
+        return Ranks()
+    try:
+        from onnx_autodiff.runtime.mpi import MpiRanks
+    except (ImportError, RuntimeError) as error:  # mpi4py raises the latter when it finds no MPI library.
+        reason = str(error).partition("\n")[0]
+        raise AutodiffError(
+            f"This is one of {launched} MPI processes, but MPI cannot be loaded ({reason}). "
+            "Install onnx-autodiff with its extra 'mpi'."
+        ) from error
+    return MpiRanks(launched)
+
+
+def _launched() -> int:
+    names = (*_SIZE_VARIABLES, *(["SLURM_STEP_NUM_TASKS"] if "PMIX_RANK" in os.environ else []))
+    return next((int(text) for name in names if (text := os.environ.get(name, "")).isdecimal()), 1)
