@@ -138,7 +138,8 @@ def test_drawing_training_and_downloading(page, site, examples):
     ]
     in_python = [trainer.step(batch)["loss"] for batch in batches]
     assert len(in_python) == 10
-    np.testing.assert_allclose([step["loss"] for step in steps], in_python, rtol=1e-5)
+    # They mostly agree to 1e-6, but on some batches training amplifies the two runtimes' rounding to 2e-5.
+    np.testing.assert_allclose([step["loss"] for step in steps], in_python, rtol=1e-4)
     assert float(page.inner_text("#loss")) < np.mean(in_python) / 3
 
     with page.expect_download() as download:
