@@ -21,7 +21,7 @@ def require_plotting(path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise UsageError(f"--plot takes a name that ends in one of {', '.join(_SUFFIXES)}, not '{path}'.")
     if importlib.util.find_spec("matplotlib") is None:
-        raise AutodiffError("--plot needs matplotlib: pip install 'onnx-autodiff[plot]'. Or use --log.")
+        raise AutodiffError("--plot needs matplotlib: pip install '.[plot]' in a clone. Or use --log.")
 
 
 def plot_history(history: History, title: str, path: Path) -> None:

@@ -206,4 +206,4 @@ def test_the_loss_curve_is_drawn(train):
 
 def test_a_plot_without_matplotlib_says_what_to_install(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "onnx-autodiff[plot]" in train("--plot curve.png").err
+    assert "pip install '.[plot]'" in train("--plot curve.png").err
