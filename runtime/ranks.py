@@ -66,7 +66,7 @@ def join_job() -> Ranks:
         reason = str(error).partition("\n")[0]
         raise AutodiffError(
             f"This is one of {launched} MPI processes, but MPI cannot be loaded ({reason}). "
-            "Install onnx-autodiff with its extra 'mpi'."
+            "To get it, run pip install '.[mpi]' in a clone."
         ) from error
     return MpiRanks(launched)
 

@@ -140,7 +140,7 @@ def test_a_signal_to_one_rank_stops_all_at_a_checkpoint():
 
 @pytest.mark.parametrize(
     ("prelude", "message"),
-    [("sys.modules['mpi4py'] = None", "its extra 'mpi'"), ("", "MPI sees 1")],
+    [("sys.modules['mpi4py'] = None", "pip install '.[mpi]'"), ("", "MPI sees 1")],
     ids=["no mpi4py", "a foreign launcher"],
 )
 def test_processes_that_cannot_find_each_other_do_not_train_alone(prelude, message, monkeypatch):
