@@ -82,7 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return WRONG_USAGE
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         # Read from the words themselves, because parsing them may be what failed.
         if "--debug" in words:
             traceback.print_exc()
@@ -94,12 +94,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _explain(error: Exception) -> tuple[int, str]:
+def _explain(error: BaseException) -> tuple[int, str]:
     match error:
         case click.UsageError():
             command = error.ctx.command_path if error.ctx else "autodiff"
             return WRONG_USAGE, f"{error.format_message()}\nSee `{command} --help`."
-        case click.Abort():
+        case click.Abort() | KeyboardInterrupt():
             return INTERRUPTED, "Interrupted."
         case Stopped():
             return error.status, str(error)

@@ -32,23 +32,32 @@ class Outputs:
         models = [path for path in (self.model, self.other_half) if path is not None]
         if nameless := [path for path in models if not path.name]:
             raise AutodiffError(f"Cannot write '{nameless[0]}': it is a folder. Name a file.")
-        defaults = self.model.with_name(f"{self.model.name}.safetensors")
-        targets = [*models, *map(data_path, models), defaults, *([self.depfile] if self.depfile else [])]
+        defaults = {path: path.with_name(f"{path.name}.safetensors") for path in models}
+        if job.backward_model is not None:  # Its defaults lie with those of the forward model.
+            defaults.popitem()
+        targets = [
+            *models,
+            *map(data_path, models),
+            *defaults.values(),
+            *([self.depfile] if self.depfile else []),
+        ]
         read = list(dict.fromkeys([*job.source.files, *also_read]))
         with staged(targets, inputs=read) as drafts:
             for model, path in zip(job.models, models, strict=True):
                 write_model(model, drafts[path], external=job.source.external)
-            if job.options.weights == "inputs":
-                _write_defaults(job.defaults, drafts[defaults])
-                # safetensors makes its files private, whatever the umask.
-                shutil.copymode(drafts[self.model], drafts[defaults])
+                if job.options.weights == "inputs" and path in defaults:
+                    takers = [model] if job.update_model is not None else job.models
+                    _write_defaults(job.defaults, takers, drafts[defaults[path]])
+                    # safetensors makes its files private, whatever the umask.
+                    shutil.copymode(drafts[path], drafts[defaults[path]])
             if self.depfile is not None:
                 drafts[self.depfile].write_bytes(make_rule(models, read))
             yield {path: draft for path, draft in drafts.items() if draft.exists()}
 
 
-def _write_defaults(tensors: Mapping[str, ir.TensorProtocol], path: Path) -> None:
-    arrays = {name: np.asarray(tensor.numpy(), order="C") for name, tensor in tensors.items()}
+def _write_defaults(tensors: Mapping[str, ir.TensorProtocol], models: Sequence[ir.Model], path: Path) -> None:
+    inputs = {value.name for model in models for value in model.graph.inputs}
+    arrays = {name: np.asarray(x.numpy(), order="C") for name, x in tensors.items() if name in inputs}
     try:
         safetensors.numpy.save_file(arrays, path)
     except safetensors.SafetensorError as error:

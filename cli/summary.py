@@ -32,8 +32,9 @@ def summarize(console: Console, job: Job, written: Sequence[Path], report: Repor
         console.note("Sharing", *_shortened(shared))
     console.note("Feed", *_rows(feeds) or ["nothing"])
     if job.options.weights == "inputs":
+        files = "file" if job.update_model is None else "files"
         console.note(
-            "Note", f"Also feed the {counted(len(job.defaults), 'tensor')} of the .safetensors file."
+            "Note", f"Also feed the {counted(len(job.defaults), 'tensor')} of the .safetensors {files}."
         )
     if job.backward_model is not None:
         console.note(

@@ -7,7 +7,7 @@ import math
 import signal
 import sys
 import tempfile
-import zlib
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -86,7 +86,7 @@ class _Tuning:
         self._warn(*(warning for dataset in data.values() for warning in dataset.warnings))
         plan = self._plan(data[request.data])
         self.identity = identify(self.model_files, self.options, plan)
-        self._require_same_job(plan, data[request.data])
+        self._require_same_job(plan, data.values())
         folder = request.checkpoint if ranks.is_first else None
         checkpoints = Checkpoints(folder, self.identity, plan) if folder else None
         saved = ranks.first_of(checkpoints.load() if checkpoints and request.resume else None)
@@ -157,13 +157,8 @@ class _Tuning:
         extras = request.log, request.plot, request.checkpoint and request.checkpoint / FILE_NAME
         require_writable([request.output, data_path(request.output), *filter(None, extras)], self.inputs)
 
-    def _require_same_job(self, plan: Plan, data: Dataset) -> None:
-        sample = [zlib.crc32(array.tobytes()) for array in data.batch(plan.rows(0)).values()]
-        ours = self.identity | {
-            "epochs": plan.epochs,
-            "data": sample,
-            "validate": bool(self.request.validate),
-        }
+    def _require_same_job(self, plan: Plan, datasets: Iterable[Dataset]) -> None:
+        ours = self.identity | {"epochs": plan.epochs, "data": [data.fingerprint() for data in datasets]}
         theirs = self.ranks.first_of(ours)
         if differing := [key for key in theirs | ours if ours.get(key) != theirs.get(key)]:
             raise AutodiffError(
@@ -217,16 +212,11 @@ class _Tuning:
             self._warn(f"The run has {counted(plan.updates, 'update')}, so it ends within its --warmup.")
 
     def _describe_ranks(self, job: Job, plan: Plan, shares: int) -> None:
-        size, gradients = self.ranks.size, set(job.manifest.applied.values())
-        reduced = job.manifest.reduce.keys() - {job.manifest.loss}
+        size, reduced = self.ranks.size, job.manifest.reduce.keys() - {job.manifest.loss}
         self.console.note("Ranks", f"{size} share each batch, and average {counted(len(reduced), 'tensor')}")
         if shares < size:
             enough = size * plan.batch_size // shares
             self._warn(f"A batch has work for only {shares} of the {size} ranks. Use --batch-size {enough}.")
-        if reduced - gradients:
-            self._warn(
-                "BatchNormalization sees each rank's share alone, so the result depends on their number."
-            )
 
     def _check(self, job: Job, batch: Arrays, scratch: Path) -> None:
         path, *update = (

@@ -40,6 +40,8 @@ class Manifest:
     backward: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)
     # After --update: each tensor to average over the replicas, with the scalar that weighs it. None adds up.
     reduce: dict[str, str | None] = field(default_factory=dict)
+    # The update model's other inputs from the gradient model, which are equal on all replicas.
+    equal: list[str] = field(default_factory=list)
     # With several losses: each count, with the optional input for its sum over the replicas.
     totals: dict[str, str] = field(default_factory=dict)
 

@@ -85,6 +85,8 @@ class Job:
     grown: Backward | None = None
     # Each input that carries over between steps, with its next value.
     state: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    # Those of them that are running statistics.
+    statistics: list[ir.Value] = field(default_factory=list)
     # Tensors of the top graph that the manifest names, and that must therefore outlive the clean-up.
     pinned: list[ir.Value] = field(default_factory=list)
     backward_model: ir.Model | None = None
@@ -99,6 +101,14 @@ class Job:
     @property
     def models(self) -> list[ir.Model]:
         return [model for model in (self.model, self.backward_model, self.update_model) if model is not None]
+
+    @property
+    def data_inputs(self) -> list[ir.Value]:
+        """The inputs that replicas may be fed differently."""
+        shared = {*self.selection.wrt, *self.state}
+        return [
+            x for x in self.model.graph.inputs if x not in shared and x.name != self.manifest.learning_rate
+        ]
 
     @property
     def named_tensors(self) -> set[ir.Value]:

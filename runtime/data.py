@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from onnx_autodiff.runtime.report import listing, quoted
 
 # Each of these may stand for the only target.
 LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+_SAMPLED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Dataset:
 
     def batch(self, rows: Array) -> Arrays:
         return {name: column.take(rows) for name, column in self.columns.items()}
+
+    def fingerprint(self) -> list[int]:
+        """Checksums of rows from all over the data, which may be too large to read."""
+        rows = np.unique(np.linspace(0, self.examples - 1, _SAMPLED_ROWS, dtype=int))
+        return [self.examples, *(zlib.crc32(array.tobytes()) for array in self.batch(rows).values())]
 
 
 def match_data(path: Path, arrays: Arrays, job: Job) -> Dataset:

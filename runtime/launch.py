@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +12,9 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.steps.counting import counting_model
 from onnx_autodiff.passes.steps.draws import key_draws
 from onnx_autodiff.passes.steps.evaluation import build_evaluation
-from onnx_autodiff.passes.steps.halves import counting_model
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.fit import Run
 from onnx_autodiff.runtime.history import History
@@ -59,21 +58,18 @@ class Launcher:
     def validator(self, job: Job, data: Dataset, batch_size: int) -> Validator:
         evaluation = build_evaluation(load_model(job.source.files[0]), job.options, job.manifest.state)
         session = self._session(job, evaluation.model, "evaluation")
-        share = data.fixed_batch or math.ceil(batch_size / self.ranks.size)
-        return Validator(session, evaluation, data, share, self.ranks)
+        return Validator(session, evaluation, data, data.fixed_batch or batch_size, self.ranks)
 
     def _stepper(self, job: Job, data: Dataset, plan: Plan) -> Stepper:
-        manifest = job.manifest
+        manifest, keys = job.manifest, key_draws(job)
         if job.update_model is None:
             _keep_outputs(job.model, {manifest.loss, *manifest.state.values()})
-            keys = key_draws(job)
             return Stepper(self._trainer(job, job.model), manifest, keys, data, plan)
         trainer = self._trainer(job, job.update_model)
         for name in manifest.state:  # They are always fed, and onnxruntime would keep a copy.
             job.model.graph.initializers.pop(name, None)
         counter = self._session(job, counting_model(job), "counts") if manifest.totals else None
-        _keep_outputs(job.model, {*manifest.reduce, *manifest.reduce.values()})
-        keys = key_draws(job)
+        _keep_outputs(job.model, {*manifest.reduce, *manifest.reduce.values(), *manifest.equal})
         gradients = self._session(job, job.model, "gradients")
         return SharedStepper(trainer, manifest, keys, data, plan, self.ranks, gradients, counter)
 

@@ -11,13 +11,16 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import mpi4py
 import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.ranks import Failure, Item, Ranks
+
+if TYPE_CHECKING:
+    from onnx_autodiff.compiler.shapes.facts import Array
 
 # Finalizing waits for all ranks. A process that leaves without it makes the launcher end the job.
 mpi4py.rc.finalize = False
@@ -68,6 +71,8 @@ class MpiRanks(Ranks):
         MPI.Finalize()
 
     def fail(self, failure: Failure, report: Callable[[Failure], None]) -> int:
+        if MPI.Is_finalized():
+            return super().fail(failure, report)
         # Ctrl-C may have interrupted a meeting, which must end before another can start.
         has_met = self._has_met(PATIENCE_SECONDS)
         is_cause = not (has_met and self._notes[0])

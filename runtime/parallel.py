@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +16,6 @@ from onnx_autodiff.runtime.stepper import Stepper
 
 # The most entries of one message. MPI counts them in 32 bits, and needs room for a copy.
 MESSAGE_ENTRIES = 2**24
-Layout = Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 
 @dataclass
@@ -32,21 +29,24 @@ class SharedStepper(Stepper):
     _average: Average | None = field(default=None, init=False)
 
     def take(self, step: int) -> float:
-        shares = list(enumerate(split_rows(self.plan.rows(step), self.ranks.size, self.data.fixed_batch)))
-        batches = [
-            self.data.batch(rows) | self.keys.feeds(self.plan.seed, step, number)
-            for number, rows in shares[self.ranks.rank :: self.ranks.size]
-        ]
+        manifest, ranks = self.manifest, self.ranks
+        shares = list(enumerate(split_rows(self.plan.rows(step), ranks.size, self.data.fixed_batch)))
+        batches = [self._batch(step, *share) for share in shares[ranks.rank :: ranks.size]]
         totals = self._totals(batches, step)
-        results: Iterable[Arrays] = (self._run(self.gradients, batch | totals, step) for batch in batches)
-        if self._average is None:  # A rank may have no share, but the first always has one.
-            results = list(results)
-            layout = {name: (x.shape, x.dtype) for result in results for name, x in result.items()}
-            self._average = Average(self.manifest.reduce, self.ranks.first_of(layout))
-        means = self._average.of(results, self.ranks)
-        loss = means.pop(self.manifest.loss)
-        self.trainer.step(means | self._rate(step))
+        for batch in batches or [self._batch(step, *shares[-1])]:
+            # Without a share, a rank runs another's only to learn the shapes and the tensors that are equal.
+            result = self._run(self.gradients, batch | totals, step)
+            self._average = self._average or Average(manifest.reduce, result)
+            if batches:
+                self._average.add(result)
+        assert self._average is not None
+        means = self._average.collect(ranks)
+        loss = means.pop(manifest.loss)
+        self.trainer.step(means | {name: result[name] for name in manifest.equal} | self._rate(step))
         return float(loss.item())
+
+    def _batch(self, step: int, number: int, rows: Array) -> Arrays:
+        return self.data.batch(rows) | self.keys.feeds(self.plan.seed, step, number)
 
     def _totals(self, batches: list[Arrays], step: int) -> Arrays:
         if self.counter is None:
@@ -77,34 +77,36 @@ class Average:
     `weights` maps each tensor to the scalar that weighs it, or to None if it is only added up.
     """
 
-    def __init__(self, weights: Mapping[str, str | None], layout: Layout) -> None:
-        self._weights, self._layout = weights, layout
-        names = dict.fromkeys([*weights, *filter(None, weights.values())])
+    def __init__(self, weights: Mapping[str, str | None], example: Arrays) -> None:
+        self._weights = weights
+        self._types = {name: example[name].dtype for name in (*weights, *filter(None, weights.values()))}
         # Half precision is summed in single.
-        types = {name: np.promote_types(layout[name][1], np.float32) for name in names}
+        wide = {name: np.promote_types(dtype, np.float32) for name, dtype in self._types.items()}
         self._buffers: list[Array] = []
         self._sums: Arrays = {}
-        for dtype in dict.fromkeys(types.values()):
-            sizes = {name: math.prod(layout[name][0]) for name in names if types[name] == dtype}
+        for dtype in dict.fromkeys(wide.values()):
+            sizes = {name: example[name].size for name in wide if wide[name] == dtype}
             self._buffers.append(np.zeros(sum(sizes.values()), dtype))
             parts = np.split(self._buffers[-1], np.cumsum(list(sizes.values()))[:-1])
-            self._sums |= {name: x.reshape(layout[name][0]) for name, x in zip(sizes, parts, strict=True)}
+            self._sums |= {name: x.reshape(example[name].shape) for name, x in zip(sizes, parts, strict=True)}
 
-    def of(self, results: Iterable[Arrays], ranks: Ranks) -> Arrays:
-        """The means over the results of all ranks. They last until the next call."""
-        for buffer in self._buffers:
-            buffer.fill(0)
-        for result in results:
-            for name, total in self._sums.items():
-                # A mean over nothing may be NaN.
-                if weight := self._weight(name, result):
-                    total += np.multiply(result[name], weight, dtype=total.dtype)
+    def add(self, result: Arrays) -> None:
+        for name, total in self._sums.items():
+            if weight := self._weight(name, result):  # A mean over nothing may be NaN.
+                total += np.multiply(result[name], weight, dtype=total.dtype)
+
+    def collect(self, ranks: Ranks) -> Arrays:
+        """The means of what all ranks have added since the last call."""
         for buffer in self._buffers:
             for start in range(0, buffer.size, MESSAGE_ENTRIES):
                 ranks.add_up(buffer[start : start + MESSAGE_ENTRIES])
-        for name in self._weights:
-            self._sums[name] /= self._weight(name, self._sums) or 1
-        return {name: self._sums[name].astype(self._layout[name][1], copy=False) for name in self._weights}
+        means = {
+            name: np.asarray(self._sums[name] / (self._weight(name, self._sums) or 1), self._types[name])
+            for name in self._weights
+        }
+        for buffer in self._buffers:
+            buffer.fill(0)
+        return means
 
     def _weight(self, name: str, arrays: Arrays) -> float:
         weight = self._weights.get(name)

@@ -121,7 +121,7 @@ def _stored_defaults(model: object, manifest: Manifest, ports: Mapping[str, ir.V
     if manifest.learning_rate:  # It has a default in every other mode.
         raise AutodiffError(
             "The model was compiled with --weights inputs, so its weights are not in it. "
-            "Pass the path of OUT, with OUT.safetensors beside it."
+            "Pass its path, with its .safetensors file beside it."
         )
     return {}
 

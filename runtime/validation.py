@@ -26,7 +26,7 @@ class Validator:
     ranks: Ranks
 
     def score(self, state: Arrays, stopped: Callable[[], bool]) -> Score | None:
-        """The means over the whole data, whatever the batch size. None if it was `stopped` first."""
+        """The means over the whole data, whose batches the ranks share. None if it was `stopped` first."""
         names, ranks, totals = self.evaluation, self.ranks, np.zeros(4)
         for number, (rows, share) in islice(enumerate(self._batches()), ranks.rank, None, ranks.size):
             if stopped():

@@ -13,6 +13,9 @@ from onnx_autodiff.compiler.expr import Expr, widened
 from onnx_autodiff.training.logits import last_activation, logits_before
 from onnx_autodiff.training.targets import Targets, require_shape
 
+# Divides in place of a count of 0.
+LEAST_COUNT = 1e-12
+
 
 @dataclass(frozen=True)
 class Term:

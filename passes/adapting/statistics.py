@@ -132,6 +132,7 @@ def carry_statistics(job: Job) -> None:
             _require_own(job, norm.node, now)
             following.name = following.name or job.context.names.fresh(f"{now.name}/updated")
             job.state[now] = following
+            job.statistics.append(now)
     graph.inputs.extend([x for x in job.state if not x.is_graph_input()])
 
 

@@ -2,106 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler import manifest as manifests
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.expr import INT64, prod
-from onnx_autodiff.compiler.graphs import defined, is_op, operands, prune
+from onnx_autodiff.compiler.graphs import defined, prune
+from onnx_autodiff.compiler.manifest import KEY, Manifest
 from onnx_autodiff.compiler.parts import append_model, extract
 from onnx_autodiff.compiler.replicas import differing_values
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
 from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.lower import substitute
 
 
 def split_step(job: Job) -> None:
-    """Only gradients and statistics that can differ cross the cut. The update model computes the others."""
+    """Gradients and running statistics cross the cut. Those that can differ are reduced on the way."""
     if not job.options.replicated:
         return
-    graph, manifest = job.model.graph, job.manifest
-    shared = {*manifest.state, manifest.learning_rate}
-    data = [x for x in graph.inputs if x.name not in shared]
+    graph, manifest, data = job.model.graph, job.manifest, job.data_inputs
+    statistics = [_propose(job, statistic) for statistic in job.statistics]
     values = {x.name: x for x in defined(graph)}
-    reduced = _choose_reduced(job, values, differing_values(job.model, data))
+    gradients = [values[name] for name in manifest.applied.values()]
+    differing = differing_values(job.model, data)
+    _list_crossing(job, gradients, statistics, differing)
+
+    shared = [x for x in graph.inputs if x not in data]
     following = [values[name] for name in manifest.state.values()]
-    given = [*reduced, *(x for x in graph.inputs if x.name in shared)]
-    job.update_model = update = extract(job.model, "update", given, following)
-    _require_equal_state(job, update, {x.name for x in data})
+    job.update_model = extract(job.model, "update", [*gradients, *statistics, *shared], following)
+    _require_equal_state(job.update_model, manifest, {x.name for x in differing})
 
     counts = [values[name] for name in (*manifest.reduce.values(), *manifest.totals) if name]
-    sent = [declare(x, facts_of(x)) for x in dict.fromkeys([*counts, *reduced])]
+    sent = [declare(x, facts_of(x)) for x in dict.fromkeys([*counts, *gradients, *statistics])]
     graph.outputs[:] = [*graph.outputs[: -len(following)], *sent]
-    applied = set(manifest.applied.values())
-    job.pinned = [x for x in job.pinned if x.name not in applied]
-    job.pinned += [x for x in defined(update.graph) if x.name in applied]
     prune(graph, job.named_tensors, must_run=lambda node: job.context.effects.of_node(node).side_effect)
-    _drop_inputs(graph, [x for x in graph.inputs if x.name in shared and x not in job.named_tensors])
+    unread = {x for x in shared if not x.uses() and not x.is_graph_output()} - job.named_tensors
+    graph.inputs[:] = [x for x in graph.inputs if x not in unread]
 
 
-def _choose_reduced(
-    job: Job, values: dict[str | None, ir.Value], differing: Collection[ir.Value]
-) -> list[ir.Value]:
+def _propose(job: Job, statistic: ir.Value) -> ir.Value:
+    """One replica's next value of a statistic, apart from the state output that all will agree on."""
+    name, op = job.manifest.state[statistic.name or ""], Builder(job.context)
+    (output,) = (node for node in job.state[statistic].consumers() if node.outputs[0].name == name)
+    local = op.copy(op.wrap(job.state[statistic])).value
+    local.name = job.context.names.fresh(f"{statistic.name}_local")
+    output.prepend(op.release())
+    output.replace_input_with(0, local)
+    return local
+
+
+def _list_crossing(
+    job: Job, gradients: list[ir.Value], statistics: list[ir.Value], differing: Collection[ir.Value]
+) -> None:
     manifest = job.manifest
     assert job.examples is not None
-    weights = {values[name]: manifest.reduce[manifest.loss] for name in manifest.applied.values()}
-    for now, following in job.state.items():
-        producer = following.producer()
-        if producer is not None and not producer.meta.get("update") and following in differing:
-            # `expose_state` copied it, and the copy is to be made after the replicas have agreed.
-            output, op = values[manifest.state[now.name or ""]].producer(), Builder(job.context)
-            assert output is not None
-            local = op.copy(op.wrap(following)).value
-            local.name = job.context.names.fresh(f"{now.name}_local")
-            output.prepend(op.release())
-            output.replace_input_with(0, local)
-            weights[local] = job.examples.name
-    reduced = [x for x in weights if x in differing or x.name not in values]
-    manifest.reduce |= {x.name or "": weights[x] for x in reduced}
-    return reduced
+    weights = dict.fromkeys(gradients, manifest.reduce[manifest.loss])
+    for value, weight in (weights | dict.fromkeys(statistics, job.examples.name)).items():
+        # The mean of equal tensors is any one of them, but their sum is not.
+        if value in differing or weight is None:
+            manifest.reduce[value.name or ""] = weight
+        else:
+            manifest.equal.append(value.name or "")
+    if any(value in differing for value in statistics):
+        job.context.warn(
+            "BatchNormalization sees each replica's share alone, so the result depends on their number"
+        )
 
 
-def _require_equal_state(job: Job, update: ir.Model, data: Collection[str | None]) -> None:
-    differing = differing_values(update, [x for x in update.graph.inputs if x.name in data])
-    for name, output in zip(job.manifest.state, update.graph.outputs, strict=True):
-        if output in differing:
+def _require_equal_state(update: ir.Model, manifest: Manifest, differing: Collection[str | None]) -> None:
+    unshared = [x for x in update.graph.inputs if x.name in differing and x.name not in manifest.reduce]
+    found = differing_values(update, unshared)
+    for name, output in zip(manifest.state, update.graph.outputs, strict=True):
+        if output in found:
             raise AutodiffError(
-                f"The next value of '{name}' could differ between replicas, although its gradient is shared. "
+                f"The next value of '{name}' could differ between replicas. "
                 "Train in one process, without --update."
             )
 
 
-def _drop_inputs(graph: ir.Graph, candidates: Sequence[ir.Value]) -> None:
-    unused = {x for x in candidates if not x.uses() and not x.is_graph_output()}
-    graph.inputs[:] = [x for x in graph.inputs if x not in unused]
-
-
-def counting_model(job: Job) -> ir.Model:
-    """Computes the counts whose totals the gradient model takes, if possible without the forward pass."""
-    outputs = [x for x in job.model.graph.outputs if x.name in job.manifest.totals]
-    model = extract(job.model, "counts", [], outputs)
-    graph, op = model.graph, Builder(job.context, prefix="counts")
-    for value in graph.inputs:
-        op.offer_sizes(op.wrap(value))
-    for node in [node for node in graph if is_op(node, "Shape", "Size")]:
-        if (shape := op.offered_shape(facts_of(operands(node)[0]))) is not None:
-            part = shape[node.attributes.get_int("start") : node.attributes.get_int("end")]
-            substitute(op, node, [op.pack(part) if is_op(node, "Shape") else op.tensor(prod(shape), INT64)])
-    prune(graph)
-    return extract(model, "only", [], list(graph.outputs))
-
-
 def rejoin(gradients: ir.Model, update: ir.Model) -> ir.Model:
     """Append `update` to `gradients`, which becomes the whole step of a single replica."""
-    manifest = manifests.Manifest.from_metadata(gradients.metadata_props)
-    if not manifest.reduce or manifests.Manifest.from_metadata(update.metadata_props) != manifest:
+    manifest, graph = Manifest.from_metadata(gradients.metadata_props), gradients.graph
+    if not manifest.reduce or Manifest.from_metadata(update.metadata_props) != manifest:
         raise AutodiffError("The gradient and update models are not of one compilation. Compile again.")
-    graph, following = gradients.graph, append_model(gradients, update)
-    sent = {*manifest.reduce, *manifest.reduce.values(), *manifest.totals} - {manifest.loss}
+    if all(x.name != manifest.loss for x in graph.outputs):
+        raise AutodiffError("This is the update model. Name the gradient model, and this one with --update.")
+    following = append_model(gradients, update)
+    sent = {*manifest.reduce, *manifest.reduce.values(), *manifest.equal, *manifest.totals} - {manifest.loss}
     graph.outputs[:] = [*(x for x in graph.outputs if x.name not in sent), *following]
-    gradients.metadata_props[manifests.KEY] = replace(manifest, reduce={}, totals={}).to_json()
+    gradients.metadata_props[KEY] = replace(manifest, reduce={}, equal=[], totals={}).to_json()
     return gradients

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -19,9 +20,8 @@ from onnx_autodiff.passes.choosing.matching import Matcher
 from onnx_autodiff.passes.choosing.selection import float_outputs
 from onnx_autodiff.passes.job import Job, LossTerm
 from onnx_autodiff.passes.steps.own_loss import inline_loss
-from onnx_autodiff.passes.steps.shares import LEAST_COUNT
 from onnx_autodiff.training.losses import LOSSES
-from onnx_autodiff.training.prediction import Prediction
+from onnx_autodiff.training.prediction import LEAST_COUNT, Prediction
 from onnx_autodiff.training.settings import defaults_of, parse_settings, split_name
 from onnx_autodiff.training.targets import Targets
 
@@ -73,7 +73,7 @@ class _Losses:
         except AutodiffError as error:
             raise type(error)(f"--loss {name}: {error}") from error
         # A quotient's gradient may be infinite, which would make every rule before it take its slow form.
-        term = total if count is None else total * (1 / self.op.Max(count, LEAST_COUNT))
+        term = total if count is None else total * (1 / count)
         value = self.op.copy(term * float(chosen["scale"])).value
         return LossTerm(value, is_sum=not is_file) if count is None else LossTerm(value, count.value)
 
@@ -91,8 +91,8 @@ class _Losses:
             right, counted = (x.cast(FLOAT).value for x in term.accuracy)
             self.job.accuracy.append((right, counted))
         if reduction == "batchmean":
-            return term.total, self.op.tensor(tensor.shape[0], term.total.dtype)
-        return term.total, None if reduction == "sum" else term.count
+            term = replace(term, count=self.op.tensor(tensor.shape[0], term.total.dtype))
+        return term.total, None if reduction == "sum" else self.op.Max(term.count, LEAST_COUNT)
 
     def _judged(self, pattern: str | None) -> ir.Value:
         patterns = self.job.options.of if pattern is None else [pattern]

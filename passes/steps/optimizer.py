@@ -58,6 +58,9 @@ def attach_optimizer(job: Job) -> None:
     exposed = set(backward.gradients.values())
     graph.outputs[:] = [value for value in graph.outputs if value not in exposed]
     gradients = {op.wrap(w): update.unscaled(op.wrap(g)) for w, g in backward.gradients.items()}
+    for w, g in gradients.items():
+        if g.value not in exposed:
+            g.value.name = job.context.names.fresh(f"{w.value.name}_wide_grad")
     job.state = {now.value: following.value for now, following in update(gradients).items()} | job.state
     for node in list(graph)[existing:]:
         node.meta["update"] = True

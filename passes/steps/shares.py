@@ -11,19 +11,18 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Expr
-from onnx_autodiff.compiler.graphs import is_op, operands, prepend
-from onnx_autodiff.compiler.replicas import Values, differing_values
-from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
+from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.graphs import operands, prepend
+from onnx_autodiff.compiler.replicas import differing_values
+from onnx_autodiff.compiler.shapes.facts import Facts, declare
 from onnx_autodiff.passes.job import Job, LossTerm
+from onnx_autodiff.passes.steps.reductions import Reductions
+from onnx_autodiff.training.prediction import LEAST_COUNT
 
 FLOAT = ir.DataType.FLOAT
-# Divides in place of a count of 0, where the total is 0 too.
-LEAST_COUNT = 1e-12
-_SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL1")
-_OF_LABELS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 _ASSUMED = (
-    "Replicas take this loss for a mean over examples, so the result depends on their number if it is not"
+    "A loss of an unknown form is taken for a mean over examples. "
+    "If it is none, the result depends on the number of replicas"
 )
 
 
@@ -49,23 +48,22 @@ class _Shares:
     def __init__(self, job: Job) -> None:
         self.job, self.graph = job, job.model.graph
         self.op = op = Builder(job.context, prefix="replica")
-        data = [x for x in self.graph.inputs if not x.is_initializer() and x not in job.selection.wrt]
-        self.differing = differing_values(job.model, data)
-        self.trained = job.context.activity.varied(self.graph, job.selection.wrt)
-        first = next((op.wrap(x) for x in data if facts_of(x).shape and not facts_of(x).containers), None)
-        self.batch = None if first is None else op.size_of(first.shape[0])
-        self.examples = self._named(op.tensor(1 if first is None else first.shape[0], FLOAT), "examples")
+        self.differing = differing_values(job.model, job.data_inputs)
+        required = (op.wrap(x) for x in job.data_inputs if not x.is_initializer())
+        batch = next((x.shape[0] for x in required if x.facts.shape and not x.facts.containers), 1)
+        self.examples = self._named(op.tensor(batch, FLOAT), "examples")
         prepend(self.graph, op.release())
+        trained = job.context.activity.varied(self.graph, job.selection.wrt)
+        self._reductions = Reductions(op, op.size_of(batch), self.differing, trained)
         self._totals: dict[ir.Value, Expr] = {}
 
     def understood(self, term: LossTerm) -> LossTerm:
         """A loss that is not built in shows its kind by its last operators, or is taken for a mean."""
         if term.is_sum or term.count is not None:
             return term
-        node = _last_reduction(term.value, self.differing)
-        if self._is_sum(node):
+        if self._reductions.is_sum(term.value):
             return replace(term, is_sum=True)
-        count = None if node is None else self._divisor(node)
+        count = self._reductions.count(term.value)
         if count is None:
             self.job.context.warn(_ASSUMED)
         self._insert_before(term.value)
@@ -85,9 +83,10 @@ class _Shares:
         op, count, source = self.op, self.count_of(term), term.value.producer()
         assert source is not None
         factor = self._total(self.examples) / op.Max(op.wrap(self.examples), 1)
+        value = op.wrap(operands(source)[0])
         if count is not None:
             factor *= op.wrap(count) / self._total(count)
-        value = op.wrap(operands(source)[0])
+            value = op.where(op.wrap(count) > 0, value, 0)  # A mean over nothing may be NaN.
         source.replace_input_with(0, (value * factor.cast(value.dtype)).value)
         self._insert_before(term.value)
 
@@ -103,23 +102,6 @@ class _Shares:
             self._totals[count] = self.op.Max(self.op.wrap(count), fed, LEAST_COUNT)
         return self._totals[count]
 
-    def _is_sum(self, node: ir.Node | None) -> bool:
-        """A sum over anything but examples may hold a part, such as a penalty, that every replica has."""
-        if node is None or is_op(node, *_OF_LABELS):
-            return node is not None and node.attributes.get_string("reduction", "mean") == "sum"
-        shape = facts_of(node.inputs[0]).shape if is_op(node, *_SUMS) and node.inputs[0] else None
-        return shape is not None and shape[:1] == (self.batch,)
-
-    def _divisor(self, node: ir.Node) -> Expr | None:
-        inputs = [self.op.wrap(x) for x in node.inputs if x is not None]
-        if is_op(node, "ReduceMean"):
-            return self.op.Size(inputs[0])
-        if is_op(node, *_OF_LABELS):
-            return _counted_labels(node, *inputs[1:])
-        if is_op(node, "Div") and inputs[1].value not in self.trained:
-            return inputs[1] if self._is_sum(_last_reduction(inputs[0].value, self.differing)) else None
-        return None
-
     def _named(self, x: Expr, name: str) -> ir.Value:
         value = self.op.copy(x).value
         value.name = self.job.context.names.fresh(name)
@@ -129,25 +111,3 @@ class _Shares:
         producer = value.producer()
         assert producer is not None
         producer.prepend(self.op.release())
-
-
-def _last_reduction(value: ir.Value, differing: Values) -> ir.Node | None:
-    """The node that makes a scalar, behind those that only pass it on or multiply it by a shared number."""
-    while (node := value.producer()) is not None:
-        varying = [x for x in operands(node) if x in differing]
-        is_first = bool(varying) and varying[0] is operands(node)[0]
-        passes_on = is_op(node, "Identity", "Cast", "Neg", "Reshape", "Squeeze", "Unsqueeze") and is_first
-        scales = len(varying) == 1 and (is_op(node, "Mul") or (is_op(node, "Div") and is_first))
-        if not (passes_on or scales):
-            return node
-        value = varying[0]
-    return None
-
-
-def _counted_labels(node: ir.Node, labels: Expr, weights: Expr | None = None) -> Expr:
-    ignored = node.attributes.get_int("ignore_index")
-    counts = labels.equals(labels) if ignored is None else ~labels.equals(ignored)
-    shares = counts.cast(FLOAT)
-    if weights is not None:
-        shares *= weights.take(labels.cast(INT64) * counts.cast(INT64)).cast(FLOAT)
-    return shares.sum()

@@ -38,6 +38,7 @@ class Subject:
     def __init__(self, model: Model, backward: Path | None, update: Path | None, scratch: Path) -> None:
         self.defaults = _defaults(model)
         if update is not None:
+            self.defaults |= _defaults(update)
             whole = rejoin(load_model(model).model, load_model(update).model)
             model = write_model(whole, scratch / "step.onnx", external=False)[0]
         self._files: list[Model] = [model] if backward is None else [model, backward]

@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 from support import f32, names, normal, parse
 
+from onnx_autodiff import Trainer
 from onnx_autodiff.cli.compile import compile_command
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.registry import RULES, Rule
@@ -77,6 +78,8 @@ def test_a_split_step_writes_two_models_that_check_together(autodiff, weights):
     assert names(onnx.load("g.onnx").graph.output) == ["y", "loss", "loss_count", "w_grad", "b_grad"]
     assert names(onnx.load("u.onnx").graph.output) == ["w_next", "b_next", "step_next"]
     assert autodiff("check", "g.onnx", "--update", "u.onnx", "--strict").status == 0
+    assert "This is the update model" in autodiff("check", "u.onnx", "--update", "g.onnx").err
+    assert list(Trainer("u.onnx").state) == ["w", "b", "step"]
     assert "--update FILE" in autodiff("check", "g.onnx").err
     autodiff(*step, "-o", "g2.onnx", "--update", "u2.onnx", "--optimizer", "adam")
     assert "not of one compilation" in autodiff("check", "g.onnx", "--update", "u2.onnx").err

@@ -84,12 +84,15 @@ def test_two_ranks_equal_one_process_after_20_steps(autodiff):
 def test_a_run_of_several_losses_resumes_with_other_numbers_of_ranks(autodiff):
     np.savez("data.npz", x=X, y_target=LABELS, h_target=normal(29, 4, seed=2))
     flags = "--loss cross-entropy --loss mse,of=h --loss l1,of=h,reduction=sum,scale=0.1 --clip-norm 1"
+    flags += " --validate data.npz"
     resuming = f"{flags} --checkpoint run --resume --no-check"
     assert autodiff(*f"{TRAIN} -o shared.onnx {resuming} --epochs 1".split()).status == 0
     done = mpiexec(*command(3, f"{resuming} --epochs 3"))
     assert "after step 5 of 15" in done.stderr
-    assert "after step 15 of 20" in autodiff(*f"{TRAIN} -o shared.onnx {resuming}".split()).err
-    assert_equals_one_process(autodiff, flags)
+    last = autodiff(*f"{TRAIN} -o shared.onnx {resuming} --json".split())
+    assert "after step 15 of 20" in last.err
+    alone = assert_equals_one_process(autodiff, flags)
+    assert last.json["validation"] == [pytest.approx(score, abs=1e-5) for score in alone["validation"]]
 
 
 def test_a_fixed_batch_size_is_the_size_of_a_share(autodiff):
@@ -102,7 +105,7 @@ def test_a_fixed_batch_size_is_the_size_of_a_share(autodiff):
 
 
 def test_ranks_with_other_data_are_refused():
-    np.savez("other.npz", x=-X, labels=LABELS)
+    np.savez("other.npz", x=np.vstack([X[:-1], X[:1]]), labels=LABELS)
     done = mpiexec(*command(1, "--json"), ":", *command(1, "--json --data other.npz"))
     assert (done.returncode, done.stderr.count("Error")) == (1, 1)
     assert json.loads(done.stdout)["error"].startswith("On rank 1: This rank differs from rank 0 in 'data'")

@@ -10,6 +10,7 @@ from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.pipeline import run_passes
 from onnx_autodiff.passes.steps import halves
+from onnx_autodiff.passes.steps.counting import counting_model
 
 LABELS = np.array([0, -100, -100, -100, 2, 1, 0])
 DATA = {"x": normal(7, 4), "y_target": LABELS, "z_target": normal(7, 3, seed=1), "labels": LABELS}
@@ -20,6 +21,7 @@ CALLS = f"""g (float[N, 4] x) => (float[N, 3] y) {{ y = local.F(x, w) }}
 PENALISED = """g (float[N, 4] x) => (float cost) <float[2] lone = {1, 2}> {
     y = MatMul(x, w)  fit = ReduceMean<keepdims=0>(y)  size = ReduceSumSquare<keepdims=0>(lone)
     cost = Add(fit, size) }"""
+MASKED = "m = Mul(s, mask)  total = ReduceSum<keepdims=0>(m)  count = ReduceSum<keepdims=0>(mask)"
 
 
 def own_loss(ending):
@@ -49,10 +51,11 @@ def step_of_replicas(gradients, server, shares):
     totals = {fed: np.array(sum(x[count] for x in counts)) for count, fed in listed.get("totals", {}).items()}
     results, means = [run(x | totals) for x in feeds], {}
     for name, weight in listed["reduce"].items():
-        values = [x[name] for x in results]
-        means[name] = np.average(values, 0, [x[weight] for x in results]) if weight else sum(values)
+        counted = [x for x in results if not weight or x[weight]]
+        values = [x[name] for x in counted]
+        means[name] = np.average(values, 0, [x[weight] for x in counted]) if weight else sum(values)
     loss = means.pop(listed["loss"])
-    server.step(means)
+    server.step(means | {name: results[0][name] for name in listed.get("equal", ())})
     return loss
 
 
@@ -69,11 +72,10 @@ def step_of_replicas(gradients, server, shares):
         (own_loss('cost = NegativeLogLikelihoodLoss<ignore_index=-100, reduction="sum">(s, labels)'), {}),
         (own_loss("total = ReduceSumSquare<keepdims=0>(s)  cost = Mul(half, total)"), {}),
         (own_loss("cost = ReduceMean<keepdims=0>(s)"), {}),
-        (
-            own_loss("""m = Mul(s, mask)  total = ReduceSum<keepdims=0>(m)
-            count = ReduceSum<keepdims=0>(mask)  cost = Div(total, count)"""),
-            {},
-        ),
+        (own_loss("c = SoftmaxCrossEntropyLoss<ignore_index=-100>(y, labels)  cost = ReduceMean(c)"), {}),
+        (own_loss(f"{MASKED}  some = Max(count, half)  cost = Div(total, some)"), {}),
+        (HEADS, {"loss": "cross-entropy,of=y,weight=0:2:5,label_smoothing=0.1"}),
+        (own_loss(f"{MASKED}  cost = Div(total, count)"), {}),
     ],
 )
 def test_unequal_shares_train_like_the_whole_batch(text, keywords):
@@ -82,7 +84,7 @@ def test_unequal_shares_train_like_the_whole_batch(text, keywords):
     gradients, server, alone = to_proto(job.model), Trainer(to_proto(job.update_model)), Trainer(whole)
     batch = {name: x for name, x in DATA.items() if name in names(whole.graph.input)}
     for _ in range(4):
-        loss = step_of_replicas(gradients, server, [slice(0, 3), slice(3, 5), slice(5, 7)])
+        loss = step_of_replicas(gradients, server, [slice(0, 1), slice(1, 3), slice(3, 7)])
         assert loss == pytest.approx(alone.step(batch)[job.manifest.loss], rel=1e-5)
     assert list(server.state) == list(alone.state)
     for name, want in alone.state.items():
@@ -90,28 +92,67 @@ def test_unequal_shares_train_like_the_whole_batch(text, keywords):
     assert not any("mean over examples" in warning for warning in job.warnings)
 
 
-def test_a_gradient_that_no_data_reaches_is_not_sent():
+@pytest.mark.parametrize(
+    "ending",
+    [
+        f"{MASKED}  more = Add(count, half)  cost = Div(total, more)",
+        f"{MASKED}  usual = ReduceMean<keepdims=0>(mask)  cost = Div(total, usual)",
+        "axis = Constant<value_ints = [0]>()  t = ReduceSum(s, axis)  cost = ReduceMean<keepdims=0>(t)",
+    ],
+)
+def test_a_loss_of_an_unknown_form_gets_a_warning(ending):
+    assert "mean over examples" in split(own_loss(ending), wrt="w", optimizer="sgd").warnings[0]
+
+
+def test_an_equal_gradient_of_a_sum_is_still_added_up():
+    text = """g (float[2, 4] x) => (float cost) <float[3] b = {1, 2, 3}>
+    { y = Gemm(x, w, b)  cost = ReduceSum<keepdims=0>(y) }"""
+    assert split(text, optimizer="sgd").manifest.reduce == dict.fromkeys(["cost", "w_grad", "b_grad"])
+
+
+def test_an_equal_gradient_may_come_out_of_a_call_that_reads_data():
+    text = f"""g (float[N, 4] x) => (float cost) <float[2] lone = {{1, 2}}> {{
+        fit, size = local.F(x, w, lone)  cost = Add(fit, size) }}
+    {LOCAL} F (a, b, c) => (p, q) {{
+        y = MatMul(a, b)  p = ReduceMean<keepdims=0>(y)  q = ReduceSumSquare<keepdims=0>(c) }}"""
+    job = split(text, optimizer="sgd,lr=0.25")
+    server = Trainer(to_proto(job.update_model))
+    step_of_replicas(to_proto(job.model), server, [slice(0, 2), slice(2, 7)])
+    assert job.manifest.equal == ["lone_grad"]
+    np.testing.assert_allclose(server.state["lone"], [0.5, 1])
+
+
+def test_a_gradient_that_no_data_reaches_is_not_reduced():
     job = split(PENALISED, optimizer="sgd,lr=0.25")
     assert job.manifest.reduce == {"cost": "examples", "w_grad": "examples"}
     assert "mean over examples" in job.warnings[0]
     server = Trainer(to_proto(job.update_model))
-    server.step({"w_grad": normal(4, 3)})
+    step_of_replicas(to_proto(job.model), server, [slice(0, 2), slice(2, 7)])
+    assert job.manifest.equal == ["lone_grad"]
     np.testing.assert_allclose(server.state["lone"], [0.5, 1])
 
 
-def test_a_penalty_among_several_losses_counts_once(tmp_path):
-    onnx.save(
-        parse("p (float[4, 3] w) => (float c) { c = ReduceSumSquare<keepdims=0>(w) }"), tmp_path / "p.onnx"
-    )
+@pytest.mark.parametrize(
+    "text",
+    [
+        "p (float[4, 3] w) => (float c) { c = ReduceSumSquare<keepdims=0>(w) }",
+        """p (float[N, 3] z, int64[N] y_target) => (float c)
+        { c = SoftmaxCrossEntropyLoss<ignore_index=-100>(z, y_target) }""",
+        f"p (float[N, 3] z, float[N, 1] mask) => (float c) {{ s = Neg(z)  {MASKED}  c = Div(total, count) }}",
+    ],
+    ids=["a penalty", "ignored labels", "a mask"],
+)
+def test_a_loss_file_among_several_losses(tmp_path, text):
+    onnx.save(parse(text), tmp_path / "p.onnx")
     keywords = {"loss": ["cross-entropy,of=y", str(tmp_path / "p.onnx")], "optimizer": "sgd,lr=0.1"}
     job, alone = split(HEADS, **keywords), Trainer(compile_model(source(HEADS), **keywords))
     server = Trainer(to_proto(job.update_model))
-    step_of_replicas(to_proto(job.model), server, [slice(0, 5), slice(5, 7)])
-    alone.step({"x": DATA["x"], "y_target": LABELS})
+    step_of_replicas(to_proto(job.model), server, [slice(0, 1), slice(1, 3), slice(3, 7)])
+    alone.step({name: DATA[name] for name in ("x", "y_target", "mask") if name in f"x y_target {text}"})
     np.testing.assert_allclose(server.state["w"], alone.state["w"], atol=1e-6)
 
 
-def test_only_statistics_of_the_data_are_sent():
+def test_only_statistics_of_the_data_are_reduced():
     text = """g (float[N, 4] x) => (float[N, 3] y)
     <float[3] gain = {1, 2, 3}, float[3] bias = {0, 0, 1}, float[3] mean = {0, 0, 0},
      float[3] var = {1, 1, 1}, float[3] w_mean = {0, 1, 0}, float[3] w_var = {2, 1, 1}>
@@ -126,14 +167,14 @@ def test_only_statistics_of_the_data_are_sent():
 
 
 def test_state_that_could_differ_after_the_update_is_refused(monkeypatch):
-    monkeypatch.setattr(halves, "_choose_reduced", lambda *_: [])
+    monkeypatch.setattr(halves, "_list_crossing", lambda *_: None)
     with pytest.raises(AutodiffError, match="'w' could differ between replicas"):
         split(HEADS, loss="mse,of=z", optimizer="sgd")
 
 
 def test_counting_needs_no_forward_pass():
     job = split(HEADS, loss=["cross-entropy,of=y", "mse,of=z"], optimizer="sgd")
-    model = to_proto(halves.counting_model(job))
+    model = to_proto(counting_model(job))
     assert "w" not in names(model.graph.input)
     assert sorted(runner(model)(DATA).values()) == [4, 7, 21]
 

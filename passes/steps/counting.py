@@ -1,0 +1,28 @@
+"""The small model that replicas run first, where the gradient model takes totals over all of them."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.expr import INT64, prod
+from onnx_autodiff.compiler.graphs import is_op, operands
+from onnx_autodiff.compiler.parts import extract
+from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.lower import substitute
+
+
+def counting_model(job: Job) -> ir.Model:
+    """Sizes are read from the inputs where that is provably the same, which spares the forward pass."""
+    outputs = [x for x in job.model.graph.outputs if x.name in job.manifest.totals]
+    model = extract(job.model, "counts", [], outputs)
+    graph, op = model.graph, Builder(Context(model, job.options), prefix="counts")
+    for value in graph.inputs:
+        op.offer_sizes(op.wrap(value))
+    for node in [node for node in graph if is_op(node, "Shape", "Size")]:
+        if (shape := op.offered_shape(facts_of(operands(node)[0]))) is not None:
+            part = shape[node.attributes.get_int("start") : node.attributes.get_int("end")]
+            substitute(op, node, [op.pack(part) if is_op(node, "Shape") else op.tensor(prod(shape), INT64)])
+    return extract(model, "pruned", [], list(graph.outputs))
