@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -179,10 +179,22 @@ class Expr:
             return self.sum(ones).shaped_as(target)
         total = self.sum(ones, keepdims=True)
         if doubtful:
-            # Summing over an axis of size 1 changes nothing, so there is no need to compare the two sizes.
-            stretched = self.op.pack([target.shape[axis - lead] for axis in doubtful]).equals(1)
-            total = total.sum(self.op.Compress(doubtful, stretched), keepdims=True)
+            total = total._sum_copies({axis: target.shape[axis - lead] for axis in doubtful})
         return total.squeeze(range(lead)).shaped_as(target)
+
+    def _sum_copies(self, sizes: Mapping[int, Dim]) -> Expr:
+        """Sum each of these axes down to its size there, which is either its own or 1.
+
+        An axis is split into copies and entries, because OpenVINO needs to know the axes of a reduction.
+        """
+        shape: list[Dim] = []
+        copies = []
+        for axis, size in enumerate(self.shape):
+            if axis in sizes:
+                copies.append(len(shape))
+                shape.append(size // self.op.maximum(sizes[axis], 1))
+            shape.append(sizes.get(axis, size))
+        return self.reshape(shape).sum(copies)
 
     def _sum_to_any_rank(self, target: Expr) -> Expr:
         if target.facts.shape == ():

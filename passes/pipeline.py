@@ -31,6 +31,12 @@ from onnx_autodiff.passes.kernels import fill_kernel_gaps
 from onnx_autodiff.passes.lower import lower
 from onnx_autodiff.passes.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalising.normalise import normalise
+from onnx_autodiff.passes.portability import (
+    avoid_captures,
+    copy_branch_results,
+    copy_shifted_states,
+    separate_square_weights,
+)
 from onnx_autodiff.passes.steps.halves import split_step
 from onnx_autodiff.passes.steps.loss import attach_losses
 from onnx_autodiff.passes.steps.optimizer import attach_optimizer, choose_objective
@@ -78,7 +84,11 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "scalars": raise_scalars,
     "kernel gaps": fill_kernel_gaps,
     "clean-up": clean_up,
+    "branch results": copy_branch_results,
+    "shifted states": copy_shifted_states,
+    "captures": avoid_captures,
     "in-place state": allow_in_place,
+    "square weights": separate_square_weights,
     "schedule": order_results,
     "interface": finish_interface,
 }

@@ -33,7 +33,37 @@ def weight_gradient(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
         return by_bands(x, g, windows)
     if depthwise and _dots_pay(windows):
         return by_dots(x, g, windows)
+    # OpenVINO runs no Conv whose kernel has a dynamic size, and there the kernel is `g`.
+    if g.facts.static_shape is None and isinstance(prod(windows.kernel), int):
+        return by_runs(x, g, windows, group)
     return by_convolution(x, g, windows, group)
+
+
+def by_runs(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
+    """Gather what each tap covers with the batch last, so that each copy is a run of the batch's length.
+
+    Any group will do. The taps go a few at a time, which bounds the memory.
+    """
+    op, (batch, channels), filters = x.op, x.shape[:2], g.shape[1]
+    taps, depth = prod(windows.kernel), prod(windows.counts) * batch
+    assert isinstance(taps, int)
+    image = _batch_last(windows.flat_padded(x))
+    rows = _batch_last(g).reshape([group, filters // group, depth])
+    positions, parts = windows.taps(op).mT, []
+    most = max(_MOST_COPIES * math.prod(windows.strides), math.isqrt(taps))
+    most = min(most, _taps_that_fit(x, windows) or 1)
+    for start in range(0, taps, most):
+        count = min(most, taps - start)
+        columns = image.take(positions.slice(0, start, start + count), axis=1)
+        product = rows @ columns.reshape([group, channels // group * count, depth]).mT
+        parts.append(product.reshape([filters, channels // group, count]))
+    return op.concat(parts, axis=2).reshape([filters, channels // group, *windows.kernel])
+
+
+def _batch_last(x: Expr) -> Expr:
+    """As `[channels, places, batch]`."""
+    (batch, channels), places = x.shape[:2], prod(x.shape[2:])
+    return x.reshape([batch, channels * places]).mT.reshape([channels, places, batch])
 
 
 def by_convolution(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
@@ -75,12 +105,13 @@ def _columns_pay(x: Expr, windows: Windows) -> bool:
     channels, taps = x.shape[1], prod(windows.kernel)
     if not isinstance(channels, int) or not isinstance(taps, int):
         return False
-    known = math.prod(n for n in (x.shape[0], channels, taps, *windows.counts) if isinstance(n, int))
-    return (
-        channels >= _FEWEST_CHANNELS
-        and taps <= _MOST_COPIES * math.prod(windows.strides)
-        and known <= _MOST_COLUMN_ENTRIES
-    )
+    most = min(_MOST_COPIES * math.prod(windows.strides), _taps_that_fit(x, windows))
+    return channels >= _FEWEST_CHANNELS and taps <= most
+
+
+def _taps_that_fit(x: Expr, windows: Windows) -> int:
+    known = math.prod(n for n in (*x.shape[:2], *windows.counts) if isinstance(n, int))
+    return _MOST_COLUMN_ENTRIES // max(known, 1)
 
 
 def by_columns(x: Expr, g: Expr, windows: Windows) -> Expr:

@@ -143,7 +143,8 @@ def unique(s: Site, g: Expr, x: Expr, *, axis: int | None = None, sorted: int = 
 
 @vjp("Compress", picks=True)
 def compress(s: Site, g: Expr, x: Expr, condition: Expr, *, axis: int | None = None) -> Grads:
-    yield x, _unpicked(x, g, axis, lambda size: s.op.Compress(s.op.arange(size), condition))
+    # OpenVINO loses the rank of a Compress.
+    yield x, _unpicked(x, g, axis, lambda size: s.op.NonZero(condition.slice(0, 0, size)).reshape([-1]))
 
 
 def _unpicked(x: Expr, g: Expr, axis: int | None, indices: Callable[[Dim], Expr]) -> Expr:

@@ -83,7 +83,8 @@ class Geometry:
             return self._proportional_probe(self.sizes, position, roi, attributes)
         # onnxruntime copies a tensor whose shape stays the same, whatever the scales. So the probe's
         # height changes exactly when the node changes any size.
-        changed = op.Abs(self.x.shape_tensor - self.y.shape_tensor).sum()
+        # Not by Abs of the difference: OpenVINO drops an Abs of sizes, which it takes for positive.
+        changed = (~self.x.shape_tensor.equals(self.y.shape_tensor)).cast(INT64).sum()
         taller = op.minimum(changed, 1) + 1
         if self.scales is None:
             sizes = op.pack([1, rows, taller, self.y.shape[self.axes[position]]])
@@ -230,11 +231,13 @@ def _band(taps: Expr, weights: Expr, length: Dim) -> tuple[Expr, Expr]:
     op, (count, resized) = taps.op, weights.shape
     outputs = op.arange(resized).expand([count, resized]).reshape([count * resized])
     taps, weights = taps.reshape([count * resized]), weights.reshape([count * resized])
+    # Unused taps go to a spare row. Dropping them would take a Compress, whose rank OpenVINO loses.
     used = op.Abs(weights) > 0
-    taps, weights, outputs = (op.Compress(x, used) for x in (taps, weights, outputs))
-    last = op.tensor(resized - 1)
-    first = op.ScatterElements(last.expand([length]), taps, outputs, reduction="min")
-    slots = outputs - first.take(taps)
-    width = op.concat([slots + 1, op.pack([0])]).reduce("ReduceMax")
-    band = op.ScatterElements(op.full([length * width], 0, FLOAT), taps * width + slots, weights)
-    return op.Min(first.unsqueeze(1) + op.arange(width), last), band.reshape([length, width])
+    taps, last = op.where(used, taps, op.tensor(length)), op.tensor(resized - 1)
+    first = op.ScatterElements(last.expand([length + 1]), taps, outputs, reduction="min")
+    slots = op.where(used, outputs - first.take(taps), 0)
+    width = op.concat([slots + used.cast(INT64), op.pack([0])]).reduce("ReduceMax")
+    zeros = op.full([length * width + 1], 0, FLOAT)
+    band = op.ScatterElements(zeros, taps * width + slots, weights, reduction="add")
+    readers = op.Min(first.slice(0, 0, length).unsqueeze(1) + op.arange(width), last)
+    return readers, band.slice(0, 0, length * width).reshape([length, width])

@@ -17,7 +17,7 @@ def scatter_elements(
     s: Site, g: Expr, data: Expr, indices: Expr, updates: Expr, *, axis: int = 0, reduction: str = "none"
 ) -> Grads:
     def read(t: Expr) -> Expr:
-        return s.op.GatherElements(t, indices, axis=axis).shaped_as(updates)
+        return s.op.GatherElements(_cropped(t, updates, axis), indices, axis=axis).shaped_as(updates)
 
     def write(base: Expr, values: Expr, how: str) -> Expr:
         if how == "none":
@@ -25,6 +25,14 @@ def scatter_elements(
         return index.scatter_elements(base, indices, values, axis, how)
 
     yield from _scatter(s, g, data, updates, reduction, read, write)
+
+
+def _cropped(x: Expr, updates: Expr, axis: int) -> Expr:
+    """OpenVINO's GatherElements needs `x` no longer than the indices, but along `axis`. It drops a Slice."""
+    if x.facts.shape is None or updates.facts.shape is None:
+        return x
+    axes = [i for i in range(x.rank) if i != axis % x.rank and x.facts.shape[i] != updates.facts.shape[i]]
+    return index.zero_pad(x, {i: (0, updates.shape[i] - x.shape[i]) for i in axes}) if axes else x
 
 
 @vjp("ScatterND")

@@ -4,7 +4,8 @@ from support import assert_gradients_match, compile_model, count, gradients, nor
 
 # name: (attributes, the image's shape after the batch, the weight's shape, an operator that tells the form)
 FORMS = {
-    "general": ("group=2", (4, 4, 4), (2, 2, 3, 3), "Conv"),
+    "runs": ("group=2", (4, 4, 4), (2, 2, 3, 3), "MatMul"),
+    "runs, a few taps at a time": ("group=2", (4, 6, 6), (2, 2, 4, 5), "Concat"),
     "pointwise": ("strides=[2, 2]", (3, 4, 4), (2, 3, 1, 1), "Gemm"),
     "pointwise on a large image": ("group=1", (2, 4, 4), (2, 2, 1, 1), "MatMul"),
     "columns": ("pads=[1, 1, 1, 1]", (8, 3, 3), (2, 8, 3, 3), "MatMul"),
@@ -31,9 +32,15 @@ def test_each_form_is_chosen_and_takes_an_empty_batch(form):
     np.testing.assert_array_equal(found["w"], np.zeros(weight, np.float32), strict=True)
 
 
-def test_columns_are_not_gathered_when_they_would_be_huge():
+def test_the_gradient_is_a_kernel_only_where_its_shape_is_static():
+    for batch, convolutions in ("2", 2), ("N", 1):
+        ports = f"(float[{batch}, 3, 5, 5] x, float[2, 3, 3, 3] w) => (float[{batch}, 2, 3, 3] y)"
+        assert count(compile_model(f"g {ports} {{ y = Conv(x, w) }}", wrt="w"), "Conv") == convolutions
+
+
+def test_huge_columns_are_gathered_tap_by_tap():
     model = compile_model(convolution("group=1", (64, 1024, 1024), (2, 64, 3, 3)), wrt="w")
-    assert (count(model, "Conv"), count(model, "MatMul")) == (2, 0)
+    assert count(model, "MatMul") == 9
 
 
 def test_half_precision():

@@ -66,9 +66,8 @@ def test_a_wide_kernel_stays_a_conv_among_the_products():
     body = "c = Conv<pads=[2,1,2,3]>(x, w, b) t = Tanh(c) y = Conv<pads=[1,1,1,1]>(t, v)"
     weights = {"w": (32, 16, 5, 5), "b": (32,), "v": (32, 32, 3, 3)}
     tuned = compared(network(body, (16, 8, 9), weights), normal(2, 16, 8, 9))
-    assert [
-        node.input[1] for node in tuned.graph.node if node.op_type == "Conv" and node.input[1] in weights
-    ] == ["w"]
+    copied = {node.output[0]: node.input[0] for node in tuned.graph.node if node.op_type == "CastLike"}
+    assert [copied[node.input[1]] for node in tuned.graph.node if node.op_type == "Conv"] == ["w"]
 
 
 @pytest.mark.parametrize(("declared", "batch"), [("n", 0), ("n", 1), (1, 1), (2, 2)])

@@ -1,0 +1,168 @@
+"""Avoids standard forms that OpenVINO refuses, or computes wrongly without a word."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler import flow, placement
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.graphs import (
+    all_graphs,
+    all_nodes,
+    captures,
+    is_op,
+    nested,
+    operands,
+    replace_input,
+    rewire,
+    subgraphs,
+)
+from onnx_autodiff.compiler.ports import loop_body
+from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.passes.job import Job
+
+_MOST_CARRIED_BYTES = 2**17
+_VIEWS = ("Flatten", "Identity", "Reshape", "Split", "Squeeze", "Unsqueeze")
+_T = ir.DataType
+_LOWEST = dict.fromkeys([_T.FLOAT16, _T.FLOAT, _T.DOUBLE], -math.inf) | {
+    x: x.min for x in (_T.INT32, _T.INT64)
+}
+
+
+def avoid_captures(job: Job) -> None:
+    """OpenVINO loads no Scan that captures a tensor, and mistakes a captured output for a result."""
+    for graph in dict.fromkeys(graph for model in job.models for graph in all_graphs(model)):
+        outputs = {value for value in graph.outputs if value.producer() is not None}
+        for node in list(graph):
+            if not subgraphs(node) or not _is_added(job, node):
+                continue
+            op = Builder(job.context, prefix=f"{node.name}/captured")
+            captured = list(dict.fromkeys(x for inner in subgraphs(node) for x in captures(inner)))
+            if is_op(node, "Scan") and _can_carry(job, captured):
+                _carry(op, node, captured)
+                continue
+            for value in filter(outputs.__contains__, captured):
+                _read_inside(node, value, op.copy(op.wrap(value)).value)
+            node.prepend(_released(op, node))
+
+
+def _can_carry(job: Job, values: list[ir.Value]) -> bool:
+    """onnxruntime copies a state in each iteration, which costs a large LSTM 5%.
+
+    So large ones wait for `--weights inputs`, without which OpenVINO cannot train anyway.
+    """
+    facts = list(map(facts_of, values))
+    is_cheap = sum(x.nbytes or 0 for x in facts) <= _MOST_CARRIED_BYTES
+    return (
+        bool(values)
+        and not any(x.containers for x in facts)
+        and (is_cheap or job.options.weights == "inputs")
+    )
+
+
+def _carry(op: Builder, scan: ir.Node, values: list[ir.Value]) -> None:
+    """Hand `values` through the iterations, as states that do not change."""
+    body = loop_body(scan)
+    count, inside = len(body.carried), Builder(op.context, body.graph, f"{scan.name}/captured")
+    finals = []
+    for index, value in enumerate(values, count):
+        facts = facts_of(value).without_data()
+        state = inside.placeholder(f"{value.name}/carried", facts)
+        _read_inside(scan, value, state.value)
+        body.graph.inputs.insert(index, flow.declare_numbers(state.value, facts))
+        flow.add_output(inside, state)
+        body.graph.outputs.insert(index, body.graph.outputs.pop())
+        finals.append(op.placeholder(f"{value.name}/unchanged", facts).value)
+    inputs, outputs = list(scan.inputs), list(scan.outputs)
+    inputs[count:count], outputs[count:count] = values, finals
+    rewire(scan, inputs, outputs)
+
+
+def _read_inside(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
+    inner = {graph for subgraph in subgraphs(node) for graph in nested(subgraph)}
+    for reader, index in old.uses():
+        if reader.graph in inner:
+            replace_input(reader, index, new)
+
+
+def copy_branch_results(job: Job) -> None:
+    """OpenVINO may reuse the memory of an If's dynamic result too early, but not if an Expand reads it."""
+    for node in dict.fromkeys(node for model in job.models for node in all_nodes(model)):
+        if not is_op(node, "If") or not _is_added(job, node):
+            continue
+        op = Builder(job.context, prefix=f"{node.name}/result")
+        for value in node.outputs:
+            facts, readers = facts_of(value), value.uses()
+            if readers and facts.static_shape is None and not facts.containers:
+                copy = op.Expand(op.wrap(value), op.Shape(op.wrap(value)))
+                for reader, index in readers:
+                    replace_input(reader, index, op.known_as(copy, facts).value)
+        node.append(_released(op, node))
+
+
+def copy_shifted_states(job: Job) -> None:
+    """OpenVINO loads an iteration's inputs in turn, and overwrites a next state that is a view of one."""
+    for node in dict.fromkeys(node for model in job.models for node in all_nodes(model)):
+        if not is_op(node, "Loop", "Scan"):
+            continue
+        body = loop_body(node)
+        op = Builder(job.context, body.graph, f"{node.name}/state")
+        for state in body.carried:
+            viewed, x = _viewed(state.next), op.wrap(state.next)
+            is_shifted = (
+                viewed in body.graph.inputs and viewed is not state.current and not x.facts.containers
+            )
+            if is_shifted and state.next.name not in job.context.source_names and x.facts.dtype in _LOWEST:
+                # It would drop an Identity, or a sum with 0.
+                copy = op.Max(x, _LOWEST[x.dtype])
+                index = body.graph.outputs.index(state.next)
+                body.graph.outputs[index] = flow.declare_numbers(copy.value, x.facts)
+
+
+def _viewed(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) is not None and is_op(node, *_VIEWS):
+        value = operands(node)[0]
+    return value
+
+
+def separate_square_weights(job: Job) -> None:
+    """OpenVINO caches a packed constant by its address and shape, so it mistakes a square one's transpose.
+
+    It folds a CastLike into a copy, where onnxruntime drops the node.
+    """
+    for model in job.models:
+        fixed: set[ir.Value] = set()
+        for graph in all_graphs(model):
+            # OpenVINO cannot override an initializer, so all are constants to it.
+            fed = set(graph.inputs) if job.options.weights == "inputs" else set()
+            fixed.update(set(graph.initializers.values()) - fed)
+            for node in list(graph):
+                if is_op(node, "Shape", "Size") or all(value in fixed for value in operands(node)):
+                    fixed.update(node.outputs)
+                elif _may_mistake_weight(node) and node.inputs[1] in fixed and _is_added(job, node):
+                    op = Builder(job.context, prefix=node.name or node.op_type)
+                    x, weight = map(op.wrap, operands(node)[:2])
+                    replace_input(node, 1, op.CastLike(weight, x).value)
+                    node.prepend(_released(op, node))
+
+
+def _may_mistake_weight(node: ir.Node) -> bool:
+    if not is_op(node, "Gemm", "MatMul"):
+        return is_op(node, "Conv", "ConvTranspose")
+    sides = (facts_of(operands(node)[1]).shape or (None, None))[-2:]
+    return len(sides) == 2 and (sides[0] == sides[1] or not all(isinstance(n, int) for n in sides))
+
+
+def _is_added(job: Job, node: ir.Node) -> bool:
+    return any(value.name not in job.context.source_names for value in node.outputs)
+
+
+def _released(op: Builder, node: ir.Node) -> list[ir.Node]:
+    """What `op` has built, placed and scheduled like `node`."""
+    added = op.release()
+    placement.inherit(added, node, {})
+    for new in added:
+        new.meta.update(node.meta)
+    return added
