@@ -4,13 +4,14 @@ VENV ?= .venv
 EXTRAS ?= dev
 PYTEST_FLAGS ?= -n auto --maxprocesses 4
 BENCH_FLAGS ?=
+MODELS ?= fixtures/digits.onnx
 PORT ?= 8000
 
 BIN := $(VENV)/bin
 # The editable install links each file, so it is redone when a folder gains or loses one.
 SOURCE_FOLDERS := $(shell find api cli compiler passes rules runtime training -type d ! -name __pycache__)
 
-.PHONY: demo web test lint bench operators install
+.PHONY: demo web test lint bench runtimes operators install
 
 demo: install
 	mkdir -p build/demo
@@ -37,6 +38,9 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/run.py $(BENCH_FLAGS)
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/mpiexec -n 2 $(BIN)/python benchmarks/ranks.py
+
+runtimes: $(VENV)/.installed-runtimes
+	$(BIN)/python benchmarks/runtimes $(MODELS)
 
 operators: install
 	$(BIN)/python docs/make_operators.py

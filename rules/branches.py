@@ -11,7 +11,7 @@ from onnx_autodiff.compiler import flow
 from onnx_autodiff.compiler.activity import Task
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import INT64, Dim, Expr
 from onnx_autodiff.compiler.graphs import operands, subgraphs
 from onnx_autodiff.compiler.registry import Grads, decomposition, vjp
 from onnx_autodiff.compiler.residuals import splice, stitch
@@ -69,7 +69,9 @@ def _placeholder(op: Builder, node: ir.Node, like: Expr) -> Expr:
         return op.SequenceEmpty(dtype=like.dtype)
     if like.facts.containers:
         raise Unsupported(f"the optional '{like.value.name}' cannot be saved; --recompute it")
-    shape = None
+    # OpenVINO takes ranks from the length of a saved shape, so both branches must agree on it.
+    is_shape = like.dtype == INT64 and like.facts.rank == 1
+    shape: Sequence[Dim] | None = like.facts.static_shape if is_shape else None
     if op.graph.meta["repeated"]:
         # A loop can only stack what has one shape, whichever branch is taken.
         for value in operands(node):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -46,10 +47,17 @@ def loop(s: Site, gs: Sequence[Expr | None], *inputs: Expr | None, body: ir.Grap
 @vjp("Scan", many=True)
 def scan(s: Site, gs: Sequence[Expr | None], *inputs: Expr, **attributes: Any) -> Grads:
     back = Reversal(s, gs)
-    stacks = [x for x in back.tapes.values() if isinstance(x, Stack)] or list(back.scanned.values())[:1]
+    stacks = [x for x in back.tapes.values() if isinstance(x, Stack)]
+    first = (stacks or list(back.scanned.values()))[0]
+    trips = s.op.Shape(first.tensor).take(first.axis)
+    stacks = stacks or [Stack(s.op.full([trips], -math.inf, ir.DataType.FLOAT))]
 
     def step(states: list[Expr], slices: list[Expr]) -> flow.Step:
-        return back.step(states, dict(zip(back.tapes, slices, strict=False)))
+        following, stacked = back.step(states, dict(zip(back.tapes, slices, strict=False)))
+        if not back.tapes:
+            # OpenVINO runs a body that reads no slice only once, so it reads one that changes nothing.
+            following = [s.op.Max(x, slices[0].cast(x.dtype)).shaped_as(x) for x in following]
+        return following, stacked
 
     written = [back.scanned[inner] for _, inner in back.task.body.inputs]
     results = flow.scan(
@@ -60,7 +68,7 @@ def scan(s: Site, gs: Sequence[Expr | None], *inputs: Expr, **attributes: Any) -
         inputs=[(x.axis, 1 - x.direction) for x in stacks],
         outputs=[(x.axis, 1 - x.direction) for x in written] + [(0, 0)] * 2 * len(back.deferred),
     )
-    yield from back.gradients(*results, s.op.Shape(stacks[0].tensor).take(stacks[0].axis))
+    yield from back.gradients(*results, trips)
 
 
 class Reversal:

@@ -39,6 +39,8 @@ class Trial:
 class Compiled:
     files: list[Path]
     inputs: dict[str, ir.Value]
+    # What `--weights inputs` took out of the model.
+    defaults: Arrays
     manifest: Manifest
     session: Session
 
@@ -63,7 +65,7 @@ def gradients(subject: Subject, folder: Path, flags: list[str]) -> Trial:
     seeds, random = compiled.manifest.seeds, np.random.default_rng(0)
     required = {name: seed for name, seed in seeds.items() if not compiled.inputs[seed].is_initializer()}
     feeds = [
-        given | {seed: _normal(random, outputs[name]) for name, seed in required.items()}
+        compiled.defaults | given | {seed: _normal(random, outputs[name]) for name, seed in required.items()}
         for given, outputs in zip(subject.feeds, subject.outputs, strict=True)
     ]
     expected = [compiled.session.run(given) for given in feeds]
@@ -79,12 +81,11 @@ def step(subject: Subject, folder: Path, flags: list[str]) -> Trial:
     """Training amplifies rounding, so onnxruntime repeats each step from the state that the runtime had."""
     compiled = _compile(subject, folder, [*_step_flags(subject, folder.with_name("gradients")), *flags])
     manifest, random = compiled.manifest, np.random.default_rng(0)
-    defaults = load_file(f"{compiled.files[0]}.safetensors")
     cases = list(zip(subject.feeds, subject.outputs, strict=True))
     # An input that is trained keeps its shape.
     cases = cases[:1] if manifest.state.keys() & subject.feeds[0].keys() else cases
     batches = [
-        defaults | given | _targets(compiled, outputs, random)
+        compiled.defaults | given | _targets(compiled, outputs, random)
         for given, outputs in itertools.islice(itertools.cycle(cases), STEPS)
     ]
     start = {
@@ -143,7 +144,10 @@ def _compile(subject: Subject, folder: Path, flags: list[str]) -> Compiled:
     loaded = load_model(path)
     inputs = {port.name: port for port in loaded.model.graph.inputs}
     manifest = Manifest.from_metadata(loaded.model.metadata_props)
-    return Compiled(list(loaded.files), inputs, manifest, Session(path, threads=1))
+    if inner := manifest.seeds.keys() - subject.outputs[0].keys():
+        raise AutodiffError(f"Seeds are made up for outputs only, and '{min(inner)}' is not one.")
+    defaults = load_file(file) if (file := folder / "model.onnx.safetensors").exists() else {}
+    return Compiled(list(loaded.files), inputs, defaults, manifest, Session(path, threads=1))
 
 
 TRIALS = {"source": source, "gradients": gradients, "step": step}

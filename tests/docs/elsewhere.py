@@ -12,6 +12,7 @@ from docs.terminal import require, run_program
 _TESTS = {
     "benchmarks/ranks.py": "tests/benchmarks/test_ranks.py",
     "benchmarks/run.py": "tests/benchmarks/test_run.py",
+    "benchmarks/runtimes": "tests/benchmarks/test_runtimes.py",
     "benchmarks/scale.py": "tests/benchmarks/test_scale.py",
     "docs/make_operators.py": "tests/passes/reporting/test_catalogue.py",
     "examples/lora_minilm.py": "tests/examples/test_lora_minilm.py",

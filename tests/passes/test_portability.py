@@ -42,10 +42,25 @@ TRAPS = {
         {"w": (16, 8), "v": (8, 8)},
         {"x": normal(2, 8), "n": np.array(3)},
     ),
+    "a shape that a branch saves": (
+        """g (float[N, 3] x, bool c, int64[1] end) => (float[3] y) { y = If(c) <
+            then_branch = yes () => (float[3] p) {
+                zero = Constant<value_ints=[0]>()  rows = Slice(x, zero, end, zero)
+                p = ReduceSum<keepdims=0>(rows, zero) },
+            else_branch = no () => (float[3] q) { q = Sin(w) }> }""",
+        {"w": (3,)},
+        {"x": normal(4, 3), "c": np.array(True), "end": np.array([2])},
+    ),
     "a Scan that reads a weight, and hands a slice on as its state": (
         "g (float[4, 3, 5] x) => (float[4, 1, 3, 2] y) { y = RNN<hidden_size=2>(x, w, r) }",
         {"w": (1, 2, 5), "r": (1, 2, 2)},
         {"x": normal(4, 3, 5)},
+    ),
+    "a Scan whose gradient reads no slice": (
+        """g (float[3] x, float[T, 3] rows) => (float[3] y) { y = Scan(x, rows) <num_scan_inputs = 1,
+            body = step (float[3] h, float[3] row) => (float[3] next) { next = Sub(row, h) }> }""",
+        {},
+        {"x": normal(3), "rows": normal(4, 3)},
     ),
     "a broadcast that only shows at run time": (
         "g (float[A, B, 4] x, float[C, D, 4] z) => (float[E, F, 4] y) { y = Mul(x, z) }",
