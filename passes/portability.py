@@ -40,7 +40,7 @@ def avoid_captures(job: Job) -> None:
                 continue
             op = Builder(job.context, prefix=f"{node.name}/captured")
             captured = list(dict.fromkeys(x for inner in subgraphs(node) for x in captures(inner)))
-            if is_op(node, "Scan") and _can_carry(job, captured):
+            if is_op(node, "Scan") and _can_carry(job, node, captured):
                 _carry(op, node, captured)
                 continue
             for value in filter(outputs.__contains__, captured):
@@ -48,18 +48,18 @@ def avoid_captures(job: Job) -> None:
             node.prepend(_released(op, node))
 
 
-def _can_carry(job: Job, values: list[ir.Value]) -> bool:
+def _can_carry(job: Job, scan: ir.Node, values: list[ir.Value]) -> bool:
     """onnxruntime copies a state in each iteration, which costs a large LSTM 5%.
 
     So large ones wait for `--weights inputs`, without which OpenVINO cannot train anyway.
     """
     facts = list(map(facts_of, values))
-    is_cheap = sum(x.nbytes or 0 for x in facts) <= _MOST_CARRIED_BYTES
-    return (
-        bool(values)
-        and not any(x.containers for x in facts)
-        and (is_cheap or job.options.weights == "inputs")
-    )
+    if not values or any(x.containers or x.shape is None for x in facts):
+        return False
+    # onnxruntime needs the results' ranks, and may only be able to infer them from captured constants.
+    if any(value.shape is None for value in loop_body(scan).graph.outputs):
+        return False
+    return job.options.weights == "inputs" or sum(x.nbytes or 0 for x in facts) <= _MOST_CARRIED_BYTES
 
 
 def _carry(op: Builder, scan: ir.Node, values: list[ir.Value]) -> None:
