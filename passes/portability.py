@@ -32,7 +32,7 @@ _LOWEST = dict.fromkeys([_T.FLOAT16, _T.FLOAT, _T.DOUBLE], -math.inf) | {
 
 
 def avoid_captures(job: Job) -> None:
-    """OpenVINO loads no Scan that captures a tensor, and mistakes a captured output for a result."""
+    """OpenVINO loads no Scan that captures a variable, and mistakes a captured output for a result."""
     for graph in dict.fromkeys(graph for model in job.models for graph in all_graphs(model)):
         outputs = {value for value in graph.outputs if value.producer() is not None}
         for node in list(graph):
@@ -40,12 +40,19 @@ def avoid_captures(job: Job) -> None:
                 continue
             op = Builder(job.context, prefix=f"{node.name}/captured")
             captured = list(dict.fromkeys(x for inner in subgraphs(node) for x in captures(inner)))
-            if is_op(node, "Scan") and _can_carry(job, node, captured):
-                _carry(op, node, captured)
+            variables = [value for value in captured if not _is_constant(job, value)]
+            if is_op(node, "Scan") and _can_carry(job, node, variables):
+                _carry(op, node, variables)
                 continue
             for value in filter(outputs.__contains__, captured):
                 _read_inside(node, value, op.copy(op.wrap(value)).value)
             node.prepend(_released(op, node))
+
+
+def _is_constant(job: Job, value: ir.Value) -> bool:
+    """OpenVINO cannot override an initializer, so each that stays one is a constant to it."""
+    is_fed = value.is_graph_input() and job.options.weights == "inputs"
+    return (value.is_initializer() and not is_fed) or is_op(value.producer(), "Constant")
 
 
 def _can_carry(job: Job, scan: ir.Node, values: list[ir.Value]) -> bool:
@@ -135,9 +142,7 @@ def separate_square_weights(job: Job) -> None:
     for model in job.models:
         fixed: set[ir.Value] = set()
         for graph in all_graphs(model):
-            # OpenVINO cannot override an initializer, so all are constants to it.
-            fed = set(graph.inputs) if job.options.weights == "inputs" else set()
-            fixed.update(set(graph.initializers.values()) - fed)
+            fixed.update(value for value in graph.initializers.values() if _is_constant(job, value))
             for node in list(graph):
                 if is_op(node, "Shape", "Size") or all(value in fixed for value in operands(node)):
                     fixed.update(node.outputs)

@@ -56,6 +56,14 @@ TRAPS = {
         {"w": (1, 2, 5), "r": (1, 2, 2)},
         {"x": normal(4, 3, 5)},
     ),
+    "a Scan that reads constant axes": (
+        """g (float[2] x, float[3, 1, 2] rows) => (float[2] y) <int64[1] axes = {0}> {
+            y = Scan(x, rows) <num_scan_inputs = 1,
+                body = step (float[2] h, float[1, 2] row) => (float[2] next) {
+                    flat = Squeeze(row, axes)  next = Mul(h, flat) }> }""",
+        {},
+        {"x": normal(2), "rows": normal(3, 1, 2)},
+    ),
     "a Scan whose gradient reads no slice": (
         """g (float[3] x, float[T, 3] rows) => (float[3] y) { y = Scan(x, rows) <num_scan_inputs = 1,
             body = step (float[3] h, float[3] row) => (float[3] next) { next = Sub(row, h) }> }""",
