@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, TypeAlias
 
 import onnx_ir as ir
@@ -185,16 +186,18 @@ class Expr:
     def _sum_copies(self, sizes: Mapping[int, Dim]) -> Expr:
         """Sum each of these axes down to its size there, which is either its own or 1.
 
-        An axis is split into copies and entries, because OpenVINO needs to know the axes of a reduction.
+        OpenVINO needs to know a reduction's axes, and onnxruntime's ReduceSum is slow on those of size 1.
+        So each axis is split into copies and entries, and a product with ones sums the copies.
         """
-        shape: list[Dim] = []
-        copies = []
-        for axis, size in enumerate(self.shape):
-            if axis in sizes:
-                copies.append(len(shape))
-                shape.append(size // self.op.maximum(sizes[axis], 1))
-            shape.append(sizes.get(axis, size))
-        return self.reshape(shape).sum(copies)
+        op, result = self.op, [sizes.get(axis, size) for axis, size in enumerate(self.shape)]
+        copies = [self.shape[axis] // op.maximum(size, 1) for axis, size in sizes.items()]
+        runs = [prod(result[start:end]) for start, end in pairwise([0, *sizes, len(result)])]
+        split = [runs[0], *(n for pair in zip(copies, runs[1:], strict=True) for n in pair)]
+        order = [*range(1, len(split), 2), *range(0, len(split), 2)]
+        # Nothing has to move where the only copies already come first.
+        rows = self if len(copies) == 1 and runs[0] == 1 else self.reshape(split).transpose(order)
+        ones = op.full([1, prod(copies)], 1, self.dtype)
+        return (ones @ rows.reshape([prod(copies), prod(result)])).reshape(result)
 
     def _sum_to_any_rank(self, target: Expr) -> Expr:
         if target.facts.shape == ():

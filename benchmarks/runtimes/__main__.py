@@ -8,6 +8,8 @@ import argparse
 import shlex
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from engines import ENGINES, Engine, Unavailable
@@ -36,14 +38,15 @@ def parse_options() -> argparse.Namespace:
 def examine(subject: Subject, engines: list[Engine], options: argparse.Namespace) -> Row:
     """A runtime that does not run the source is not asked to train it."""
     row: Row = {engine.title: {} for engine in engines}
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
         for name, prepare in TRIALS.items():
             asked = [x for x in engines if name == "source" or row[x.title]["source"].outcome is Outcome.OK]
             if not asked:
                 break
             try:
                 trial = prepare(subject, Path(scratch, name), options.flags)
-                verdicts = [engine.judge(trial, options.seconds) for engine in asked]
+                judge = partial(Engine.judge, trial=trial, seconds=options.seconds)
+                verdicts = list(pool.map(judge, asked))
             except AutodiffError as error:
                 verdicts = [Verdict(Outcome.NO_REFERENCE, str(error))] * len(asked)
             for engine, verdict in zip(asked, verdicts, strict=True):
