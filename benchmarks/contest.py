@@ -22,7 +22,7 @@ LOSS_TOLERANCE = 1e-4
 # Of the fall in the loss over the first step.
 UPDATE_TOLERANCE = 0.05
 SHORTEST_TURN_SECONDS = 0.05
-FEWEST_ROUNDS, MOST_ROUNDS, ROUNDS_SECONDS = 3, 21, 5.0
+FEWEST_ROUNDS, MOST_ROUNDS, ROUNDS_SECONDS = 5, 41, 20.0
 # Long enough for the last contender's threads to stop spinning.
 PAUSE_SECONDS = 0.02
 

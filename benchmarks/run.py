@@ -30,7 +30,7 @@ def parse_options() -> argparse.Namespace:
     add("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="default: both")
     add("--peers", nargs="+", choices=PEERS, default=PEERS, help="default: all; eager always runs")
     add("--threads", nargs="+", type=positive, default=[1, os.cpu_count()], help="default: 1, and all cores")
-    add("--rounds", type=positive, help="timed rounds (default: from 3 to 21, by their length)")
+    add("--rounds", type=positive, help="timed rounds (default: from 5 to 41, by their length)")
     add("--profile", action="store_true", help="also print onnxruntime's time by operator and node")
     add("--cache", type=Path, default=CACHE, help="exports and the peers' files (default: build/bench)")
     return parser.parse_args()
