@@ -15,7 +15,8 @@ from onnx_autodiff.compiler.shapes.facts import HALF_TYPES, Array, Facts
 if TYPE_CHECKING:
     from onnx_autodiff.compiler.builder import Builder
 
-INT64 = ir.DataType.INT64
+FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 END = 2**63 - 1
 
 
@@ -289,7 +290,7 @@ def prod(dims: Iterable[Dim]) -> Dim:
 
 def widened(x: Expr) -> Expr:
     """`x` in at least single precision, for the sums and counts that overflow in half."""
-    return x.cast(ir.DataType.FLOAT) if x.dtype in HALF_TYPES else x
+    return x.cast(FLOAT) if x.dtype in HALF_TYPES else x
 
 
 def _listed(axes: int | Iterable[int]) -> list[int]:

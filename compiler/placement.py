@@ -38,6 +38,14 @@ def inherit(nodes: Iterable[ir.Node], forward: ir.Node, counterparts: Mapping[ir
             _merge(node, replace(entry, sharding_specs=tuple(specs)))
 
 
+def accompany(nodes: list[ir.Node], served: ir.Node) -> list[ir.Node]:
+    """`nodes`, placed and scheduled like the finished node that they replace or prepare for."""
+    inherit(nodes, served, {})
+    for node in nodes:
+        node.meta.update(served.meta)
+    return nodes
+
+
 def mirror(nodes: Iterable[ir.Node], last: Mapping[ir.ModelConfiguration | None, int]) -> None:
     """The last pipeline stage S turns round, and the way back is numbered onwards: s becomes 2S - s."""
     for node in nodes:

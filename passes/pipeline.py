@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx
 
 import onnx_autodiff.rules  # noqa: F401  (importing registers them)
-from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.files.load import Model, load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.garbage import collector_paused
 from onnx_autodiff.compiler.malformed import blaming_malformed_nodes
@@ -93,7 +92,6 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "interface": finish_interface,
 }
 
-Model = onnx.ModelProto | str | os.PathLike[str]
 Repeatable = str | Sequence[str] | None
 
 

@@ -46,7 +46,7 @@ def avoid_captures(job: Job) -> None:
                 continue
             for value in filter(outputs.__contains__, captured):
                 _read_inside(node, value, op.copy(op.wrap(value)).value)
-            node.prepend(_released(op, node))
+            node.prepend(placement.accompany(op.release(), node))
 
 
 def _is_constant(job: Job, value: ir.Value) -> bool:
@@ -106,7 +106,7 @@ def copy_branch_results(job: Job) -> None:
                 copy = op.Expand(op.wrap(value), op.Shape(op.wrap(value)))
                 for reader, index in readers:
                     replace_input(reader, index, op.known_as(copy, facts).value)
-        node.append(_released(op, node))
+        node.append(placement.accompany(op.release(), node))
 
 
 def copy_shifted_states(job: Job) -> None:
@@ -150,7 +150,7 @@ def separate_square_weights(job: Job) -> None:
                     op = Builder(job.context, prefix=node.name or node.op_type)
                     x, weight = map(op.wrap, operands(node)[:2])
                     replace_input(node, 1, op.CastLike(weight, x).value)
-                    node.prepend(_released(op, node))
+                    node.prepend(placement.accompany(op.release(), node))
 
 
 def _may_mistake_weight(node: ir.Node) -> bool:
@@ -162,12 +162,3 @@ def _may_mistake_weight(node: ir.Node) -> bool:
 
 def _is_added(job: Job, node: ir.Node) -> bool:
     return any(value.name not in job.context.source_names for value in node.outputs)
-
-
-def _released(op: Builder, node: ir.Node) -> list[ir.Node]:
-    """What `op` has built, placed and scheduled like `node`."""
-    added = op.release()
-    placement.inherit(added, node, {})
-    for new in added:
-        new.meta.update(node.meta)
-    return added

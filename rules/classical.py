@@ -13,13 +13,12 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import INT64, Expr, prod
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr, prod
 from onnx_autodiff.compiler.registry import no_derivative
 from onnx_autodiff.compiler.shapes.facts import Facts
 from onnx_autodiff.rules.index import count_of, zero_pad
 from onnx_autodiff.rules.surrogates import surrogate
 
-FLOAT = ir.DataType.FLOAT
 # The constant of Winitzki's approximation to the inverse error function.
 _WINITZKI = 0.147
 # SOFTMAX_ZERO leaves out the scores that are this close to 0.

@@ -9,6 +9,7 @@ from onnx_autodiff.compiler.expr import END, Dim, Expr
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.rules.conv_weights import weight_gradient
+from onnx_autodiff.rules.norm import channel_sum
 from onnx_autodiff.rules.windows import Axis, Windows, crop, sliding, with_rank
 
 
@@ -34,7 +35,7 @@ def conv(
     if s.needs(w):
         yield w, weight_gradient(x, g, windows, group)
     if s.needs(bias):
-        yield bias, _per_channel(g)
+        yield bias, channel_sum(g)
 
 
 def _ranked(g: Expr, x: Expr, w: Expr, kernel_shape: Sequence[int]) -> list[Expr]:
@@ -42,11 +43,6 @@ def _ranked(g: Expr, x: Expr, w: Expr, kernel_shape: Sequence[int]) -> list[Expr
     rank = len(kernel_shape) + 2 if kernel_shape else w.facts.rank or x.rank
     g, x, w = (with_rank(tensor, rank) for tensor in (g, x, w))
     return [g, x, w.sized([*w.shape[:2], *kernel_shape]) if kernel_shape else w]
-
-
-def _per_channel(g: Expr) -> Expr:
-    # onnxruntime has fast kernels for summing the last axes or the first, but not both at once.
-    return g.sum(range(2, g.rank)).sum(0)
 
 
 def _image_gradient(g: Expr, w: Expr, windows: Windows, group: int, frozen: bool) -> Expr:
@@ -121,7 +117,7 @@ def conv_transpose(
     if s.needs(w):
         yield w, weight_gradient(image, x, windows, group)
     if s.needs(bias):
-        yield bias, _per_channel(g)
+        yield bias, channel_sum(g)
 
 
 def _automatic_padding(s: Site, axis: Axis, extra: int, auto_pad: str, sized: bool) -> tuple[Dim, Dim]:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr, widened
+from onnx_autodiff.compiler.expr import INT32, Expr, widened
 from onnx_autodiff.compiler.registry import decomposition
 from onnx_autodiff.rules.heads import plus
 from onnx_autodiff.rules.norm import trailing
-
-_INT32 = ir.DataType.INT32
 
 
 # The optimiser puts this one in the standard domain, although onnx has no such operator.
@@ -84,5 +82,5 @@ def embed_layer_norm(
     total = words.take(ids) + places.take(op.arange(ids.shape[1]) if positions is None else positions)
     if segments is not None and segment_ids is not None:
         total = total + segments.take(segment_ids)
-    lengths = op.full(ids.shape[:1], 0, _INT32) if mask is None else mask.equals(1).cast(_INT32).sum(1)
+    lengths = op.full(ids.shape[:1], 0, INT32) if mask is None else mask.equals(1).cast(INT32).sum(1)
     return [op.LayerNormalization(total, scale, shift, epsilon=epsilon), lengths, total]

@@ -7,17 +7,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
-
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Expr, prod
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr, prod
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.rules.index import count_of, scatter_elements
 from onnx_autodiff.rules.windows import Windows, sliding, with_rank
-
-FLOAT = ir.DataType.FLOAT
 
 
 @vjp("MaxPool", picks=True)

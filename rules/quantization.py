@@ -10,10 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import FLOAT, Expr
 from onnx_autodiff.compiler.quantized import mark
-
-FLOAT = ir.DataType.FLOAT
 
 
 def dequantize(

@@ -8,13 +8,12 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import FLOAT, INT32, Expr
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
-from onnx_autodiff.rules.quantization import FLOAT, as_codes, dequantize, dequantize_packed, quantize
+from onnx_autodiff.rules.quantization import as_codes, dequantize, dequantize_packed, quantize
 from onnx_autodiff.rules.surrogates import STRAIGHT_THROUGH, surrogate
 
-INT32 = ir.DataType.INT32
 # The axes along which the operands of a matrix product may have parameters.
 ROWS, COLUMNS = -2, -1
 

@@ -9,14 +9,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-import onnx_ir as ir
-
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr, prod
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Dim, Expr, prod
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
 
-FLOAT = ir.DataType.FLOAT
 # Up to this many weights, a product with an axis's whole matrix beats one with its band.
 _MOST_DENSE_WEIGHTS = 2**17
 # How many inputs on each side of a position the filter reads.

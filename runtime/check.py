@@ -10,10 +10,10 @@ from pathlib import Path
 
 import onnx
 
+from onnx_autodiff.compiler.files.load import Model
 from onnx_autodiff.runtime.isolation import Aborted, Progress, run_isolated
 from onnx_autodiff.runtime.numerics.examination import Request, examine
 from onnx_autodiff.runtime.numerics.given import Inputs, read_inputs
-from onnx_autodiff.runtime.numerics.subject import Model
 from onnx_autodiff.runtime.report import Report
 
 BASE_SECONDS = 60.0

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
-from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.files.load import Model, load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.limits import MAX_FILE_BYTES
 from onnx_autodiff.compiler.manifest import Manifest
@@ -34,7 +34,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: onnx.ModelProto | str | os.PathLike[str],
+        model: Model,
         *,
         threads: int | None = None,
         provider: str | None = None,
@@ -45,9 +45,7 @@ class Trainer:
         # A loaded model is full of reference cycles, which would keep its copy of the weights alive.
         gc.collect()
 
-    def _open(
-        self, model: onnx.ModelProto | str | os.PathLike[str], threads: int, provider: str | None
-    ) -> None:
+    def _open(self, model: Model, threads: int, provider: str | None) -> None:
         loaded = load_model(model).model
         manifest = Manifest.from_metadata(loaded.metadata_props)
         ports = {str(port.name): port for port in loaded.graph.inputs}
@@ -93,9 +91,7 @@ class Trainer:
         return self._carrier.run(conform(self._defaults | dict(batch), self._ports, self._required))
 
 
-def _loadable(
-    model: onnx.ModelProto | str | os.PathLike[str], loaded: ir.Model, manifest: Manifest
-) -> Path | bytes:
+def _loadable(model: Model, loaded: ir.Model, manifest: Manifest) -> Path | bytes:
     """Without the state's starting values if they are most of the model, or onnxruntime would keep a copy."""
     weights = loaded.graph.initializers
     sizes = {name: tensor.nbytes for name, tensor in weights.tensor_items()}

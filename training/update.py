@@ -13,13 +13,12 @@ import onnx_ir as ir
 from onnx_autodiff.compiler import flow
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import UsageError
-from onnx_autodiff.compiler.expr import INT64, Expr, widened
+from onnx_autodiff.compiler.expr import DOUBLE, FLOAT, INT64, Expr, widened
 from onnx_autodiff.compiler.shapes.facts import HALF_TYPES, Array, Facts, declare
 from onnx_autodiff.compiler.shapes.sizes import unknown
 from onnx_autodiff.training.optimizers import OPTIMIZERS, Step
 from onnx_autodiff.training.settings import defaults_of, parse_settings, split_name
 
-FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 # The half-precision types, each with its largest relative rounding error.
 _HALF_ROUNDING = {ir.DataType.FLOAT16: 2.0**-11, ir.DataType.BFLOAT16: 2.0**-8}
 # The keys that every optimizer takes.

@@ -19,6 +19,8 @@ from onnx_autodiff.compiler.files.nesting import check_nesting
 from onnx_autodiff.compiler.files.repair import repair
 from onnx_autodiff.compiler.files.scopes import resolve_scopes
 
+Model = onnx.ModelProto | str | os.PathLike[str]
+
 
 @dataclass
 class Source:
@@ -28,7 +30,7 @@ class Source:
     ir_version: int  # As the file has it; the model's may be higher.
 
 
-def load_model(source: onnx.ModelProto | str | os.PathLike[str]) -> Source:
+def load_model(source: Model) -> Source:
     """Load a model, leaving `source` as it is and large external tensors on disk.
 
     Every graph comes back sorted, with uniquely named nodes, and no name hides one of an outer graph.

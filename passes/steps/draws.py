@@ -16,13 +16,13 @@ from onnx_ir.passes.common import InlinePass
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.effects import RANDOM_OPERATORS, Effects
-from onnx_autodiff.compiler.expr import INT64, Expr
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr
 from onnx_autodiff.compiler.graphs import all_nodes, is_op, prepend, rewire, subgraphs
 from onnx_autodiff.compiler.shapes.facts import Array, Facts, declare
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.lower import substitute
 
-FLOAT, UINT32 = ir.DataType.FLOAT, ir.DataType.UINT32
+UINT32 = ir.DataType.UINT32
 # The multipliers of MurmurHash3's finalizer, and the golden ratio's.
 _MULTIPLIERS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)
 _BITS = 23  # With one more for the half step, these are exact in float32.

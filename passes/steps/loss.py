@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import DOUBLE, FLOAT, Expr
 from onnx_autodiff.compiler.graphs import defined
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
 from onnx_autodiff.passes.annotate import annotate
@@ -25,7 +25,6 @@ from onnx_autodiff.training.prediction import LEAST_COUNT, Prediction
 from onnx_autodiff.training.settings import defaults_of, parse_settings, split_name
 from onnx_autodiff.training.targets import Targets
 
-FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 # The keys that every built-in loss takes.
 _SHARED = {"of": None, "scale": 1.0, "reduction": "mean", "pool": None, "mask": None}
 _ATTENTION_MASK = re.compile(r"((attention|attn|input)_)?mask", re.IGNORECASE)

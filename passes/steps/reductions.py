@@ -8,13 +8,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Expr
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Symbol
 from onnx_autodiff.rules.wholes import number_in
 
-FLOAT = ir.DataType.FLOAT
 _SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL1")
 _OF_LABELS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 _VIEWS = ("Identity", "Cast", "Neg", "Reshape", "Squeeze", "Unsqueeze")

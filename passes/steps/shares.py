@@ -11,7 +11,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import FLOAT, Expr
 from onnx_autodiff.compiler.graphs import operands, prepend
 from onnx_autodiff.compiler.replicas import differing_values
 from onnx_autodiff.compiler.shapes.facts import Facts, declare
@@ -19,7 +19,6 @@ from onnx_autodiff.passes.job import Job, LossTerm
 from onnx_autodiff.passes.steps.reductions import Reductions
 from onnx_autodiff.training.prediction import LEAST_COUNT
 
-FLOAT = ir.DataType.FLOAT
 _ASSUMED = (
     "A loss of an unknown form is taken for a mean over examples. "
     "If it is none, the result depends on the number of replicas"

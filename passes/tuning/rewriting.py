@@ -30,9 +30,7 @@ def rewrite(job: Job, rule: Rewrite, *op_types: str) -> None:
                 if (result := rule(op, node)) is None:
                     continue
                 result = op.known_as(result, facts_of(old))
-                placement.inherit(emitted, node, {})
-                for new in emitted:
-                    new.meta.update(node.meta)
+                placement.accompany(emitted, node)
                 if old.is_graph_output() or old in pinned:
                     substitute(op, node, [result])
                 else:

@@ -40,11 +40,8 @@ def _slow_rank(value: ir.Value) -> int | None:
 
 
 def _raise(op: Builder, node: ir.Node, rank: int) -> None:
-    with op.serving(node.name or node.op_type) as emitted:
+    with op.serving(node.name or node.op_type):
         for index, value in enumerate(operands(node)):
             if facts_of(value).shape == ():
                 replace_input(node, index, op.wrap(value).unsqueeze(range(rank)).value)
-    placement.inherit(emitted, node, {})
-    for new in emitted:
-        new.meta.update(node.meta)
-    node.prepend(op.release())
+    node.prepend(placement.accompany(op.release(), node))

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler import placement
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.graphs import is_op, operands, prepend
 from onnx_autodiff.compiler.ordering import can_be_waited_for, hold_back, token
@@ -50,8 +51,7 @@ def allow_in_place(job: Job) -> None:
 
 def _insert_before(writer: ir.Node, nodes: list[ir.Node], graph: ir.Graph) -> None:
     """Constants go first in the graph, because writers earlier in the file may share them."""
-    for node in nodes:
-        node.meta.update(writer.meta)
+    placement.accompany(nodes, writer)
     prepend(graph, [node for node in nodes if is_op(node, "Constant")])
     writer.prepend(node for node in nodes if not is_op(node, "Constant"))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files.load import Model
 from onnx_autodiff.runtime.isolation import Progress
 from onnx_autodiff.runtime.numerics import given, points, steps
 from onnx_autodiff.runtime.numerics.arrays import Values, is_finite, tensors
@@ -17,7 +18,7 @@ from onnx_autodiff.runtime.numerics.objective import Objective, terms
 from onnx_autodiff.runtime.numerics.outputs import differing
 from onnx_autodiff.runtime.numerics.points import Point
 from onnx_autodiff.runtime.numerics.prepare import random_tensors
-from onnx_autodiff.runtime.numerics.subject import Model, Subject, open_model, run_in_turn
+from onnx_autodiff.runtime.numerics.subject import Subject, open_model, run_in_turn
 from onnx_autodiff.runtime.numerics.tangents import Carrier
 from onnx_autodiff.runtime.report import Report, TensorResult, quoted, summarize
 from onnx_autodiff.runtime.session import RunError

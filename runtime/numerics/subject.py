@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from onnx_autodiff.compiler import graphs
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.files.load import Model, load_model
 from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.passes.steps.halves import rejoin
@@ -26,7 +26,6 @@ from onnx_autodiff.runtime.numerics.tape import Tape, record
 from onnx_autodiff.runtime.report import quoted
 from onnx_autodiff.runtime.session import RunError, Session
 
-Model = onnx.ModelProto | str | os.PathLike[str]
 _FLOATS = {"float16": np.float16, "float": np.float32, "double": np.float64}
 _SEEDS_A_FILE = 1 << 20
 # As for the tape. With more, a Gemm rounds differently, and some Relu then lies on the other side of 0.
