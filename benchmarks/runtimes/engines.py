@@ -18,7 +18,8 @@ from safetensors.numpy import load_file, save_file
 from trials import Trial
 from verdicts import Outcome, Verdict
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
+BROWSER_EXAMPLE = HERE.parents[1] / "examples/web"
 
 
 class Unavailable(Exception):
@@ -66,7 +67,7 @@ def web(cache: Path) -> Engine:
     node, npm = shutil.which("node"), shutil.which("npm")
     if not (node and npm):
         raise Unavailable("onnxruntime-web needs Node.js and npm. Install them, or pass --runtimes openvino.")
-    wanted, stamp = (HERE / "package.json").read_text(), cache / "installed.json"
+    wanted, stamp = (BROWSER_EXAMPLE / "package.json").read_text(), cache / "installed.json"
     if not stamp.exists() or stamp.read_text() != wanted:
         cache.mkdir(parents=True, exist_ok=True)
         (cache / "package.json").write_text(wanted)
@@ -75,8 +76,10 @@ def web(cache: Path) -> Engine:
         if done.returncode:
             raise Unavailable(f"npm could not install onnxruntime-web:\n{done.stderr}")
         stamp.write_text(wanted)
+    shutil.copy(BROWSER_EXAMPLE / "safetensors.js", cache)
+    script = shutil.copy(HERE / "on_web.mjs", cache.absolute())
     version = json.loads(wanted)["dependencies"]["onnxruntime-web"]
-    return Engine(f"onnxruntime-web {version}", [node, HERE / "on_web.mjs", cache.absolute()])
+    return Engine(f"onnxruntime-web {version}", [node, script])
 
 
 def openvino(cache: Path) -> Engine:

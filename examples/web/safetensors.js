@@ -6,9 +6,14 @@ const TYPES = [
   { type: "float16", dtype: "F16", Data: Uint16Array },
   { type: "float32", dtype: "F32", Data: Float32Array },
   { type: "float64", dtype: "F64", Data: Float64Array },
+  { type: "int8", dtype: "I8", Data: Int8Array },
+  { type: "int16", dtype: "I16", Data: Int16Array },
   { type: "int32", dtype: "I32", Data: Int32Array },
   { type: "int64", dtype: "I64", Data: BigInt64Array },
   { type: "uint8", dtype: "U8", Data: Uint8Array },
+  { type: "uint16", dtype: "U16", Data: Uint16Array },
+  { type: "uint32", dtype: "U32", Data: Uint32Array },
+  { type: "uint64", dtype: "U64", Data: BigUint64Array },
   { type: "bool", dtype: "BOOL", Data: Uint8Array },
 ];
 
