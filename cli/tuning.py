@@ -12,10 +12,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from onnx_autodiff.cli.console import Console, counted
+from onnx_autodiff.cli.console import Console
 from onnx_autodiff.cli.epochs import described, shown
 from onnx_autodiff.cli.export import write_tuned
-from onnx_autodiff.cli.sharing import advice
+from onnx_autodiff.cli.introduction import introduce, introduce_ranks
 from onnx_autodiff.cli.tracing import run_traced
 from onnx_autodiff.cli.train import Request, Stopped
 from onnx_autodiff.cli.verdict import announce, require_pass
@@ -38,7 +38,7 @@ from onnx_autodiff.runtime.parallel import split_rows
 from onnx_autodiff.runtime.plot import plot_history, require_plotting
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.report import Report, quoted
-from onnx_autodiff.runtime.resume import Checkpoints, Saved, identify, prepare_folder
+from onnx_autodiff.runtime.resume import Checkpoints, identify, prepare_folder
 from onnx_autodiff.runtime.schedule import Plan
 from onnx_autodiff.runtime.session import find_provider
 from onnx_autodiff.training.update import Recipe
@@ -90,10 +90,10 @@ class _Tuning:
         folder = request.checkpoint if ranks.is_first else None
         checkpoints = Checkpoints(folder, self.identity, plan) if folder else None
         saved = ranks.first_of(checkpoints.load() if checkpoints and request.resume else None)
-        self._describe(job, plan, saved)
+        self._warn(*introduce(self.console, request, job, plan, saved))
         shares = split_rows(plan.rows(0), ranks.size, data[request.data].fixed_batch)
         if ranks.size > 1:
-            self._describe_ranks(job, plan, len(shares))
+            self._warn(*introduce_ranks(self.console, job, plan, ranks.size, len(shares)))
         if ranks.is_first and not request.no_check and (saved is None or saved.history.steps < plan.steps):
             self._check(job, data[request.data].batch(shares[0]), scratch)
         launcher = Launcher(scratch, request.threads or ranks.threads, request.provider, ranks)
@@ -190,33 +190,6 @@ class _Tuning:
             warmup=request.warmup,
             schedule=request.schedule,
         )
-
-    def _describe(self, job: Job, plan: Plan, saved: Saved | None) -> None:
-        weights = [value.const_value for value in job.selection.wrt if value.const_value is not None]
-        self.console.note(
-            "Training",
-            f"{counted(len(weights), 'tensor')}, {counted(sum(x.size for x in weights), 'parameter')}, "
-            f"with {self.options.optimizer}",
-            f"{counted(plan.examples, 'example')} in batches of {plan.batch_size:,}: "
-            f"{counted(plan.epochs, 'epoch')} of {counted(plan.steps_per_epoch, 'step')}",
-        )
-        if shared := advice(job.accidents, job.aliases):
-            self.console.note("Sharing", shared[0], *["`autodiff inspect` lists the rest"][: len(shared) - 1])
-        if saved is not None:
-            self.console.note("Resuming", f"after step {saved.history.steps:,} of {plan.steps:,}")
-            if plan.depends_on_length and saved.epochs != plan.epochs and saved.history.steps < plan.steps:
-                self._warn(f"The learning rate was planned for --epochs {saved.epochs}, so it will jump.")
-        elif self.request.resume:
-            self._warn(f"There is no checkpoint in '{self.request.checkpoint}' yet, so this starts afresh.")
-        if plan.warmup > plan.updates:
-            self._warn(f"The run has {counted(plan.updates, 'update')}, so it ends within its --warmup.")
-
-    def _describe_ranks(self, job: Job, plan: Plan, shares: int) -> None:
-        size, reduced = self.ranks.size, job.manifest.reduce.keys() - {job.manifest.loss}
-        self.console.note("Ranks", f"{size} share each batch, and average {counted(len(reduced), 'tensor')}")
-        if shares < size:
-            enough = size * plan.batch_size // shares
-            self._warn(f"A batch has work for only {shares} of the {size} ranks. Use --batch-size {enough}.")
 
     def _check(self, job: Job, batch: Arrays, scratch: Path) -> None:
         path, *update = (
