@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.files.load import Source
+from onnx_autodiff.compiler.graphs import all_graphs
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.reverse import Backward
@@ -101,6 +102,15 @@ class Job:
     @property
     def models(self) -> list[ir.Model]:
         return [model for model in (self.model, self.backward_model, self.update_model) if model is not None]
+
+    @property
+    def graphs(self) -> list[ir.Graph]:
+        """Of all its models, each once: the halves of a split share their functions."""
+        return list(dict.fromkeys(graph for model in self.models for graph in all_graphs(model)))
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        return [node for graph in self.graphs for node in graph]
 
     @property
     def data_inputs(self) -> list[ir.Value]:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.graphs import all_nodes, is_op
+from onnx_autodiff.compiler.graphs import is_op
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.passes.job import Job
@@ -32,7 +32,7 @@ STAND_INS: dict[tuple[str, ir.DataType], ir.DataType] = {
 
 def fill_kernel_gaps(job: Job) -> None:
     context = job.context
-    for node in dict.fromkeys(node for model in job.models for node in all_nodes(model)):
+    for node in job.nodes:
         # A selection's type is that of its branches.
         first = 1 if is_op(node, "Where") else 0
         if node.domain or len(node.inputs) <= first or (x := node.inputs[first]) is None:

@@ -10,7 +10,6 @@ from onnx_autodiff.compiler import flow, placement
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.graphs import (
     all_graphs,
-    all_nodes,
     captures,
     is_op,
     nested,
@@ -33,7 +32,7 @@ _LOWEST = dict.fromkeys([_T.FLOAT16, _T.FLOAT, _T.DOUBLE], -math.inf) | {
 
 def avoid_captures(job: Job) -> None:
     """OpenVINO loads no Scan that captures a variable, and mistakes a captured output for a result."""
-    for graph in dict.fromkeys(graph for model in job.models for graph in all_graphs(model)):
+    for graph in job.graphs:
         outputs = {value for value in graph.outputs if value.producer() is not None}
         for node in list(graph):
             if not subgraphs(node) or not _is_added(job, node):
@@ -96,7 +95,7 @@ def _read_inside(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
 
 def copy_branch_results(job: Job) -> None:
     """OpenVINO may reuse the memory of an If's dynamic result too early, but not if an Expand reads it."""
-    for node in dict.fromkeys(node for model in job.models for node in all_nodes(model)):
+    for node in job.nodes:
         if not is_op(node, "If") or not _is_added(job, node):
             continue
         op = Builder(job.context, prefix=f"{node.name}/result")
@@ -111,7 +110,7 @@ def copy_branch_results(job: Job) -> None:
 
 def copy_shifted_states(job: Job) -> None:
     """OpenVINO loads an iteration's inputs in turn, and overwrites a next state that is a view of one."""
-    for node in dict.fromkeys(node for model in job.models for node in all_nodes(model)):
+    for node in job.nodes:
         if not is_op(node, "Loop", "Scan"):
             continue
         body = loop_body(node)

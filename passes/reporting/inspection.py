@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.graphs import all_nodes, describe
+from onnx_autodiff.compiler.graphs import describe
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.choosing.aliases import find_aliases
@@ -169,8 +169,7 @@ def required_inputs(job: Job) -> list[Tensor]:
 
 def count_nodes(job: Job) -> int:
     """In every graph and function, and in a backward graph that is not yet stitched."""
-    nodes = {node for model in job.models for node in all_nodes(model)}
-    return len(nodes.union(job.grown.graph.all_nodes() if job.grown else ()))
+    return len(set(job.nodes).union(job.grown.graph.all_nodes() if job.grown else ()))
 
 
 def _type_name(kind: ir.TypeProtocol | None) -> str:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler import placement
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.expr import Expr
-from onnx_autodiff.compiler.graphs import all_graphs, is_op, redirect, remove
+from onnx_autodiff.compiler.graphs import is_op, redirect, remove
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.lower import substitute
@@ -21,7 +21,7 @@ Rewrite = Callable[[Builder, ir.Node], Expr | None]
 def rewrite(job: Job, rule: Rewrite, *op_types: str) -> None:
     """Replace what `rule` has another way for. Nodes come in order, so it sees its earlier results."""
     context, pinned = job.context, job.named_tensors
-    for graph in dict.fromkeys(graph for model in job.models for graph in all_graphs(model)):
+    for graph in job.graphs:
         op = Builder(context)
         for node in list(graph):
             if not is_op(node, *op_types) or (old := node.outputs[0]).name in context.source_names:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.graphs import all_graphs, is_op, operands, replace_input
+from onnx_autodiff.compiler.graphs import is_op, operands, replace_input
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.job import Job
 
@@ -23,7 +23,7 @@ _FEWEST_ENTRIES = 2**10
 def raise_scalars(job: Job) -> None:
     if job.options.tune != "cpu":
         return
-    for graph in dict.fromkeys(graph for model in job.models for graph in all_graphs(model)):
+    for graph in job.graphs:
         op = Builder(job.context)
         for node in list(graph):
             added = (
