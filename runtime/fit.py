@@ -36,7 +36,6 @@ class Run:
     """Every rank has one. Only the first is given checkpoints and a log."""
 
     stepper: Stepper
-    plan: Plan
     history: History
     ranks: Ranks
     validator: Validator | None = None
@@ -47,6 +46,10 @@ class Run:
     _signals: list[int] = field(default_factory=list)
     _saved_at: float = field(default_factory=time.monotonic)
     _logged_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def plan(self) -> Plan:
+        return self.stepper.plan
 
     @property
     def state(self) -> MutableMapping[str, Array]:

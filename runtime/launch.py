@@ -52,8 +52,7 @@ class Launcher:
 
     def run(self, job: Job, data: Dataset, plan: Plan) -> Run:
         """This uses up `job.model`, which keeps only the outputs that training reads."""
-        stepper = self._stepper(job, data, plan)
-        return Run(stepper, plan, History(plan.steps_per_epoch), self.ranks)
+        return Run(self._stepper(job, data, plan), History(plan.steps_per_epoch), self.ranks)
 
     def validator(self, job: Job, data: Dataset, batch_size: int) -> Validator:
         evaluation = build_evaluation(load_model(job.source.files[0]), job.options, job.manifest.state)
