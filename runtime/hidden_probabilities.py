@@ -23,7 +23,7 @@ _MANY = 24
 
 
 def correct_losses(job: Job, batch: Mapping[str, Array], scratch: Path) -> tuple[tuple[str, ...], list[str]]:
-    """The job's losses, with `probabilities` added where `batch` shows them, and a warning for each change."""
+    """The losses, with `probabilities` added where `batch` shows them, and a warning for each change."""
     losses, warnings = list(job.options.loss), []
     for entry in job.manifest.losses.values():
         if entry.get("assumed_logits") and _shows_probabilities(job, entry, batch, scratch):
@@ -39,7 +39,7 @@ def correct_losses(job: Job, batch: Mapping[str, Array], scratch: Path) -> tuple
 def misread_tensors(losses: Entries, predictions: Mapping[str, Array]) -> list[str]:
     """A message for each tensor that a loss takes for logits, although its values look like probabilities."""
     return [
-        f"The values of '{entry['of']}' look like probabilities, which {entry['loss']} would take for logits. "
+        f"The values of '{entry['of']}' look like probabilities, which {entry['loss']} takes for logits. "
         "Add probabilities=true to --loss, or probabilities=false if they are logits."
         for entry in losses.values()
         if entry.get("assumed_logits")

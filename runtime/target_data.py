@@ -45,7 +45,7 @@ def counted_entries(loss: Entry, arrays: Mapping[str, Array], shape: tuple[int, 
     mask = arrays[loss["mask"]]
     sizes = dict(zip(loss["mask_axes"], mask.shape, strict=False))
     if any(size != 1 and axis not in loss["axes"] for axis, size in sizes.items()):  # The frames of ctc.
-        mask = mask.any(tuple(i for i, axis in enumerate(sizes) if axis not in loss["axes"]))
+        mask = np.asarray(mask.any(tuple(i for i, axis in enumerate(sizes) if axis not in loss["axes"])))
     try:
         return np.broadcast_to(mask.reshape([sizes.get(axis, 1) for axis in loss["axes"]]), shape)
     except ValueError:
@@ -70,7 +70,7 @@ def target_doubts(subject: str, array: Array, loss: Entry, arrays: Mapping[str, 
         return _distribution_doubts(subject, sample, loss)
     if loss.get("holds") == "vectors" and not sample.filled(0).any():
         return [f"{subject} holds only zeros, which have no direction for {loss['loss']} to learn."]
-    if loss.get("bounded") and ((sample < -_TOLERANCE) | (sample > 1 + _TOLERANCE)).filled(False).any():
+    if loss.get("bounded") and np.abs(sample.filled(0) - 0.5).max() > 0.5 + _TOLERANCE:
         return [
             f"{subject} runs from {sample.min():g} to {sample.max():g}, and '{loss['of']}' holds "
             "probabilities, which stay between 0 and 1. Scale the targets, or name another tensor with of=."
