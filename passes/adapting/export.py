@@ -15,6 +15,7 @@ from onnx_autodiff.compiler.graphs import nested, release_outputs, remove
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.adapting.adapters import Adapter, add_side_branches, can_merge, merge, plan_adapters
+from onnx_autodiff.passes.adapting.attributes import attribute_weights, store_attributes
 from onnx_autodiff.passes.adapting.head import replace_head
 from onnx_autodiff.passes.adapting.statistics import separate_as_in
 from onnx_autodiff.passes.adapting.storage import Homes, discard, set_values, values_of
@@ -39,10 +40,13 @@ def export_model(source: Source, options: Options, state: State) -> ir.Model:
     # An adapter that is left out of the state was frozen, and so still adds nothing.
     adapters = [x for x in planned if any(factor.name in state for factor in x.factors)]
     weights = [*model.graph.initializers.values(), *(x for adapter in adapters for x in adapter.factors)]
+    in_attributes = attribute_weights(model)
+    weights += [x for held in in_attributes.values() for x in held.values()]
     _require_a_match(state, {x.name or "" for x in weights}, head, options)
     for weight in weights:
         if weight.name and weight.name in state:
             set_values(weight, _checked(weight, np.asarray(state[weight.name])))
+    store_attributes(in_attributes)
     if lora is not None:
         _fold_in(Context(model, options), adapters, lora)
     _restore_copies(model.graph, ties)

@@ -25,6 +25,7 @@ _TELLING_NAMES = {
     role.STATISTIC: re.compile(r"(running|moving)_(mean|var|variance)$"),
     role.ROTARY: re.compile(r"(inv_freq|(cos|sin)_cached?|freqs_(cis|cos|sin))$"),
     role.MASK: re.compile(r"(^|[./])((attn|attention|causal)_)?mask$"),
+    "an SVM's support vectors": re.compile(r"\.support_vectors$"),
     # skl2onnx's names for the 1 of `1 - p`, and the -1 of a binary classifier's other score.
     "a scalar of a formula": re.compile(r"^(unity|negate)\d*$"),
 }

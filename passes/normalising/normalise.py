@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import Names, defined, nested, prepend, release_outputs, remove
 from onnx_autodiff.compiler.shapes.inference import constant_tensor
+from onnx_autodiff.passes.adapting.attributes import lift_attributes
 from onnx_autodiff.passes.choosing.weights import constants_that_are_weights
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.normalising.binding import bind_attributes
@@ -24,6 +25,7 @@ def normalise(job: Job) -> None:
     upgrade(model)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OPSET_18)
     gather_weights(model)
+    lift_attributes(model, job.options)
     for function in model.functions.values():
         for graph in nested(function.graph):
             initializers_to_constants(graph)

@@ -19,7 +19,7 @@ PIPELINE = """g (float[N, 2] x) => (string[N] label, seq(map(string, float)) zip
 
 def test_the_probabilities_before_a_zip_map_are_seeded_and_the_outputs_stay():
     source, x = parse(PIPELINE), normal(3, 2)
-    compiled = compile_model(source)
+    compiled = compile_model(source, wrt="x")
     assert manifest(compiled)["seeds"] == {"probabilities": "probabilities_grad"}
     assert names(compiled.graph.output) == ["label", "zipped", "x_grad"]
     assert compiled.graph.output[1].type == source.graph.output[1].type
@@ -42,6 +42,28 @@ def test_a_missing_value_gets_no_gradient():
     model.graph.node[0].attribute.append(onnx.helper.make_attribute("replaced_value_float", np.nan))
     found = gradients(compile_model(model), {"x": f32([np.nan, 0])}, {"y": f32([1, 2])})
     assert found["x"].tolist() == [[0, 2]]
+
+
+def test_the_nan_of_what_computed_a_missing_value_stays_out():
+    text = """g (float[N, 2] x) => (float[N, 2] y) {
+        root = Sqrt(x)
+        y = ai.onnx.ml.Imputer<imputed_value_floats=[3.0, 5.0], replaced_value_float=nan>(root)
+    }"""
+    results = run(compile_model(text), {"x": f32([-1, 4], [1, -9]), "y_grad": f32([1, 1], [1, 1])})
+    assert results["y"].tolist() == [[3, 2], [1, 5]]
+    assert results["x_grad"].tolist() == [[0, 0.25], [0.5, 0]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "values"), [((2, 3), [3.0, 5.0]), ((2, 2, 3), [3.0, 5.0]), ((2,), [3.0, 5.0])]
+)
+def test_an_imputer_fills_in_what_it_did(shape, values):
+    kind = f"float{list(shape)}"
+    source = parse(
+        f"g ({kind} x) => ({kind} y) {{ y = ai.onnx.ml.Imputer<imputed_value_floats={values}>(x) }}"
+    )
+    feeds = dict.fromkeys(["x", "y_grad"], np.zeros(shape, np.float32))
+    assert run(compile_model(source), feeds)["y"].tolist() == run(source, feeds)["y"].tolist()
 
 
 @pytest.mark.parametrize("norm", ["L1", "L2"])
