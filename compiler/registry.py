@@ -39,8 +39,10 @@ class Rule:
     elementwise: bool = False
     # `g` is a list, with None for each output that no gradient reaches.
     many: bool = False
-    # Whether a contribution can be infinite although the node's result is finite.
+    # Whether the derivative is infinite at a point that the operands may reach.
     singular: Callable[[ir.Node], bool] = lambda _: False
+    # Whether the result can overflow, or be NaN, for finite operands.
+    non_finite: Callable[[ir.Node], bool] = lambda _: False
     # It sums over many entries, so that an infinite gradient is past saving by any later guard.
     mixes: bool = False
     # It takes some entries and drops the rest, whose gradient is 0 however steeply they were computed.

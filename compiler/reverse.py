@@ -16,9 +16,9 @@ from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import captures, describe, operands, operator_name, prune
-from onnx_autodiff.compiler.guards import comes_from, is_singular, may_be_steep
+from onnx_autodiff.compiler.guards import Guards, strong_zero, without_nan
 from onnx_autodiff.compiler.malformed import refusing_misfits
-from onnx_autodiff.compiler.registry import MATCHERS, Grads, Rule, Selected, Whole, call
+from onnx_autodiff.compiler.registry import MATCHERS, Rule, Selected, Whole, call
 from onnx_autodiff.compiler.shapes.facts import facts_of, record
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.compiler.site import Site
@@ -82,7 +82,7 @@ class _Walk:
     ) -> None:
         self.context, self.op = context, Builder(context)
         self.wrt, self.active, self.stopped = dict.fromkeys(wrt), active, stopped
-        self.backward = Backward(graph, self.op.graph)
+        self.backward, self.guards = Backward(graph, self.op.graph), Guards(context, graph, active)
         self.pending: dict[ir.Value, list[Contribution]] = defaultdict(list)
         # The forward tensor that each port is the value of, and that each gradient belongs to.
         self.counterparts: dict[ir.Value, ir.Value] = {}
@@ -94,6 +94,12 @@ class _Walk:
         port = self.backward.port(value)
         self.counterparts[port] = value
         return Expr(self.op, port, facts, value)
+
+    def read_without_nan(self, value: ir.Value) -> Expr:
+        """For rules that sum over entries, where it is too late to take a NaN out afterwards."""
+        x = self.read(value)
+        is_float = x.facts.dtype is not None and x.dtype.is_floating_point() and not x.facts.containers
+        return without_nan(x) if is_float and value in self.guards.nan_rows else x
 
     def seed(self, of: Sequence[ir.Value]) -> None:
         graph = self.backward.forward
@@ -130,37 +136,18 @@ class _Walk:
         incoming = [self.gradient(value) if value in flowing else None for value in site.node.outputs]
         if not rule.many and any(incoming[1:]):
             raise Unsupported("only its first output has a gradient rule")
-        site.selected = incoming[0] is not None and incoming[0].mask is not None
         if not rule.elementwise:
+            site.read = self.read_without_nan
             incoming = [part and replace(part.settled(), mask=None) for part in incoming]
         site.unbounded = any(part is not None and part.unbounded for part in incoming)
         gs = [None if part is None else part.gradient for part in incoming]
-        for x, result in self.apply(site, whole, gs):
+        inputs = [None if value is None else site.read(value) for value in whole.inputs]
+        for x, result in call(rule.function, [site, gs if rule.many else gs[0], *inputs], whole.keywords):
             if x.source is not None and x.source in self.active:
                 part = self.contribution(site, rule, incoming[0], result)
                 part = _checked(part.summed_to(x) if rule.elementwise else part, x.source)
                 self.counterparts.setdefault(part.gradient.value, x.source)
                 self.pending[x.source].append(part)
-
-    def apply(self, site: Site, whole: Whole, gs: Sequence[Expr | None]) -> Grads:
-        """Run a rule. One that picks from a steep value runs again on ones, to show which entries it took."""
-        rule, inputs = whole.rule, [None if value is None else self.read(value) for value in whole.inputs]
-
-        def run(seeds: Sequence[Expr | None]) -> Grads:
-            arguments = [site, seeds if rule.many else seeds[0], *inputs]
-            yield from call(rule.function, arguments, whole.keywords)
-
-        # Models cap an exponential that may overflow, but do not index round it.
-        test = may_be_steep if rule.elementwise else is_singular
-        steep = [value for value in whole.inputs if rule.picks and comes_from(value, test, self.active)]
-        if not steep:
-            yield from run(gs)
-            return
-        ones = [None if g is None else self.op.full(g.shape_tensor, 1, g.dtype).shaped_as(g) for g in gs]
-        for (x, result), (_, taken) in zip(run(gs), run(ones), strict=True):
-            assert isinstance(result, Expr)
-            assert isinstance(taken, Expr)
-            yield x, Selected(result, taken > 0) if x.source in steep else result
 
     def contribution(
         self, site: Site, rule: Rule, incoming: Contribution | None, result: Expr | Selected
@@ -170,8 +157,12 @@ class _Walk:
         if incoming is None or not rule.elementwise:
             return Contribution(g, unbounded, selection)
         part = replace(incoming, gradient=g.shaped_as(incoming.gradient), unbounded=unbounded)
-        if part.mask is not None and not _scales_by_constants(g, incoming.gradient):
-            part = replace(part, unselected=Unselected.ANYTHING)
+        is_steep = rule.singular(site.node) or site.node.outputs[0] in self.guards.non_finite
+        if (is_steep or part.mask is not None) and not _scales_by_constants(g, incoming.gradient):
+            if is_steep:
+                part = replace(part, gradient=strong_zero(part.gradient, incoming.gradient))
+            if part.mask is not None:
+                part = replace(part, unselected=Unselected.ANYTHING)
         if selection is None:
             return part
         unselected = max(part.unselected, Unselected.ANYTHING if unbounded else Unselected.FINITE)

@@ -26,8 +26,6 @@ class Site:
     active: Collection[ir.Value]
     # Whether the incoming gradient may hold infinity or NaN where the true result is finite.
     unbounded: bool
-    # Whether the result only goes into branches of Where nodes, which may leave NaN in it unselected.
-    selected: bool = False
     # Whether this node's contributions depart from the true derivative on purpose.
     approximate: bool = False
 

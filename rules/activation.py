@@ -7,7 +7,6 @@ import math
 from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.registry import Grads, no_derivative, vjp
-from onnx_autodiff.compiler.shapes.facts import HALF_TYPES
 from onnx_autodiff.compiler.site import Site
 
 GELU_CUBIC = 0.044715
@@ -107,8 +106,8 @@ def gelu(s: Site, g: Expr, x: Expr, *, approximate: str = "none") -> Grads:
         yield x, 0.5 * g * (1 + s.op.Erf(u) + bump)
     elif approximate == "tanh":
         # (1 + tanh z) / 2 is sigmoid(2z).
-        # The gate is flat long before the square overflows in half precision.
-        square = s.op.Min(x**2, 1000) if x.dtype in HALF_TYPES else x**2
+        # The gate is flat long before the square overflows.
+        square = s.op.Clip(x**2, None, 1000)
         gate = s.op.Sigmoid(x * (2 * GELU_SLOPE + 2 * GELU_SLOPE * GELU_CUBIC * square))
         yield x, g * (gate + s.y * (1 - gate) * (2 * GELU_SLOPE + 6 * GELU_SLOPE * GELU_CUBIC * square))
     else:
@@ -117,16 +116,10 @@ def gelu(s: Site, g: Expr, x: Expr, *, approximate: str = "none") -> Grads:
 
 @vjp("Softmax", mixes=True)
 def softmax(s: Site, g: Expr, x: Expr, *, axis: int = -1) -> Grads:
-    y = _without_masked_rows(s, s.y)
-    gy = (s.keep(g, y > 0) if s.unbounded else g) * y
-    yield x, gy - y * gy.sum(axis, keepdims=True)
+    gy = (s.keep(g, s.y > 0) if s.unbounded else g) * s.y
+    yield x, gy - s.y * gy.sum(axis, keepdims=True)
 
 
 @vjp("LogSoftmax", mixes=True)
 def log_softmax(s: Site, g: Expr, x: Expr, *, axis: int = -1) -> Grads:
-    yield x, g - _without_masked_rows(s, s.op.Exp(s.y)) * g.sum(axis, keepdims=True)
-
-
-def _without_masked_rows(s: Site, weights: Expr) -> Expr:
-    """A row of -inf gives NaN, and a Where after it is how models discard that."""
-    return s.op.where(s.op.IsNaN(weights), 0, weights) if s.selected else weights
+    yield x, g - s.op.Exp(s.y) * g.sum(axis, keepdims=True)

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from onnx_autodiff.compiler.expr import Expr, prod, widened
+from onnx_autodiff.compiler.guards import strong_zero
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.rules.index import count_of, positions
 from onnx_autodiff.rules.products import product_gradient
 from onnx_autodiff.rules.ranges import at_zero
+from onnx_autodiff.rules.unary import over_norm
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,8 @@ def reduce_mean(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
 
 @reduction("ReduceMax", "ReduceMin", picks=True)
 def reduce_extremum(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
-    wins = x.equals(over.restore(s.y)).shaped_as(x)
+    # Not the saved output, whose last bits may differ from those of its own entry.
+    wins = widened(x).equals(over.apply(s.node.op_type, widened(x))).shaped_as(x)
     if s.context.options.ties == "first":
         numbers = positions(x)
         wins = numbers.equals(over.apply("ReduceMin", s.op.where(wins, numbers, s.op.tensor(count_of(x)))))
@@ -118,9 +121,7 @@ def reduce_l1(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
 
 @reduction("ReduceL2")
 def reduce_l2(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
-    norm = over.restore(s.y)
-    zero = norm.equals(0)
-    return x * (s.keep(g, ~zero) / (norm + zero.cast(g.dtype)))
+    return x * over_norm(s, g, over.restore(s.y))
 
 
 @reduction("ReduceSumSquare")
@@ -130,7 +131,7 @@ def reduce_sum_square(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
 
 @reduction("ReduceLogSum", singular=at_zero(0))
 def reduce_log_sum(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
-    return (g / over.sum(x)).expand_as(x)
+    return strong_zero(g / over.sum(x), g).expand_as(x)
 
 
 @reduction("ReduceLogSumExp")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Expr, widened
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.rules import index
@@ -98,7 +98,9 @@ def _scatter(
             yield data, g * multiply(updates)
             yield updates, product_gradient(g * data, updates, multiply=multiply, add=add, spread=read)
         case "max" | "min":
-            kept, won = data.equals(s.y), updates.equals(read(s.y))
+            # Not the saved output, whose last bits may differ from those of its own entry.
+            y = write(widened(data), widened(updates), reduction)
+            kept, won = widened(data).equals(y), widened(updates).equals(read(y))
             # Ties share the gradient equally. Nothing equals a NaN result.
             share = g / op.Max(write(kept.cast(g.dtype), won.cast(g.dtype), "add"), 1)
             yield data, s.keep(share, kept)

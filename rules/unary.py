@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 from onnx_autodiff.compiler.activity import gradient_type
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Expr, widened
 from onnx_autodiff.compiler.options import ROUNDING_OPERATORS
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.site import Site
-from onnx_autodiff.rules.ranges import at_zero, somewhere
+from onnx_autodiff.rules.ranges import above_zero, at_zero, below_zero, is_norm_at_zero, somewhere, steep_root
 from onnx_autodiff.rules.surrogates import STRAIGHT_THROUGH
 
 
@@ -56,12 +56,19 @@ def reciprocal(s: Site, g: Expr, x: Expr) -> Grads:
     yield x, -(g * s.y**2)
 
 
-@vjp("Sqrt", elementwise=True, singular=at_zero(0))
+@vjp("Sqrt", elementwise=True, singular=steep_root, non_finite=below_zero)
 def sqrt(s: Site, g: Expr, x: Expr) -> Grads:
-    yield x, g / (2 * s.y)
+    yield x, over_norm(s, g, 2 * s.y) if is_norm_at_zero(x.source) else g / (2 * s.y)
 
 
-@vjp("Exp", elementwise=True)
+def over_norm(s: Site, g: Expr, norm: Expr) -> Expr:
+    """`g / norm`, and 0 where the norm is."""
+    wide = widened(norm)
+    zero = wide.equals(0)
+    return (s.keep(widened(g), ~zero) / (wide + zero.cast(wide.dtype))).cast(g.dtype)
+
+
+@vjp("Exp", elementwise=True, non_finite=above_zero)
 def exp(s: Site, g: Expr, x: Expr) -> Grads:
     yield x, g * s.y
 
@@ -106,12 +113,12 @@ def atan(s: Site, g: Expr, x: Expr) -> Grads:
     yield x, g / (1 + x**2)
 
 
-@vjp("Sinh", elementwise=True)
+@vjp("Sinh", elementwise=True, non_finite=somewhere)
 def sinh(s: Site, g: Expr, x: Expr) -> Grads:
     yield x, g * s.op.Cosh(x)
 
 
-@vjp("Cosh", elementwise=True)
+@vjp("Cosh", elementwise=True, non_finite=somewhere)
 def cosh(s: Site, g: Expr, x: Expr) -> Grads:
     yield x, g * s.op.Sinh(x)
 

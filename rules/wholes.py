@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import is_op
-from onnx_autodiff.compiler.registry import RULES, Grads, Rule, Whole, whole
+from onnx_autodiff.compiler.registry import MATCHERS, RULES, Grads, Rule, Whole, whole
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.compiler.shapes.operators import numbers
@@ -87,7 +87,7 @@ def is_number(value: Value, number: float) -> bool:
     return found is not None and math.isclose(found, number, rel_tol=1e-6)
 
 
-def _keeps_shape(x: Value, node: ir.Node) -> bool:
+def keeps_shape(x: Value, node: ir.Node) -> bool:
     shape = None if x is None else facts_of(x).shape
     return shape is not None and shape == facts_of(node.outputs[0]).shape
 
@@ -99,7 +99,7 @@ def standardising(node: ir.Node) -> Whole | None:
     centred, deviation = node.inputs
     x, mean = trace.inputs(centred, "Sub")
     averaged, axis = trace.averaged(mean)
-    if x is None or averaged is not x or not _keeps_shape(x, node):
+    if x is None or averaged is not x or not keeps_shape(x, node):
         return None
     for variance, epsilon in either_way(trace.inputs(trace.input(deviation, "Sqrt"), "Add")):
         squares, again = trace.averaged(variance)
@@ -118,7 +118,7 @@ def layer_norm(node: ir.Node) -> Whole | None:
         if producer is None or not is_op(producer, before) or producer.graph is not node.graph:
             continue
         inner = matcher(producer)
-        if inner is not None and _keeps_shape(inner.inputs[0], node):
+        if inner is not None and keeps_shape(inner.inputs[0], node):
             return Whole(inner.rule, [*inner.inputs, parameter], [node, *inner.nodes], inner.keywords)
     return None
 
@@ -134,7 +134,7 @@ def gelu(node: ir.Node) -> Whole | None:
         for x, gate in either_way(list(factors)):
             inside = Trace(*trace.nodes)
             curve = inside.beside(gate, "Add", 1)
-            if not _keeps_shape(x, node):
+            if not keeps_shape(x, node):
                 continue
             if inside.scaled(inside.input(curve, "Erf"), math.sqrt(0.5)) is x:
                 return Whole(RULES["Gelu"], [x], inside.nodes)
@@ -161,7 +161,7 @@ def sigmoid(node: ir.Node) -> Whole | None:
     trace = Trace(node)
     *numerator, divisor = node.inputs
     x = trace.input(trace.input(trace.beside(divisor, "Add", 1), "Exp"), "Neg")
-    if not all(is_number(value, 1) for value in numerator) or not _keeps_shape(x, node):
+    if not all(is_number(value, 1) for value in numerator) or not keeps_shape(x, node):
         return None
     return Whole(RULES["Sigmoid"], [x], trace.nodes)
 
@@ -174,7 +174,7 @@ def safe_softmax(node: ir.Node) -> Whole | None:
     if (
         trace.input(condition, "IsNaN") is not weights
         or not is_number(fill, 0)
-        or not _keeps_shape(weights, node)
+        or not keeps_shape(weights, node)
     ):
         return None
     x = trace.input(weights, "Softmax")
@@ -193,7 +193,7 @@ def rms_norm(node: ir.Node) -> Whole | None:
                 x, root = factor, found
         for mean, epsilon in either_way(trace.inputs(trace.input(root, "Sqrt"), "Add")):
             squares, axis = trace.averaged(mean)
-            if _keeps_shape(x, node) and number_in(epsilon) is not None and trace.base(squares, 2) is x:
+            if keeps_shape(x, node) and number_in(epsilon) is not None and trace.base(squares, 2) is x:
                 keywords = {"axis": axis, "epsilon": number_in(epsilon)}
                 return Whole(RULES["RMSNormalization"], [x, scale], trace.nodes, keywords)
     return None
@@ -207,7 +207,7 @@ def attention(node: ir.Node) -> Whole | None:
     if weights is None or producer is None or producer.graph is not node.graph:
         return None
     inner = safe_softmax(producer) if is_op(producer, "Where") else None
-    if is_op(producer, "Softmax"):
+    if is_op(producer, "Softmax") and not any(matcher(producer) for matcher in MATCHERS["Softmax"]):
         inner = Whole(RULES["Softmax"], producer.inputs, [producer], attribute_values(producer))
     shapes = [() if x is None else facts_of(x).shape or () for x in (weights, values, node.outputs[0])]
     if inner is None or len(shapes[0]) < 3 or len({shape[:-2] for shape in shapes}) > 1:
@@ -221,8 +221,6 @@ def attention(node: ir.Node) -> Whole | None:
 
 def _attend(s: Site, g: Expr, scores: Expr, values: Expr, *, weights: ir.Value) -> Grads:
     p, y = s.read(weights), s.y
-    if s.selected:
-        p, y = (s.op.where(s.op.IsNaN(x), 0, x) for x in (p, y))
     if s.needs(scores):
         # Softmax's sum(p * dp) equals sum(g * y), which is over the head's width and not the length.
         yield scores, p * (g @ values.mT - (g * y).sum(-1, keepdims=True))

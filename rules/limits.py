@@ -1,0 +1,90 @@
+"""Functions that exporters write out with a pole or an overflow inside, which the function itself lacks.
+
+Their parts give 0 times infinity there, and the true derivative is neither 0 nor NaN.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.expr import Expr, widened
+from onnx_autodiff.compiler.guards import without_nan
+from onnx_autodiff.compiler.registry import RULES, Grads, Rule, Whole, whole
+from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.compiler.site import Site
+from onnx_autodiff.rules.unary import over_norm
+from onnx_autodiff.rules.wholes import Trace, either_way, keeps_shape
+
+
+@whole("Atan")
+def arctangent_of_quotient(node: ir.Node) -> Whole | None:
+    """atan(a / b), the core of atan2."""
+    trace = Trace(node)
+    a, b = trace.inputs(node.inputs[0], "Div")
+    for factor, inverse in either_way(trace.inputs(node.inputs[0], "Mul")):
+        if (divisor := trace.input(inverse, "Reciprocal")) is not None:
+            a, b = factor, divisor
+            break
+    return None if a is None else Whole(Rule(_atan2, elementwise=True), [a, b], trace.nodes)
+
+
+def _atan2(s: Site, g: Expr, a: Expr, b: Expr) -> Grads:
+    y, x = widened(a), widened(b)
+    scaled = over_norm(s, widened(g), x**2 + y**2)
+    yield a, (scaled * x).cast(g.dtype)
+    yield b, (-scaled * y).cast(g.dtype)
+
+
+@whole("Log")
+def softplus(node: ir.Node) -> Whole | None:
+    """log(1 + exp(x))"""
+    trace = Trace(node)
+    x = trace.input(trace.beside(node.inputs[0], "Add", 1), "Exp")
+    return Whole(RULES["Softplus"], [x], trace.nodes) if keeps_shape(x, node) else None
+
+
+@whole("Log")
+def log_of_sigmoid(node: ir.Node) -> Whole | None:
+    trace = Trace(node)
+    x = trace.input(node.inputs[0], "Sigmoid")
+    return None if x is None else Whole(Rule(_log_sigmoid, elementwise=True), [x], trace.nodes)
+
+
+def _log_sigmoid(s: Site, g: Expr, x: Expr) -> Grads:
+    yield x, g * s.op.Sigmoid(-x)
+
+
+@whole("Log")
+def log_of_softmax(node: ir.Node) -> Whole | None:
+    trace = Trace(node)
+    if (x := trace.input(node.inputs[0], "Softmax")) is None:
+        return None
+    axis = trace.nodes[-1].attributes.get_int("axis", -1)
+    return Whole(RULES["LogSoftmax"], [x], trace.nodes, {"axis": axis})
+
+
+@whole("Softmax")
+def softmax_of_log(node: ir.Node) -> Whole | None:
+    """softmax(log(x) + bias), which is x exp(bias) over its sum, and so smooth where an entry of x is 0."""
+    scores, axis = node.inputs[0], node.attributes.get_int("axis", -1)
+    outer = Trace(node)
+    for logarithm, bias in [(scores, None), *either_way(outer.inputs(scores, "Add"))]:
+        trace = Trace(*outer.nodes)
+        if (x := trace.input(logarithm, "Log")) is not None and facts_of(x).shape is not None:
+            return Whole(Rule(_normalising, mixes=True), [x, bias], trace.nodes, {"axis": axis})
+    return None
+
+
+def _normalising(s: Site, g: Expr, x: Expr, bias: Expr | None = None, *, axis: int) -> Grads:
+    y, wide = widened(s.y), widened(x)
+    centred = widened(g) - (widened(g) * y).sum(axis, keepdims=True)
+    if bias is None:
+        slope = over_norm(s, centred, wide.sum(axis, keepdims=True))
+    else:
+        # y / x, through the logarithm of the sum, which the largest weight gives.
+        scores = s.op.Log(wide) + widened(bias)
+        top = scores.reduce("ReduceMax", axis, keepdims=True)
+        largest = y.reduce("ReduceMax", axis, keepdims=True)
+        slope = centred * without_nan(s.op.Exp(widened(bias) - top) * largest)
+        yield bias, (centred * y).cast(g.dtype).sum_to(bias)
+    yield x, slope.cast(g.dtype).sum_to(x)
