@@ -62,6 +62,8 @@ class Options:
     split: bool = False
     # Whether the update does, for replicas that average their gradients first.
     replicated: bool = False
+    # The names of the state that a resumed run takes up. Statistics are shared or separate as they are there.
+    resumed_state: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, **given: Any) -> Options:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
 
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
-from onnx_autodiff.compiler.graphs import describe, is_op, subgraphs
+from onnx_autodiff.compiler.expr import Expr, prod
+from onnx_autodiff.compiler.graphs import describe, is_op, operands
+from onnx_autodiff.passes.adapting.norm_layers import Norm, Use, layers_of, norms_of, origin
+from onnx_autodiff.passes.adapting.storage import discard
 from onnx_autodiff.passes.adapting.tying import reshare
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.choosing.roles import reads_only_shape
@@ -20,99 +22,96 @@ from onnx_autodiff.passes.lower import substitute
 from onnx_autodiff.passes.normalising.normalise import constant_to_initializer, gather_weights
 
 _WAY_OUT = "Use --batch-norm frozen."
+_ONE_VALUE = (
+    "BatchNormalization sees one value for each channel, so in training mode its output is its bias. "
+    "Use --batch-norm frozen, or export the model for larger batches"
+)
 
 
-@dataclass(frozen=True)
-class _Norm:
-    """One BatchNormalization, as one chain of calls reaches it."""
-
-    node: ir.Node
-    # Its mean and variance, as the outermost graph that has them knows them.
-    statistics: list[ir.Value]
-    # The calls, branches and loops around it, outermost first.
-    within: tuple[ir.Node, ...]
-
-    @property
-    def is_training(self) -> bool:
-        # Before opset 14, the further outputs alone say so.
-        mode = self.node.attributes.get("training_mode")
-        return any(x.name for x in self.node.outputs[1:]) or (mode is not None and bool(mode.value))
-
-
-def _norms(model: ir.Model) -> list[_Norm]:
-    def visit(
-        graph: ir.Graph, given: Mapping[ir.Value, ir.Value], within: tuple[ir.Node, ...]
-    ) -> Iterator[_Norm]:
-        for node in graph:
-            if is_op(node, "BatchNormalization"):
-                yield _Norm(node, [_origin(x, given) for x in node.inputs[3:] if x is not None], within)
-            elif (function := model.functions.get(node.op_identifier())) is not None:
-                pairs = zip(function.inputs, node.inputs, strict=False)
-                yield from visit(
-                    function.graph, {x: _origin(y, given) for x, y in pairs if y}, (*within, node)
-                )
-            for subgraph in subgraphs(node):
-                yield from visit(subgraph, given, (*within, node))
-
-    return list(visit(model.graph, {}, ()))
-
-
-def _origin(value: ir.Value, given: Mapping[ir.Value, ir.Value]) -> ir.Value:
-    while (node := value.producer()) is not None and is_op(node, "Identity") and node.inputs[0] is not None:
-        value = node.inputs[0]
-    return given.get(value, value)
-
-
-def _is_carried(job: Job, norm: _Norm) -> bool:
+def _is_carried(job: Job, norm: Norm) -> bool:
     mode = job.options.batch_norm
     return mode == "train" or (mode is None and job.options.optimizer is not None and norm.is_training)
 
 
 def separate_statistics(job: Job) -> None:
-    """Where statistics are carried, make each an initializer of its own."""
+    """Where statistics are carried, give each layer initializers of its own."""
     model = job.model
-    if not any(_is_carried(job, norm) for norm in _norms(model)):
+    if not any(_is_carried(job, norm) for norm in norms_of(model)):
         return
     _gather(model)
-    job.sharing.untied |= _split(model)
+    job.sharing.untied |= _split(model, _has_towers_apart(job.options.resumed_state, model))
 
 
 def _gather(model: ir.Model) -> None:
     outside_functions = set(model.graph.all_nodes())
-    for node in dict.fromkeys(x.producer() for norm in _norms(model) for x in norm.statistics):
+    for node in dict.fromkeys(x.producer() for norm in norms_of(model) for x in norm.statistics):
         if node is not None and node in outside_functions and is_op(node, "Constant"):
             constant_to_initializer(node)
     gather_weights(model)
 
 
 def _shared(model: ir.Model) -> list[str]:
-    statistics = dict.fromkeys(x for norm in _norms(model) for x in norm.statistics if x.is_initializer())
+    statistics = dict.fromkeys(x for norm in norms_of(model) for x in norm.statistics if x.is_initializer())
     return [x.name or "" for x in statistics if sum(not reads_only_shape(*use) for use in x.uses()) > 1]
 
 
-def _split(model: ir.Model) -> dict[str, str]:
-    """Exporters merge equal tensors, as the statistics of a fresh model are."""
+def _split(model: ir.Model, towers_apart: bool) -> dict[str, str]:
+    """Undo the merging of equal statistics. Returns each new tensor's name, with that of its original."""
+    followers = {} if towers_apart or not _shared(model) else _followers(model)
+    # Only a layer's first run takes part, and the others then read what that one does.
+    for node, index in followers:
+        read = node.inputs[index]
+        node.replace_input_with(index, None)
+        discard(read)
     untied: dict[str, str] = {}
     while shared := _shared(model):
         untied |= reshare(model, untie=shared).untied
+    for (node, index), (first, place) in followers.items():
+        node.replace_input_with(index, first.inputs[place])
     return untied
 
 
+def _followers(model: ir.Model) -> dict[Use, Use]:
+    """Where a later run of a layer reads a parameter, and where its first run does."""
+
+    def parameter(use: Use) -> ir.Value | None:
+        value = use[0].inputs[use[1]]
+        return value and origin(value)
+
+    layers = layers_of(model)
+    leading = {use for first, *_ in layers for use in first.uses}
+    return {
+        use: model_use
+        for first, *later in layers
+        for norm in later
+        for use, model_use in zip(norm.uses, first.uses, strict=True)
+        if use not in leading and parameter(use) is parameter(model_use)
+    }
+
+
+def _has_towers_apart(state: Collection[str], model: ir.Model) -> bool:
+    """Whether `state` comes from release 0.1.0, which gave every run of a layer its own statistics."""
+    if not (state and _shared(model) and _followers(model)):
+        return False
+    apart, together = (_split(model.clone(), choice).keys() for choice in (True, False))
+    return any(name in state for name in apart - together)
+
+
 def separate_as_in(state: Collection[str], model: ir.Model) -> None:
-    """Split the statistics if the training model that `state` comes from did."""
+    """Split the statistics as the training model that `state` comes from did."""
     _gather(model)
     if not _shared(model):
         return
-    trial = model.clone()
-    is_named = any(name in state for name in _split(trial))
-    if is_named or any(all(x.name in state for x in norm.statistics) for norm in _norms(trial)):
-        _split(model)
+    trial, towers_apart = model.clone(), _has_towers_apart(state, model)
+    is_named = any(name in state for name in _split(trial, towers_apart))
+    if is_named or any(all(x.name in state for x in norm.statistics) for norm in norms_of(trial)):
+        _split(model, towers_apart)
 
 
 def _lift(job: Job) -> None:
     """Bring the nodes whose statistics are carried out of their functions."""
     model = job.model
-    while inner := [norm for norm in _norms(model) if norm.within and _is_carried(job, norm)]:
+    while inner := [norm for norm in norms_of(model) if norm.within and _is_carried(job, norm)]:
         outermost = inner[0].within[0]
         if outermost.op_identifier() not in model.functions:
             raise AutodiffError(
@@ -125,39 +124,59 @@ def _lift(job: Job) -> None:
 def carry_statistics(job: Job) -> None:
     graph = job.model.graph
     _lift(job)
-    norms = [norm for norm in _norms(job.model) if _is_carried(job, norm)]
-    for norm in norms:
+    owners: dict[ir.Value, list[ir.Value]] = {}
+    for norm in [norm for norm in norms_of(job.model) if _is_carried(job, norm)]:
         norm.node.resize_outputs(3)
         for now, following in zip(norm.statistics, norm.node.outputs[1:], strict=True):
-            _require_own(job, norm.node, now)
+            _require_own(norm, now, owners.setdefault(now, norm.statistics))
             following.name = following.name or job.context.names.fresh(f"{now.name}/updated")
-            job.state[now] = following
-            job.statistics.append(now)
+            job.state[now] = following  # A layer's last run has the last word.
+    job.statistics += owners
     graph.inputs.extend([x for x in job.state if not x.is_graph_input()])
 
 
 def spell_out_norms(job: Job) -> None:
     """onnxruntime's kernel for training overwrites its inputs, even where no gradient passes through it."""
-    carried = [norm for norm in _norms(job.model) if _is_carried(job, norm)]
+    carried = [norm for norm in norms_of(job.model) if _is_carried(job, norm)]
+    latest: dict[ir.Value, ir.Value] = {}
     for norm in carried:
-        _spell_out(job.context, norm.node)
+        # Each run of a layer goes on from the statistics that the one before it left.
+        statistics, updated = norm.statistics, norm.node.outputs[1:]
+        _spell_out(job.context, norm.node, [latest.get(x, x) for x in statistics])
+        latest |= dict(zip(statistics, updated, strict=False))
     if carried:
         annotate(job)
 
 
-def _require_own(job: Job, node: ir.Node, statistic: ir.Value) -> None:
-    if statistic.producer() is not None or statistic in job.state:
-        fault = "serves another one too" if statistic in job.state else "is computed, not stored"
+def _require_own(norm: Norm, statistic: ir.Value, of_its_layer: list[ir.Value]) -> None:
+    is_computed = statistic.producer() is not None
+    if is_computed or norm.statistics != of_its_layer or len(set(of_its_layer)) < 2:
+        fault = "is computed, not stored" if is_computed else "serves another purpose too"
         raise AutodiffError(
-            f"Cannot carry the running statistics of {describe(node)}: '{statistic.name}' {fault}. {_WAY_OUT}"
+            f"Cannot carry the running statistics of {describe(norm.node)}: '{statistic.name}' {fault}. "
+            f"{_WAY_OUT}"
         )
 
 
-def _spell_out(context: Context, node: ir.Node) -> None:
+def _spell_out(context: Context, node: ir.Node, statistics: list[ir.Value]) -> None:
     op = Builder(context, prefix=node.name or node.op_type)
+    x, scale, bias, mean, variance = map(op.wrap, [*operands(node)[:3], *statistics])
     try:
-        results = context.decompose(op, node, [None if x is None else op.wrap(x) for x in node.inputs])
+        results = context.decompose(op, node, [x, scale, bias, mean, variance])
     except Unsupported as error:
         raise AutodiffError(f"Cannot train {describe(node)}: {error}.") from error
     assert results is not None
-    substitute(op, node, results)
+    y, next_mean, next_variance = results
+    assert next_variance is not None
+    substitute(op, node, [y, next_mean, _unless_single(node, x, next_variance, variance)])
+
+
+def _unless_single(node: ir.Node, x: Expr, updated: Expr, variance: Expr) -> Expr:
+    """One value for each channel has a variance of 0, which says nothing about the data."""
+    sizes = [x.shape[0], *x.shape[2:]]
+    if any(isinstance(size, int) and size > 1 for size in sizes):
+        return updated
+    if isinstance(count := prod(sizes), Expr):
+        return x.op.where(count > 1, updated, variance)
+    x.op.context.warn(_ONE_VALUE, node)
+    return variance
