@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.graphs import all_nodes, is_op, rewire
+from onnx_autodiff.compiler.effects import RANDOM_OPERATORS
+from onnx_autodiff.compiler.graphs import Names, all_nodes, is_op, rewire
+from onnx_autodiff.passes.adapting.storage import discard
 from onnx_autodiff.passes.job import Job
+
+_FIRST_WITHOUT_IS_TEST = 7
 
 
 def set_modes(job: Job) -> None:
@@ -20,7 +26,7 @@ def set_modes(job: Job) -> None:
             if options.batch_norm == "train":
                 node.attributes.add(ir.AttrInt64("training_mode", 1))
             else:
-                _freeze(job, node)
+                _freeze(node, job.context.node_names)
     if options.dropout is not None:
         absent = (
             "The model has no Dropout, so --dropout changes nothing. Exporters keep it only in training mode"
@@ -36,14 +42,41 @@ def _nodes(job: Job, op_type: str, absent: str) -> list[ir.Node]:
     return found
 
 
-def _freeze(job: Job, node: ir.Node) -> None:
+def set_for_inference(model: ir.Model) -> None:
+    """Take every BatchNormalization and Dropout out of training mode, at any opset. The interface stays."""
+    node_names = Names.of_nodes(model)
+    for root in model.graph, *(function.graph for function in model.functions.values()):
+        opset = root.opset_imports.get("", model.opset_imports.get("", _FIRST_WITHOUT_IS_TEST))
+        for node in list(root.all_nodes()):
+            if is_op(node, "BatchNormalization", "Dropout") and opset < _FIRST_WITHOUT_IS_TEST:
+                node.attributes.add(ir.AttrInt64("is_test", 1))
+            if is_op(node, "BatchNormalization"):
+                _freeze(node, node_names)
+            elif node.op_identifier() not in model.functions:
+                _drop_switch(node)
+
+
+def _freeze(node: ir.Node, node_names: Names) -> None:
+    """Statistics that the node returned, of the batch too before opset 14, become the running ones."""
     node.attributes.pop("training_mode", None)
     y, *updated = node.outputs
+    if not updated:
+        return
     node = rewire(node, node.inputs, [y])
-    for statistic, output in zip(node.inputs[3:], updated, strict=False):
+    for statistic, output in zip(itertools.cycle(node.inputs[3:]), updated, strict=False):
         if output.uses() or output.is_graph_output():
-            name = job.context.node_names.fresh(f"{node.name}/Identity")
+            name = node_names.fresh(f"{node.name}/Identity")
             node.append(ir.Node("", "Identity", [statistic], outputs=[output], name=name))
+
+
+def _drop_switch(node: ir.Node) -> None:
+    """Every kind of dropout is off without its `training_mode` input."""
+    position = RANDOM_OPERATORS.get(node.op_type)
+    if position is None or position >= len(node.inputs) or (switch := node.inputs[position]) is None:
+        return
+    node.resize_inputs(position)
+    if is_op(switch.producer(), "Constant") or not (switch.producer() or switch.is_graph_input()):
+        discard(switch)
 
 
 def _switch(job: Job, node: ir.Node, on: bool) -> None:
