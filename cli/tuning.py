@@ -34,7 +34,7 @@ from onnx_autodiff.runtime.default_loss import default_loss
 from onnx_autodiff.runtime.fit import Run
 from onnx_autodiff.runtime.history import Log
 from onnx_autodiff.runtime.launch import Launcher, choose_batch_size
-from onnx_autodiff.runtime.parallel import split_rows
+from onnx_autodiff.runtime.microbatches import split_batch
 from onnx_autodiff.runtime.plot import plot_history, require_plotting
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.report import Report, quoted
@@ -91,11 +91,11 @@ class _Tuning:
         checkpoints = Checkpoints(folder, self.identity, plan) if folder else None
         saved = ranks.first_of(checkpoints.load() if checkpoints and request.resume else None)
         self._warn(*introduce(self.console, request, job, plan, saved))
-        shares = split_rows(plan.rows(0), ranks.size, data[request.data].fixed_batch)
+        shares = split_batch(plan.rows(0), ranks.size, data[request.data].fixed_batch)
         if ranks.size > 1:
             self._warn(*introduce_ranks(self.console, job, plan, ranks.size, len(shares)))
         if ranks.is_first and not request.no_check and (saved is None or saved.history.steps < plan.steps):
-            self._check(job, data[request.data].batch(shares[0]), scratch)
+            self._check(job, data[request.data].batch(shares[0].rows), scratch)
         launcher = Launcher(scratch, request.threads or ranks.threads, request.provider, ranks)
         run = launcher.run(job, data[request.data], plan)
         self._warn(*job.warnings)

@@ -30,6 +30,8 @@ class Manifest:
     applied: dict[str, str] = field(default_factory=dict)
     # Each of those that is never built whole, with the tensors that hold its rows' indices and its rows.
     sparse: dict[str, list[str]] = field(default_factory=dict)
+    # What the update computes, and the role of each input that it added.
+    update: dict[str, Any] = field(default_factory=dict)
     # The state whose input and output may be bound to one buffer.
     in_place: list[str] = field(default_factory=list)
     # Where the gradients depart from the true derivative on purpose; the check needs to know.

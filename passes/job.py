@@ -24,6 +24,8 @@ class Selection:
     stopped: list[ir.Value] = field(default_factory=list)
     # Why each weight or matched tensor that gets no gradient gets none.
     left_out: dict[str, str] = field(default_factory=dict)
+    # Why each weight that is trained by default may be no learned one.
+    doubtful: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,38 @@ class LossTerm:
     is_sum: bool = False
 
 
+@dataclass(frozen=True)
+class LossPart:
+    """Terms of the loss that accumulate together, because their counts are in a fixed proportion."""
+
+    # None for those whose runs all weigh the same.
+    count: ir.Value | None
+    # None where the part is the whole loss.
+    backward: Backward | None = None
+
+
+@dataclass
+class UpdatePlan:
+    """What the update has to know about the forward graph."""
+
+    undecayed: list[ir.Value] = field(default_factory=list)
+    parts: list[LossPart] = field(default_factory=lambda: [LossPart(None)])
+    # Each weight that a run may not use, with the bool scalar that says whether it did.
+    reached: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    # All that it reads of a run: replicas average the gradients, and add up the counts.
+    gradients: list[ir.Value] = field(default_factory=list)
+    counts: list[ir.Value] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Closing:
+    """A model that applies an open window of accumulated runs. Its inputs are state and the learning rate."""
+
+    model: ir.Model
+    # The state that each output is the next value of.
+    updated: list[str]
+
+
 @dataclass
 class Job:
     source: Source
@@ -84,6 +118,8 @@ class Job:
     head: list[ir.Value] = field(default_factory=list)
     adapters: list[ir.Value] = field(default_factory=list)
     grown: Backward | None = None
+    plan: UpdatePlan = field(default_factory=UpdatePlan)
+    closing: Closing | None = None
     # Each input that carries over between steps, with its next value.
     state: dict[ir.Value, ir.Value] = field(default_factory=dict)
     # Those of them that are running statistics.

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.arrays import Arrays
+from onnx_autodiff.runtime.microbatches import Microbatch, split_batch
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.session import Session
 from onnx_autodiff.runtime.state import State
@@ -30,33 +31,38 @@ class SharedStepper(Stepper):
 
     def take(self, step: int) -> float:
         manifest, ranks = self.manifest, self.ranks
-        shares = list(enumerate(split_rows(self.plan.rows(step), ranks.size, self.data.fixed_batch)))
-        batches = [self._batch(step, *share) for share in shares[ranks.rank :: ranks.size]]
-        totals = self._totals(batches, step)
-        for batch in batches or [self._batch(step, *shares[-1])]:
-            # Without a share, a rank runs another's only to learn the shapes and the tensors that are equal.
-            result = self._run(self.gradients, batch | totals, step)
-            self._average = self._average or Average(manifest.reduce, result)
-            if batches:
-                self._average.add(result)
-        assert self._average is not None
-        means = self._average.collect(ranks)
+        parts = split_batch(self.plan.rows(step), ranks.size, self.data.fixed_batch)
+        numbered = list(enumerate(parts))
+        # Without a share, a rank runs another's only to learn the shapes and the tensors that are equal.
+        own = numbered[ranks.rank :: ranks.size] or [(0, parts[-1]._replace(factor=0.0))]
+        means = self.means(own, step, ranks)
         loss = means.pop(manifest.loss)
-        self.trainer.step(means | {name: result[name] for name in manifest.equal} | self._rate(step))
+        self.trainer.step(means | self._rate(step))
         return float(loss.item())
 
-    def _batch(self, step: int, number: int, rows: Array) -> Arrays:
-        return self.data.batch(rows) | self.keys.feeds(self.plan.seed, step, number)
+    def means(self, own: Sequence[tuple[int, Microbatch]], step: int, ranks: Ranks) -> Arrays:
+        """The loss and the update's inputs, over the micro-batches of all `ranks`. Numbers fix the draws."""
+        batches = [
+            (self.data.batch(part.rows) | self.keys.feeds(self.plan.seed, step, number), part.factor)
+            for number, part in own
+        ]
+        totals = self._totals(batches, step, ranks)
+        for batch, factor in batches:
+            result = self._run(self.gradients, batch | totals, step)
+            self._average = self._average or Average(self.manifest.reduce, result)
+            self._average.add(result, factor)
+        assert self._average is not None
+        return self._average.collect(ranks) | {name: result[name] for name in self.manifest.equal}
 
-    def _totals(self, batches: list[Arrays], step: int) -> Arrays:
+    def _totals(self, batches: list[tuple[Arrays, float]], step: int, ranks: Ranks) -> Arrays:
         if self.counter is None:
             return {}
         names = self.manifest.totals
         sums = np.zeros(len(names), np.float32)
-        for batch in batches:
+        for batch, factor in batches:
             counts = self._run(self.counter, batch, step)
-            sums += [counts[name] for name in names]
-        self.ranks.add_up(sums)
+            sums += [factor * counts[name] for name in names]
+        ranks.add_up(sums)
         return dict(zip(names.values(), map(np.array, sums), strict=True))
 
     def _run(self, session: Session, batch: Arrays, step: int) -> Arrays:
@@ -64,11 +70,6 @@ class SharedStepper(Stepper):
         assert isinstance(state, State)
         with self._blaming(batch, step):
             return session.run({**state.buffers, **batch})
-
-
-def split_rows(rows: Array, ranks: int, fixed_batch: int | None) -> list[Array]:
-    """One share for each rank that gets an example, or else as many as a fixed batch size makes."""
-    return np.array_split(rows, len(rows) // fixed_batch if fixed_batch else min(ranks, len(rows)))
 
 
 class Average:
@@ -90,9 +91,9 @@ class Average:
             parts = np.split(self._buffers[-1], np.cumsum(list(sizes.values()))[:-1])
             self._sums |= {name: x.reshape(example[name].shape) for name, x in zip(sizes, parts, strict=True)}
 
-    def add(self, result: Arrays) -> None:
+    def add(self, result: Arrays, factor: float = 1.0) -> None:
         for name, total in self._sums.items():
-            if weight := self._weight(name, result):  # A mean over nothing may be NaN.
+            if weight := factor * self._weight(name, result):  # A mean over nothing may be NaN.
                 total += np.multiply(result[name], weight, dtype=total.dtype)
 
     def collect(self, ranks: Ranks) -> Arrays:

@@ -24,17 +24,18 @@ def split_step(job: Job) -> None:
     graph, manifest, data = job.model.graph, job.manifest, job.data_inputs
     statistics = [_propose(job, statistic) for statistic in job.statistics]
     values = {x.name: x for x in defined(graph)}
-    gradients = [values[name] for name in manifest.applied.values()]
+    gradients, summed = job.plan.gradients, job.plan.counts
     differing = differing_values(job.model, data)
     _list_crossing(job, gradients, statistics, differing)
+    manifest.reduce |= dict.fromkeys(x.name or "" for x in summed)
 
     shared = [x for x in graph.inputs if x not in data]
     following = [values[name] for name in manifest.state.values()]
-    job.update_model = extract(job.model, "update", [*gradients, *statistics, *shared], following)
+    job.update_model = extract(job.model, "update", [*gradients, *statistics, *summed, *shared], following)
     _require_equal_state(job.update_model, manifest, {x.name for x in differing})
 
     counts = [values[name] for name in (*manifest.reduce.values(), *manifest.totals) if name]
-    sent = [declare(x, facts_of(x)) for x in dict.fromkeys([*counts, *gradients, *statistics])]
+    sent = [declare(x, facts_of(x)) for x in dict.fromkeys([*counts, *gradients, *statistics, *summed])]
     graph.outputs[:] = [*graph.outputs[: -len(following)], *sent]
     prune(graph, job.named_tensors, must_run=lambda node: job.context.effects.of_node(node).side_effect)
     unread = {x for x in shared if not x.uses() and not x.is_graph_output()} - job.named_tensors

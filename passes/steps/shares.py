@@ -21,7 +21,7 @@ from onnx_autodiff.training.prediction import LEAST_COUNT
 
 _ASSUMED = (
     "A loss of an unknown form is taken for a mean over examples. "
-    "If it is none, the result depends on the number of replicas"
+    "If it is none, the result depends on how a batch is split among replicas or runs"
 )
 
 
@@ -49,7 +49,9 @@ class _Shares:
         self.op = op = Builder(job.context, prefix="replica")
         self.differing = differing_values(job.model, job.data_inputs)
         required = (op.wrap(x) for x in job.data_inputs if not x.is_initializer())
-        batch = next((x.shape[0] for x in required if x.facts.shape and not x.facts.containers), 1)
+        firsts = [x.shape[0] for x in required if x.facts.shape and not x.facts.containers] or [1]
+        # A recurrent state may have its batch on another axis. A target, which comes last, does not.
+        batch = next((size for size in firsts if isinstance(size, Expr)), firsts[-1])
         self.examples = self._named(op.tensor(batch, FLOAT), "examples")
         prepend(self.graph, op.release())
         trained = job.context.activity.varied(self.graph, job.selection.wrt)
@@ -98,7 +100,7 @@ class _Shares:
             self.graph.register_initializer(fed.value)
             self.job.manifest.totals[count.name or ""] = fed.value.name or ""
             self.job.pinned.append(count)
-            self._totals[count] = self.op.Max(self.op.wrap(count), fed, LEAST_COUNT)
+            self._totals[count] = self.op.Max(self.op.where(fed > 0, fed, self.op.wrap(count)), LEAST_COUNT)
         return self._totals[count]
 
     def _named(self, x: Expr, name: str) -> ir.Value:
