@@ -4,6 +4,7 @@ The table is the `SAMPLES` lists of tests/rules/samples/. In a row's body, every
 `y` is an output.
 """
 
+import contextlib
 import importlib.util
 import re
 from dataclasses import dataclass
@@ -11,7 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
 from support import parse, run
+
+STRETCH = np.float16(1 + 2**-10)
 
 
 @dataclass(frozen=True)
@@ -96,3 +100,29 @@ def table():
         spec.loader.exec_module(module)
         rows[path.stem] = module.SAMPLES
     return rows
+
+
+def in_float16(sample):
+    """The row's model in float16, and its feeds.
+
+    Each operand is the result of a product, which onnxruntime hands to some of its readers unrounded.
+    """
+    fed = {f"{x}_fed": np.asarray(sample.values[x].astype(np.float16) / STRETCH) for x in sample.wrt}
+    fixed = {name: x for name, x in sample.values.items() if name not in sample.wrt}
+
+    def model(operand, body, constants):
+        operands = " ".join(operand.format(x=name) for name in sample.wrt)
+        inputs = {name: Fixed(x) for name, x in (constants | {"stretch": STRETCH}).items()} | fed
+        return Sample(f"{operands} {body}", opset=sample.opset, **inputs).model(dynamic=False)
+
+    halved = {name: x.astype(np.float16) if x.dtype == np.float32 else x for name, x in fixed.items()}
+    # Some operators take float32 beside any type, as Resize does its scales.
+    for constants in halved, fixed:
+        with contextlib.suppress(
+            errors.Fail, errors.InvalidGraph, errors.NotImplemented, errors.RuntimeException
+        ):
+            return model(
+                "{x} = Mul({x}_fed, stretch)", sample.body.replace("float[", "float16["), constants
+            ), fed
+    # Converters leave an operator that has no float16 kernel in float32, between casts.
+    return model("{x}_half = Mul({x}_fed, stretch)  {x} = Cast<to=1>({x}_half)", sample.body, fixed), fed

@@ -10,6 +10,11 @@ import numpy as np
 import onnx
 
 from onnx_autodiff import differentiate
+from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.files.save import to_proto
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.pipeline import run_passes
 from onnx_autodiff.runtime.session import onnxruntime
 
 LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
@@ -121,3 +126,16 @@ def assert_gradients_match(source, compiled, feeds, step=0.01, directions=3):
                 f"{name}: {np.sum(got * direction)} != {want}"
             )
     return seeded
+
+
+def compile_split(source, **keywords):
+    """The forward and the backward model of `--backward`."""
+    job = Job(
+        load_model(parse(source) if isinstance(source, str) else source),
+        Options.parse(split=True, **keywords),
+    )
+    list(run_passes(job))
+    forward, backward = map(to_proto, job.models)
+    for model in forward, backward:
+        onnx.checker.check_model(model, full_check=True)
+    return forward, backward

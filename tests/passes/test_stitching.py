@@ -1,27 +1,10 @@
 import numpy as np
-import onnx
 import pytest
-from support import LOCAL, compile_model, count, f32, manifest, names, normal, parse, run
+from support import LOCAL, compile_model, compile_split, count, f32, manifest, names, normal, parse, run
 
-from onnx_autodiff.compiler.files.load import load_model
-from onnx_autodiff.compiler.files.save import to_proto
-from onnx_autodiff.compiler.options import STRATEGIES, Options
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.pipeline import run_passes
+from onnx_autodiff.compiler.options import STRATEGIES
 
 CHAIN = "g (float[N] x) => (float[N] y) { t = Exp(x)  same = Identity(t)  u = Sin(same)  y = Exp(u) }"
-
-
-def split(source, **keywords):
-    job = Job(
-        load_model(parse(source) if isinstance(source, str) else source),
-        Options.parse(split=True, **keywords),
-    )
-    list(run_passes(job))
-    forward, backward = map(to_proto, job.models)
-    for model in forward, backward:
-        onnx.checker.check_model(model, full_check=True)
-    return forward, backward
 
 
 @pytest.mark.parametrize(
@@ -35,7 +18,7 @@ def split(source, **keywords):
     ],
 )
 def test_what_is_saved_and_what_is_recomputed(keywords, saved, read, recomputed):
-    forward, backward = split(CHAIN, **keywords)
+    forward, backward = compile_split(CHAIN, **keywords)
     assert names(forward.graph.output) == ["y", *saved]
     assert names(backward.graph.input) == [*read, "y_grad"]
     assert count(backward, "Exp") == recomputed
@@ -45,7 +28,7 @@ def test_what_is_saved_and_what_is_recomputed(keywords, saved, read, recomputed)
 
 
 def test_a_shape_is_saved_where_that_is_all_that_is_read():
-    forward, backward = split("g (float[N, K] x) => (float y) { y = ReduceSum<keepdims=0>(x) }")
+    forward, backward = compile_split("g (float[N, K] x) => (float y) { y = ReduceSum<keepdims=0>(x) }")
     assert names(forward.graph.output) == ["y", "x_shape"]
     assert manifest(backward)["backward"] == {
         "inputs": {"x_shape": {"shape": "x"}, "y_grad": {"gradient": "y"}},
@@ -56,7 +39,7 @@ def test_a_shape_is_saved_where_that_is_all_that_is_read():
 def test_the_backward_model_has_its_own_copy_of_the_weights_that_it_reads():
     text = """g (float[1, 2] x) => (float[1, 1] y) <float[2, 2] v = {1, 2, 3, 4}, float[2, 1] w = {5, 6}>
         { h = MatMul(x, v)  y = MatMul(h, w) }"""
-    _, backward = split(text)
+    _, backward = compile_split(text)
     assert (names(backward.graph.input), names(backward.graph.initializer)) == (
         ["x", "h", "y_grad", "w"],
         ["w"],
@@ -67,7 +50,7 @@ def test_the_backward_model_has_its_own_copy_of_the_weights_that_it_reads():
 def test_a_draw_is_never_repeated(strategy):
     text = """g (float[64] x) => (float[64] y) <float ratio = {0.5}, bool on = {1}>
         { kept = Dropout(x, ratio, on)  y = Mul(kept, x) }"""
-    forward, backward = split(text, stitch=strategy, recompute="kept")
+    forward, backward = compile_split(text, stitch=strategy, recompute="kept")
     feeds = {"x": np.ones(64, np.float32), "y_grad": np.ones(64, np.float32)}
     outputs = run(forward, feeds)
     np.testing.assert_array_equal(run(backward, feeds | outputs)["x_grad"], 2 * outputs["y"])
@@ -77,7 +60,7 @@ def test_a_side_effect_is_neither_repeated_nor_pruned():
     source = parse("g (float[1] x) => (float[1] y) { t = Exp(x)  y = Sin(t)  logged = Abs(x) }")
     for index in 0, 2:
         source.graph.node[index].metadata_props.add(key="autodiff.side_effect", value="true")
-    forward, backward = split(source, stitch="recompute-all-non-inputs")
+    forward, backward = compile_split(source, stitch="recompute-all-non-inputs")
     assert (count(forward, "Abs"), count(backward, "Exp")) == (1, 0)
 
 
@@ -104,7 +87,7 @@ def test_the_backward_model_never_runs_a_loop_again(strategy):
     text = """g (int64 n, float[1] x) => (float[1] y) { y = Loop(n, "", x) <
         body = step (int64 i, bool go, float[1] h) => (bool more, float[1] next) {
             more = Identity(go)  next = Sin(h) } > }"""
-    forward, backward = split(text, stitch=strategy)
+    forward, backward = compile_split(text, stitch=strategy)
     assert count(backward, "Loop") == 1
     feeds = {"n": np.array(2), "x": f32(1), "y_grad": f32(1)}
     found = run(backward, feeds | run(forward, feeds))["x_grad"]

@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
-from sampling import table
-from support import assert_gradients_match, compile_model, manifest
+from sampling import STRETCH, in_float16, table
+from support import assert_gradients_match, compile_model, compile_split, gradients, manifest, normal, run
 
 ROWS = [pytest.param(row, id=f"{family}: {row}") for family, rows in table().items() for row in rows]
 
@@ -16,3 +17,33 @@ def test_first_and_second_derivatives(sample, dynamic):
     wrt, of = [*sample.wrt, *listed["seeds"].values()], list(listed["gradients"].values())
     second = compile_model(first, wrt=wrt, of=of, allow_unused=True)
     assert_gradients_match(first, second, feeds, sample.step, directions=1)
+
+
+def assert_close(found, want, tolerance):
+    scale = max(np.abs(x).max(initial=0) for x in want.values())
+    for name, x in want.items():
+        np.testing.assert_allclose(found[name], x, rtol=0, atol=tolerance * scale, err_msg=name)
+
+
+@pytest.mark.parametrize("sample", ROWS)
+def test_float16_and_recomputation_give_the_same_gradients(sample):
+    source = sample.model(dynamic=False)
+    plain = compile_model(source, wrt=sample.wrt, **sample.options)
+    outputs = run(source, sample.values)
+    seeds = {y: normal(*outputs[y].shape).astype(outputs[y].dtype) for y in manifest(plain)["seeds"]}
+
+    # What a backward model recomputes need not agree with the saved outputs to the last bit.
+    forward, backward = compile_split(source, wrt=sample.wrt, stitch="recompute-minimal", **sample.options)
+    saved = run(forward, sample.values)
+    saved |= {y: np.asarray(saved[y] * (1 + 2**-22)) for y in seeds}
+    want = gradients(plain, sample.values, seeds)
+    assert_close(gradients(backward, sample.values | saved, seeds), want, 1e-4)
+
+    model, feeds = in_float16(sample)
+    outputs = run(model, feeds)
+    seeds = {y: seed.astype(np.float16) for y, seed in seeds.items()}
+    rounded = {x: np.asarray(feeds[f"{x}_fed"] * STRETCH, sample.values[x].dtype) for x in sample.wrt}
+    want = gradients(plain, sample.values | rounded, {y: x.astype(saved[y].dtype) for y, x in seeds.items()})
+    half = compile_model(model, wrt=list(feeds), **sample.options)
+    found = gradients(half, feeds, {y: seed.astype(outputs[y].dtype) for y, seed in seeds.items()})
+    assert_close({name: found[f"{name}_fed"] for name in want}, want, 1e-2)
