@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.shapes.facts import Array
+from onnx_autodiff.passes.steps.class_labels import declared_labels, unzipped
 from onnx_autodiff.runtime.arrays import Arrays
 from onnx_autodiff.runtime.data import label_key
 from onnx_autodiff.runtime.report import quoted
@@ -18,7 +19,9 @@ from onnx_autodiff.runtime.report import quoted
 def default_loss(path: Path, arrays: Arrays, model: ir.Model, new_head: int | None) -> str | None:
     """None if the model's only float output is a scalar, and so a loss already."""
     graph = model.graph
-    outputs = [x for x in graph.outputs if x.dtype is not None and x.dtype.is_floating_point()]
+    # A ZipMap's input is seldom declared, and is always float.
+    zipped = [scores for x in graph.outputs if (scores := unzipped(x)) is not x]
+    outputs = [x for x in graph.outputs if unzipped(x) is x and _is_float(x) and x not in zipped] + zipped
     labelled = [x for x in outputs if f"{x.name}_target" in arrays] or outputs
     if len(labelled) != 1:
         names = quoted([str(x.name) for x in labelled]) or "none"
@@ -34,6 +37,14 @@ def default_loss(path: Path, arrays: Arrays, model: ir.Model, new_head: int | No
             "Save the targets under that name, or as 'labels'."
         )
     labels = arrays[key]
+    declared = None if new_head or len(outputs) > 1 else declared_labels(graph)
+    if labels.dtype.kind in "OSU" and not any(isinstance(label, str) for label in declared or ()):
+        raise AutodiffError(
+            f"'{key}' in '{path}' holds strings, and the model does not name its classes. Number them from 0 "
+            "in the order of the model's outputs, or save real numbers."
+        )
+    if declared and labels.shape[1:] in ((), (1,)) and (output.shape is None or output.shape[-1] != 1):
+        return "cross-entropy"
     sizes = [n if isinstance(n, int) else None for n in output.shape or (None, None)]
     name = _suited(labels, [*sizes[:-1], new_head] if new_head else sizes)
     if name is None:
@@ -42,6 +53,10 @@ def default_loss(path: Path, arrays: Arrays, model: ir.Model, new_head: int | No
             "suits several losses. Name one, such as --loss cross-entropy, bce-with-logits or mse."
         )
     return name if len(outputs) == 1 else f"{name},of={output.name}"
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
 
 
 def _suited(labels: Array, sizes: list[int | None]) -> str | None:

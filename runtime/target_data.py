@@ -45,7 +45,7 @@ def counted_entries(loss: Entry, arrays: Mapping[str, Array], shape: tuple[int, 
     mask = arrays[loss["mask"]]
     sizes = dict(zip(loss["mask_axes"], mask.shape, strict=False))
     if any(size != 1 and axis not in loss["axes"] for axis, size in sizes.items()):  # The frames of ctc.
-        mask = np.asarray(mask.any(tuple(i for i, axis in enumerate(sizes) if axis not in loss["axes"])))
+        mask = np.asarray(mask.any(tuple(i for i, axis in enumerate(loss["mask_axes"]) if axis != 0)))
     try:
         return np.broadcast_to(mask.reshape([sizes.get(axis, 1) for axis in loss["axes"]]), shape)
     except ValueError:
@@ -94,6 +94,8 @@ def _distribution_doubts(subject: str, sample: np.ma.MaskedArray[Any, Any], loss
     )
     for other in range(1, sample.ndim):
         if np.ma.allclose(shares.sum(other), 1, atol=_TOLERANCE):
+            if loss.get("any_axis"):
+                return []
             raise AutodiffError(f"{finding} It does along axis {other}, so add axis={other} to --loss.")
     return [f"{finding} Normalise it, or use bce-with-logits if several classes can hold at once."]
 

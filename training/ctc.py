@@ -9,12 +9,9 @@ import numpy as np
 from onnx_autodiff.compiler import flow
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.expr import INT64, Expr
-from onnx_autodiff.training.logits import SOFTMAXES
 from onnx_autodiff.training.prediction import Prediction, Term
+from onnx_autodiff.training.probabilities import NEVER
 from onnx_autodiff.training.targets import require_shape, spoiled
-
-# Stands for log 0. It is finite, so that no difference of two is NaN.
-_NEVER = -1e30
 
 
 def ctc(
@@ -28,21 +25,29 @@ def ctc(
     if len(p.axes) != 3:
         raise AutodiffError(f"it needs [batch, frames, classes], and '{p.name}' is {p.tensor.facts}.")
     op = p.tensor.op
-    log_p = op.LogSoftmax(p.logits(SOFTMAXES), axis=2)
+    log_p = p.log_softmax(2)
     if not 0 <= blank < (p.classes(2)["classes"] or math.inf):
         raise AutodiffError(f"blank={blank} is no class of '{p.name}', which is {p.tensor.facts}.")
     labels = p.input(INT64, [0, None], holds="sequences", blank=blank, **p.classes(2))
+    running = (
+        None if input_lengths is None else op.arange(log_p.shape[1]) < _frames(p, input_lengths).unsqueeze(1)
+    )
+    if p.kept is not None:
+        # An example without frames is left out. With no labels either, its loss is 0.
+        kept = p.kept.squeeze(2).expand(log_p.shape[:2])
+        running = kept if running is None else kept & running
+        labels = op.where(kept.cast(INT64).sum(1, keepdims=True) > 0, labels, -1).shaped_as(labels)
     lengths = (labels >= 0).cast(INT64).sum(1, keepdims=True)
     states = _states(labels, lengths, blank)
-    alpha = _forward(log_p, states, None if input_lengths is None else _frames(p, input_lengths))
+    alpha = _forward(log_p, states, running)
 
     # A path ends in the last label, or in the blank after it.
     to_end = 2 * lengths - op.arange(states.shape[1])
     likelihood = (alpha + _allowed((to_end >= 0) & (to_end <= 1), alpha)).reduce("ReduceLogSumExp", 1)
-    losses = op.where(likelihood < _NEVER / 2, 0 if zero_infinity else math.inf, -likelihood)
+    losses = op.where(likelihood < NEVER / 2, 0 if zero_infinity else math.inf, -likelihood)
     if reduction == "mean":
         losses = losses * (1 / op.Max(lengths.squeeze(1).cast(losses.dtype), 1))
-    return Term(losses.sum(), op.tensor(log_p.shape[0], losses.dtype))
+    return Term(losses.sum(), p.examples(losses.dtype))
 
 
 def _frames(p: Prediction, name: str) -> Expr:
@@ -65,11 +70,11 @@ def _states(labels: Expr, lengths: Expr, blank: int) -> Expr:
 
 
 def _allowed(condition: Expr, like: Expr) -> Expr:
-    return (~condition).cast(like.dtype) * _NEVER
+    return (~condition).cast(like.dtype) * NEVER
 
 
-def _forward(log_p: Expr, states: Expr, frames: Expr | None) -> Expr:
-    """For each state, the log of the total probability of the paths that end in it."""
+def _forward(log_p: Expr, states: Expr, counted: Expr | None) -> Expr:
+    """For each state, the log-probability of all paths over the `counted` frames that end in it."""
     op, (batch, count), steps = log_p.op, states.shape, log_p.shape[1]
     with op.serving("ctc/label_out_of_range"):
         emitted = op.GatherElements(log_p, states.unsqueeze(1).expand([batch, steps, count]), axis=2)
@@ -85,8 +90,8 @@ def _forward(log_p: Expr, states: Expr, frames: Expr | None) -> Expr:
         following = (alpha.take(sources, axis=1) + barriers).reduce("ReduceLogSumExp", 1) + emission
         return [op.where(running[0], following, alpha) if running else following], []
 
-    scanned = [op.Max(emitted, _NEVER).transpose([1, 0, 2])]
-    if frames is not None:
-        scanned.append((op.arange(steps).unsqueeze(1) < frames).unsqueeze(2))
+    scanned = [op.Max(emitted, NEVER).transpose([1, 0, 2])]
+    if counted is not None:
+        scanned.append(counted.mT.unsqueeze(2))
     start = _allowed(op.arange(count).equals(0), log_p).expand([batch, count])
     return flow.scan(op, [start], scanned, step)[0][0]

@@ -7,65 +7,69 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.expr import INT64, Expr
 from onnx_autodiff.training.ctc import ctc
-from onnx_autodiff.training.logits import SOFTMAXES
+from onnx_autodiff.training.masks import count_kept
 from onnx_autodiff.training.prediction import Prediction, Term
+from onnx_autodiff.training.probabilities import softplus
 from onnx_autodiff.training.targets import spoiled
 
 _COSINE_EPSILON = 1e-12
 
 
 def mse(p: Prediction) -> Term:
-    return _of_entries((p.values() - p.target()) ** 2)
+    return _of_entries(p, _error(p) ** 2)
 
 
 def l1(p: Prediction) -> Term:
-    error = p.values() - p.target()
-    return _of_entries(error.op.Abs(error))
+    return _of_entries(p, p.tensor.op.Abs(_error(p)))
 
 
 def huber(p: Prediction, *, delta: float = 1.0) -> Term:
     if delta <= 0:
         raise UsageError(f"delta must be above 0, not {delta:g}.")
-    error = p.values() - p.target()
+    error = _error(p)
     capped = error.op.Clip(error, -delta, delta)
-    return _of_entries(capped * (error - 0.5 * capped))
+    return _of_entries(p, capped * (error - 0.5 * capped))
 
 
 def cosine(p: Prediction, *, axis: int = -1) -> Term:
-    axis, x, target = p.axis(axis), p.values(), p.target()
-    norms = [x.op.Sqrt(v.reduce("ReduceSumSquare", axis) + _COSINE_EPSILON) for v in (x, target)]
-    return _of_entries(1 - (x * target).sum(axis) / norms[0] / norms[1])
+    axis, x, target = p.axis(axis), p.masked(p.values()), p.target(holds="vectors")
+    norms = [x.op.Sqrt(v.reduce("ReduceSumSquare", axis, True) + _COSINE_EPSILON) for v in (x, target)]
+    return _of_entries(p, 1 - (x * target).sum(axis, keepdims=True) / norms[0] / norms[1])
 
 
 def bce_with_logits(p: Prediction, *, weight: str | None = None, pos_weight: str | None = None) -> Term:
-    x, target = p.logits(["Sigmoid"]), p.target(holds="fractions")
-    positive, negative = target * _softplus(-x), (1 - target) * _softplus(x)
+    x, target = p.masked(p.logits()), p.target(holds="fractions")
+    positive, negative = target * softplus(-x), (1 - target) * softplus(x)
     if pos_weight is not None:
         positive = positive * _per_class("pos_weight", pos_weight, x, -1)
     entries = positive + negative
-    term = _of_entries(entries if weight is None else entries * _per_class("weight", weight, x, -1))
-    return replace(term, accuracy=((x > 0).equals(target > 0.5).cast(x.dtype).sum(), term.count))
+    term = _of_entries(p, entries if weight is None else entries * _per_class("weight", weight, x, -1))
+    return replace(term, accuracy=(p.masked((x > 0).equals(target > 0.5).cast(x.dtype)).sum(), term.count))
 
 
 def kl_div(p: Prediction, *, log_target: bool = False, logits: bool = False, axis: int = -1) -> Term:
-    axis, op = p.axis(axis), p.tensor.op
-    log_q = _log_softmax(p, axis) if logits else _log_probabilities(p, axis, "Add logits=true")
-    target = p.target(holds="log-probabilities" if log_target else "probabilities", axis=p.axes[axis])
+    axis, op, found = p.axis(axis), p.tensor.op, p.probabilities
+    holds = "log-probabilities" if log_target else "probabilities"
+    if logits or (found is not None and not found.is_logarithm and (found.is_normalised or p.pool)):
+        log_q, target = p.log_softmax(axis), p.target(holds=holds, axis=p.axes[axis])
+    else:  # Entry by entry, so the classes may lie anywhere.
+        log_q = p.log_probabilities(None, "Add logits=true")
+        target = p.target(holds=holds, axis=p.axes[axis], any_axis=True)
+    log_q = p.masked(log_q)
     if log_target:
-        return _of_entries(_times(op.Exp(target), target - log_q))
-    return _of_entries(_times(target, op.Log(op.where(target.equals(0), 1, target)) - log_q))
+        return _of_entries(p, _times(op.Exp(target), target - log_q))
+    return _of_entries(p, _times(target, op.Log(op.where(target.equals(0), 1, target)) - log_q))
 
 
 def nll(
     p: Prediction, *, weight: str | None = None, ignore_index: int = -100, shift: bool = False, axis: int = -1
 ) -> Term:
     axis = p.axis(axis)
-    log_p = _log_probabilities(p, axis, "Use cross-entropy")
+    log_p = p.log_probabilities(axis, "Use cross-entropy")
     return _of_labels(log_p, _labels(p, log_p, axis, ignore_index, shift), axis, ignore_index, weight)
 
 
@@ -84,7 +88,8 @@ def cross_entropy(
     if soft and (shift or ignore_index != -100):
         raise UsageError("shift and ignore_index need class indices, so they exclude soft.")
     axis = p.axis(axis)
-    log_p = _log_softmax(p, axis)
+    # A masked position still predicts the label after it.
+    log_p = (replace(p, mask=None) if shift and not p.pool else p).log_softmax(axis)
     if log_p.shape[axis] == 1:
         raise AutodiffError(
             f"'{p.name}' has one class along axis {axis}, so the loss would always be 0. "
@@ -92,7 +97,7 @@ def cross_entropy(
         )
     if soft:
         target = p.target(holds="probabilities", axis=p.axes[axis])
-        return _of_soft_labels(log_p, target, axis, weight, label_smoothing)
+        return _of_soft_labels(p, log_p, target, axis, weight, label_smoothing)
     labels = _labels(p, log_p, axis, ignore_index, shift)
     return _of_labels(log_p, labels, axis, ignore_index, weight, label_smoothing)
 
@@ -101,39 +106,26 @@ LOSSES: dict[str, Callable[..., Term]] = {
     function.__name__.replace("_", "-"): function
     for function in (mse, l1, huber, cross_entropy, nll, bce_with_logits, kl_div, cosine, ctc)
 }
+# Those that read their tensor as logits or as log-probabilities.
+LOG_LOSSES = ("cross-entropy", "nll", "bce-with-logits", "kl-div", "ctc")
 
 
-def _of_entries(entries: Expr) -> Term:
-    return Term(entries.sum(), entries.op.Size(entries).cast(entries.dtype))
+def _error(p: Prediction) -> Expr:
+    is_bounded = p.probabilities is not None and not (
+        p.probabilities.is_logarithm or p.probabilities.is_partial
+    )
+    return p.masked(p.values()) - p.target(**{"bounded": True} if is_bounded else {})
 
 
-def _softplus(x: Expr) -> Expr:
-    """log(1 + exp(x)). The usual stable form, with Max and Abs, has the wrong gradient at 0."""
-    if x.dtype != ir.DataType.DOUBLE:
-        return x.op.Softplus(x)
-    # In float64, onnxruntime's Softplus overflows or is missing.
-    above = (x >= 0).cast(x.dtype)
-    return above * x + x.op.Log(1 + x.op.Exp((1 - 2 * above) * x))
+def _of_entries(p: Prediction, entries: Expr) -> Term:
+    """`entries` has the rank of the prediction."""
+    count = entries.op.Size(entries) if p.kept is None else count_kept(p.kept, entries)
+    return Term(p.masked(entries).sum(), count.cast(entries.dtype))
 
 
 def _times(factor: Expr, logarithm: Expr) -> Expr:
     """The product, in which 0 times an infinity is 0."""
     return factor * factor.op.where(factor.equals(0), 0, logarithm)
-
-
-def _log_softmax(p: Prediction, axis: int) -> Expr:
-    return p.tensor.op.LogSoftmax(p.logits(SOFTMAXES, axis), axis=axis)
-
-
-def _log_probabilities(p: Prediction, axis: int, advice: str) -> Expr:
-    if p.activation == "Softmax":
-        return _log_softmax(p, axis)
-    if p.activation != "LogSoftmax":
-        p.warn(
-            f"{p.loss} takes log-probabilities, and '{p.name}' does not come from a LogSoftmax. "
-            f"{advice} if it holds logits"
-        )
-    return p.values()
 
 
 def _labels(p: Prediction, log_p: Expr, axis: int, ignore_index: int, shift: bool) -> Expr:
@@ -142,6 +134,8 @@ def _labels(p: Prediction, log_p: Expr, axis: int, ignore_index: int, shift: boo
     labels = p.input(
         INT64, others, holds="classes", ignore_index=ignore_index, shift=shift, **p.classes(axis)
     )
+    if p.kept is not None:
+        labels = labels.op.where(p.kept.squeeze(axis), labels, ignore_index).shaped_as(labels)
     if shift:
         if labels.rank == 0:
             raise AutodiffError(f"shift needs an axis of positions, and '{p.name}' is {p.tensor.facts}.")
@@ -170,13 +164,15 @@ def _of_labels(
     return Term(0 - total, shares.sum(), (right.sum(), counted.sum()))
 
 
-def _of_soft_labels(log_p: Expr, target: Expr, axis: int, weight: str | None, smoothing: float) -> Term:
+def _of_soft_labels(
+    p: Prediction, log_p: Expr, target: Expr, axis: int, weight: str | None, smoothing: float
+) -> Term:
     op, shares = log_p.op, target
     if smoothing:
-        shares = (1 - smoothing) * shares + smoothing / op.tensor(log_p.shape[axis], log_p.dtype)
+        shares = p.masked((1 - smoothing) * shares + smoothing / op.tensor(log_p.shape[axis], log_p.dtype))
     if weight is not None:
         shares = shares * _per_class("weight", weight, log_p, axis)
-    right = _of_entries(op.ArgMax(log_p, axis=axis).equals(op.ArgMax(target, axis=axis)).cast(log_p.dtype))
+    right = _of_entries(p, op.ArgMax(log_p, axis=axis).equals(op.ArgMax(target, axis=axis)).cast(log_p.dtype))
     return Term(-_times(shares, log_p).sum(), right.count, (right.total, right.count))
 
 

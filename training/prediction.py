@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.expr import Expr, widened
-from onnx_autodiff.training.logits import last_activation, logits_before
-from onnx_autodiff.training.targets import Targets, require_shape
+from onnx_autodiff.compiler.expr import INT64, Expr, widened
+from onnx_autodiff.training.masks import Mask
+from onnx_autodiff.training.probabilities import Formula, Probabilities
+from onnx_autodiff.training.targets import Targets
 
 # Divides in place of a count of 0.
 LEAST_COUNT = 1e-12
@@ -35,9 +36,12 @@ class Prediction:
     targets: Targets
     # The model's tensors, by name.
     tensors: Mapping[str, ir.Value]
-    # "mean" or "first" takes axis 1 away. The mask is nonzero at the tokens that count.
+    # None where the tensor is not known to hold probabilities or their logarithms.
+    probabilities: Probabilities | None = None
+    # "mean" or "first" takes axis 1 away.
     pool: str | None = None
-    mask: Expr | None = None
+    # The tokens to pool or, without pooling, the positions to judge.
+    mask: Mask | None = None
 
     @property
     def name(self) -> str:
@@ -49,9 +53,9 @@ class Prediction:
         return [axis for axis in range(self.tensor.rank) if not (self.pool and axis == 1)]
 
     @property
-    def activation(self) -> str | None:
-        node = last_activation(self.tensor.value)
-        return None if node is None else node.op_type
+    def kept(self) -> Expr | None:
+        """Where the loss counts, as booleans of the tensor's rank."""
+        return None if self.mask is None or self.pool else self.mask.kept
 
     def axis(self, axis: int) -> int:
         """`axis`, counted from the front."""
@@ -59,26 +63,68 @@ class Prediction:
             raise AutodiffError(f"'{self.name}' is {self.tensor.facts}, which has no axis {axis}.")
         return axis % len(self.axes)
 
+    def examples(self, dtype: ir.DataType) -> Expr:
+        """How many examples have a position that counts."""
+        batch = self.tensor.shape[0]
+        if self.kept is None:
+            return self.tensor.op.tensor(batch, dtype)
+        rows = self.kept.cast(INT64).sum(range(1, self.kept.rank)) > 0
+        return rows.expand([batch]).cast(dtype).sum()
+
     def values(self) -> Expr:
         return self._pooled(widened(self.tensor))
 
-    def logits(self, before: Collection[str], axis: int = -1) -> Expr:
-        """The values, or what went into the tensor's activation if that is one of `before`."""
-        node = last_activation(self.tensor.value)
-        if node is None:
+    def logits(self) -> Expr:
+        """The log-odds of each entry."""
+        if (found := self.probabilities) is None:
             return self.values()
-        if node.op_type not in before:
-            self.warn(f"'{self.name}' went through {node.op_type}, which {self.loss} does not expect")
+        self._announce(found)
+        return self._pooled(self._built(found.logit))
+
+    def log_probabilities(self, axis: int | None, advice: str) -> Expr:
+        """They are not normalised again. Any classes that the graph shows must lie along `axis`, if given."""
+        if (found := self.probabilities) is None:
+            self.warn(
+                f"{self.loss} takes log-probabilities, and '{self.name}' does not come from a LogSoftmax. "
+                f"{advice} if it holds logits"
+            )
             return self.values()
-        self.warn(f"'{self.name}' went through {node.op_type}, so {self.loss} uses the logits before it")
-        return self._pooled(logits_before(node, self.tensor, self.axes[axis] if self.axes else 0))
+        if axis is not None:
+            self._require_classes(found, axis)
+        if found.is_logarithm and found.origin == "LogSoftmax" and not found.is_partial:
+            return self.values()
+        if self.pool and axis is not None:
+            return self.log_softmax(axis)
+        self._announce(found)
+        return self._pooled(self._built(found.log))
+
+    def log_softmax(self, axis: int) -> Expr:
+        """Log-probabilities that sum to one along `axis`."""
+        op, found = self.tensor.op, self.probabilities
+        if found is None:
+            # A masked row may be NaN or all -inf, and its gradient would then be NaN.
+            masks_rows = self.kept is not None and self.kept.shape[axis] == 1
+            return op.LogSoftmax(self.masked(self.values()) if masks_rows else self.values(), axis=axis)
+        self._require_classes(found, axis)
+        self._announce(found)
+        if not found.is_categorical and self.classes(axis)["classes"] != 2:
+            self.warn(
+                f"'{self.name}' went through {found.origin}, which {self.loss} does not expect, so it "
+                "divides the probabilities by their sum. bce-with-logits judges each class by itself"
+            )
+        log_p = self._pooled(self._built(found.log))
+        return log_p if found.is_normalised and not self.pool else op.LogSoftmax(log_p, axis=axis)
+
+    def masked(self, x: Expr) -> Expr:
+        """`x` with 0 where the loss does not count, whatever was there."""
+        return x if self.kept is None else x.op.where(self.kept, x, 0).shaped_as(x)
 
     def warn(self, message: str) -> None:
         self.tensor.op.context.warn(message)
 
     def target(self, **notes: Any) -> Expr:
         """A float input of the prediction's shape. `notes` go into the manifest."""
-        return widened(self.input(self.tensor.dtype, list(range(len(self.axes))), **notes))
+        return self.masked(widened(self.input(self.tensor.dtype, list(range(len(self.axes))), **notes)))
 
     def input(
         self, dtype: ir.DataType, axes: list[int | None], name: str | None = None, **notes: Any
@@ -87,6 +133,8 @@ class Prediction:
         sources = [None if axis is None else self.axes[axis] for axis in axes]
         shape = [None if axis is None else self.tensor.op.size(self.tensor, axis) for axis in sources]
         entry = {"loss": self.loss, "of": self.name, "axes": sources} | notes
+        if self.mask is not None and not self.pool:
+            entry |= {"mask": self.mask.name, "mask_axes": self.mask.axes}
         return self.targets.get(dtype, shape, entry, name)
 
     def classes(self, axis: int) -> dict[str, Any]:
@@ -94,14 +142,34 @@ class Prediction:
         size = (self.tensor.facts.shape or ())[self.axes[axis]]
         return {"classes": size if isinstance(size, int) else None, "axis": self.axes[axis]}
 
+    def _built(self, formula: Formula) -> Expr:
+        return formula(self.tensor.op).reshape_as(self.tensor)
+
+    def _announce(self, found: Probabilities) -> None:
+        subject = f"Part of '{self.name}'" if found.is_partial else f"'{self.name}'"
+        if found.has_logits:
+            self.warn(f"{subject} went through {found.origin}, so {self.loss} uses the logits before it")
+        elif not found.is_logarithm:
+            self.warn(
+                f"{subject} holds probabilities, not logits, so {self.loss} takes their logarithm, "
+                f"which levels off below {found.least:.0e}"
+            )
+
+    def _require_classes(self, found: Probabilities, axis: int) -> None:
+        if found.axis is not None and (own := found.axis % self.tensor.rank) != self.axes[axis]:
+            raise AutodiffError(
+                f"'{self.name}' went through {found.origin} with its classes along axis {own}, "
+                f"and the loss has them along axis {self.axes[axis]}. Add axis={own}."
+            )
+
     def _pooled(self, x: Expr) -> Expr:
         if self.pool is None:
             return x
         if self.mask is None:
             return x.mean(1) if self.pool == "mean" else x.take(0, axis=1)
-        shares = require_shape(self.mask, x.shape[:2]).cast(ir.DataType.BOOL).cast(x.dtype)
+        shares = self.mask.kept.cast(x.dtype)
         if self.pool == "first":
             shares = shares * x.op.CumSum(shares, 1).equals(1).cast(x.dtype)
         else:
             shares = shares / x.op.Max(shares.sum(1, keepdims=True), 1)
-        return (x * shares.unsqueeze(range(2, x.rank))).sum(1)
+        return (x * shares).sum(1)

@@ -51,6 +51,8 @@ class Targets:
     def __init__(self, op: Builder, manifest: Manifest) -> None:
         self._op, self._manifest = op, manifest
         self._added: dict[tuple[Any, ...], tuple[Expr, dict[str, Any]]] = {}
+        # The manifest's entry for the target that was asked for last.
+        self.latest: dict[str, Any] = {}
 
     def get(
         self, dtype: ir.DataType, shape: Sequence[Dim | None], entry: dict[str, Any], name: str | None = None
@@ -65,4 +67,6 @@ class Targets:
                 self._manifest.targets.setdefault(entry["of"], port)
         target, listed = self._added[key]
         listed.update(entry | listed)
+        if name is None:
+            self.latest = listed
         return target

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -19,9 +21,13 @@ from onnx_autodiff.passes.choosing.aliases import find_aliases
 from onnx_autodiff.passes.choosing.matching import Matcher
 from onnx_autodiff.passes.choosing.selection import float_outputs
 from onnx_autodiff.passes.job import Job, LossTerm
+from onnx_autodiff.passes.steps.class_labels import declared_labels, unzipped
 from onnx_autodiff.passes.steps.own_loss import inline_loss
-from onnx_autodiff.training.losses import LOSSES
+from onnx_autodiff.passes.steps.reading import Reader
+from onnx_autodiff.training.losses import LOG_LOSSES, LOSSES
+from onnx_autodiff.training.masks import Mask, laid_over, matching_axes
 from onnx_autodiff.training.prediction import LEAST_COUNT, Prediction
+from onnx_autodiff.training.probabilities import Probabilities, rounded
 from onnx_autodiff.training.settings import defaults_of, parse_settings, split_name
 from onnx_autodiff.training.targets import Targets
 
@@ -30,14 +36,30 @@ _SHARED = {"of": None, "scale": 1.0, "reduction": "mean", "pool": None, "mask": 
 _ATTENTION_MASK = re.compile(r"((attention|attn|input)_)?mask", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
+class _Request:
+    """One `--loss`. A file has no tensor."""
+
+    name: str
+    settings: dict[str, Any]
+    tensor: ir.Value | None = None
+
+    @property
+    def seeks_logits(self) -> bool:
+        return self.name in LOG_LOSSES and self.settings["probabilities"] is not False
+
+
 def attach_losses(job: Job) -> None:
     if not job.options.loss:
         return
-    graph, before = job.model.graph, set(defined(job.model.graph))
+    graph, reader = job.model.graph, Reader(job)
     job.aliases = find_aliases(job.model) | job.aliases
+    requests = [_parsed(job, text) for text in job.options.loss]
+    reader.inline_activations(x.tensor for x in requests if x.tensor is not None and x.seeks_logits)
+    before = set(defined(graph))
     job.manifest.loss = job.context.names.fresh("loss")
-    losses = _Losses(job)
-    job.loss_terms = [losses.build(text) for text in job.options.loss]
+    losses = _Losses(job, reader)
+    job.loss_terms = [losses.build(request, position) for position, request in enumerate(requests)]
     terms = [losses.op.wrap(term.value) for term in job.loss_terms]
     dtype = DOUBLE if any(term.dtype == DOUBLE for term in terms) else FLOAT
     first, *others = (term.cast(dtype) for term in terms)
@@ -48,74 +70,121 @@ def attach_losses(job: Job) -> None:
     annotate(job)
 
 
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except AutodiffError as error:
+        raise type(error)(f"--loss {name}: {error}") from error
+
+
+def _parsed(job: Job, text: str) -> _Request:
+    path, *rest = re.split(r",(?=\s*\w+\s*=)", text, maxsplit=1)
+    if "." in path or os.sep in path:
+        return _Request(path, parse_settings(f"--loss {path}", "".join(rest), {"scale": _SHARED["scale"]}))
+    name, given = split_name("--loss", text, LOSSES)
+    keys = _SHARED | defaults_of(LOSSES[name])
+    if name in LOG_LOSSES:  # True or false if it is given, and otherwise for the model to show.
+        keys["probabilities"] = False if re.search(r"(^|,)\s*probabilities\b", given) else None
+    settings = parse_settings(f"--loss {name}", given, keys)
+    with _blaming(name):
+        reductions = ("mean", "sum", "batchmean") if name == "kl-div" else ("mean", "sum")
+        if settings["reduction"] not in reductions:
+            raise UsageError(f"reduction is {' or '.join(reductions)}, not '{settings['reduction']}'.")
+        return _Request(name, settings, _judged(job, settings["of"]))
+
+
+def _judged(job: Job, pattern: str | None) -> ir.Value:
+    graph, patterns = job.model.graph, job.options.of if pattern is None else [pattern]
+    outputs = float_outputs(graph)
+    found = Matcher(defined(graph), job.aliases).match_all("of", patterns, outputs) if patterns else outputs
+    found = list(map(unzipped, found))
+    if len(found) != 1:
+        listed = ", ".join(f"'{value.name}'" for value in found[:5])
+        problem = f"it could be about any of {listed}" if found else "the model has no float output"
+        raise AutodiffError(f"{problem}. Name one tensor with of=NAME.")
+    facts = facts_of(found[0])
+    if facts.containers or facts.dtype is None or not facts.dtype.is_floating_point():
+        raise AutodiffError(f"'{found[0].name}' is {facts}. Name a float tensor with of=NAME.")
+    return found[0]
+
+
 class _Losses:
-    def __init__(self, job: Job) -> None:
-        self.job, self.graph = job, job.model.graph
+    def __init__(self, job: Job, reader: Reader) -> None:
+        self.job, self.graph, self.reader = job, job.model.graph, reader
         self.op = Builder(job.context, self.graph, prefix="loss")
         self.targets = Targets(self.op, job.manifest)
         self.tensors = {value.name or "": value for value in defined(self.graph)}
         self.matcher = Matcher(self.tensors.values(), job.aliases)
 
-    def build(self, text: str) -> LossTerm:
-        path, *rest = re.split(r",(?=\s*\w+\s*=)", text, maxsplit=1)
-        is_file = "." in path or os.sep in path
-        if is_file:
-            name, settings, keys = path, "".join(rest), {"scale": _SHARED["scale"]}
-        else:
-            name, settings = split_name("--loss", text, LOSSES)
-            keys = _SHARED | defaults_of(LOSSES[name])
-        chosen = parse_settings(f"--loss {name}", settings, keys)
-        try:
-            total, count = (
-                (inline_loss(self.job, self.op, path), None) if is_file else self._built_in(name, chosen)
-            )
-        except AutodiffError as error:
-            raise type(error)(f"--loss {name}: {error}") from error
+    def build(self, request: _Request, position: int) -> LossTerm:
+        with _blaming(request.name):
+            if request.tensor is None:
+                total, count = inline_loss(self.job, self.op, request.name), None
+            else:
+                total, count = self._built_in(request, self.op.wrap(request.tensor), position)
         # A quotient's gradient may be infinite, which would make every rule before it take its slow form.
         term = total if count is None else total * (1 / count)
-        value = self.op.copy(term * float(chosen["scale"])).value
-        return LossTerm(value, is_sum=not is_file) if count is None else LossTerm(value, count.value)
+        value = self.op.copy(term * float(request.settings["scale"])).value
+        return (
+            LossTerm(value, is_sum=request.tensor is not None)
+            if count is None
+            else LossTerm(value, count.value)
+        )
 
-    def _built_in(self, name: str, settings: dict[str, Any]) -> tuple[Expr, Expr | None]:
+    def _built_in(self, request: _Request, tensor: Expr, position: int) -> tuple[Expr, Expr | None]:
         """The loss's total, and what to divide it by."""
-        reductions = ("mean", "sum", "batchmean") if name == "kl-div" else ("mean", "sum")
-        if (reduction := settings["reduction"]) not in reductions:
-            raise UsageError(f"reduction is {' or '.join(reductions)}, not '{reduction}'.")
-        tensor = self.op.wrap(self._judged(settings["of"]))
+        name, settings = request.name, request.settings
         self.job.pinned.append(tensor.value)
-        mask = self._mask(tensor, settings["pool"], settings["mask"])
-        prediction = Prediction(name, tensor, self.targets, self.tensors, settings["pool"], mask)
-        term = LOSSES[name](prediction, **{key: settings[key] for key in defaults_of(LOSSES[name])})
+        found = self._probabilities(tensor.value, settings.get("probabilities"))
+        mask = self._pooling_mask(tensor, settings) if settings["pool"] else self._mask(tensor, request)
+        p = Prediction(name, tensor, self.targets, self.tensors, found, settings["pool"], mask)
+        term = LOSSES[name](p, **{key: settings[key] for key in defaults_of(LOSSES[name])})
+        entry = self.targets.latest
+        if request.seeks_logits and found is None and not self.reader.is_from_layer(tensor.value):
+            entry.setdefault("assumed_logits", []).append(position)
+        if entry.get("holds") == "classes" and (labels := self._labels(tensor.value, entry["classes"])):
+            entry["labels"] = labels
         if term.accuracy is not None:
             right, counted = (x.cast(FLOAT).value for x in term.accuracy)
             self.job.accuracy.append((right, counted))
-        if reduction == "batchmean":
-            term = replace(term, count=self.op.tensor(tensor.shape[0], term.total.dtype))
-        return term.total, None if reduction == "sum" else self.op.Max(term.count, LEAST_COUNT)
+        if settings["reduction"] == "batchmean":
+            term = replace(term, count=p.examples(term.total.dtype))
+        return term.total, None if settings["reduction"] == "sum" else self.op.Max(term.count, LEAST_COUNT)
 
-    def _judged(self, pattern: str | None) -> ir.Value:
-        patterns = self.job.options.of if pattern is None else [pattern]
-        outputs = float_outputs(self.graph)
-        found = self.matcher.match_all("of", patterns, outputs) if patterns else outputs
-        if len(found) != 1:
-            listed = ", ".join(f"'{value.name}'" for value in found[:5])
-            problem = f"it could be about any of {listed}" if found else "the model has no float output"
-            raise AutodiffError(f"{problem}. Name one tensor with of=NAME.")
-        facts = facts_of(found[0])
-        if facts.containers or facts.dtype is None or not facts.dtype.is_floating_point():
-            raise AutodiffError(f"'{found[0].name}' is {facts}. Name a float tensor with of=NAME.")
-        return found[0]
+    def _probabilities(self, tensor: ir.Value, stated: bool | None) -> Probabilities | None:
+        found = None if stated is False else self.reader.probabilities(tensor)
+        if stated and (found is None or found.is_partial or found.is_logarithm):
+            return rounded("probabilities=true", tensor, is_categorical=True)
+        return found
 
-    def _mask(self, tensor: Expr, pool: str | None, name: str | None) -> Expr | None:
-        if pool not in (None, "mean", "first"):
+    def _labels(self, tensor: ir.Value, classes: int | None) -> list[Any]:
+        """The model's own labels for the classes of its only scores, unless they are 0, 1, 2 and so on."""
+        labels = declared_labels(self.graph)
+        fit = float_outputs(self.graph) == [tensor] and classes in (len(labels), None) and not self.job.head
+        return labels if fit and labels != list(range(len(labels))) else []
+
+    def _mask(self, tensor: Expr, request: _Request) -> Mask | None:
+        if (name := request.settings["mask"]) in (None, "none"):
+            return None
+        masks = self.matcher.match("mask", name, self.graph.inputs)
+        if len(masks) != 1 or facts_of(masks[0]).containers or facts_of(masks[0]).dtype == ir.DataType.STRING:
+            found = ", ".join(f"'{mask.name}' is {facts_of(mask)}" for mask in masks[:5])
+            raise AutodiffError(f"mask names one tensor of numbers or booleans, but {found}.")
+        # kl-div sums single entries, so its mask may leave out classes too.
+        axis = {"ctc": 2, "kl-div": None}.get(request.name, request.settings.get("axis"))
+        mask, class_axis = self.op.wrap(masks[0]), None if axis is None else axis % max(tensor.rank, 1)
+        return laid_over(mask, tensor, matching_axes(mask, tensor, class_axis))
+
+    def _pooling_mask(self, tensor: Expr, settings: dict[str, Any]) -> Mask | None:
+        pool, name = settings["pool"], settings["mask"]
+        if pool not in ("mean", "first"):
             raise UsageError(f"pool is mean or first, not '{pool}'.")
-        if pool is None and name is not None:
-            raise UsageError("mask only serves pool. Add pool=mean or pool=first.")
-        if pool is not None and tensor.rank < 2:
+        if tensor.rank < 2:
             raise AutodiffError(
                 f"pool needs [batch, tokens, ...], and '{tensor.value.name}' is {tensor.facts}."
             )
-        if pool is None or name == "none":
+        if name == "none":
             return None
         masks = self.matcher.match("mask", name) if name else self._attention_masks()
         if len(masks) > 1 or any(facts_of(mask).rank != 2 for mask in masks):
@@ -124,7 +193,7 @@ class _Losses:
                 f"pool needs one mask of shape [batch, tokens], but {found}. "
                 "Name one with mask=NAME, or count every token with mask=none."
             )
-        return self.op.wrap(masks[0]) if masks else None
+        return laid_over(self.op.wrap(masks[0]), tensor, [0, 1], broadcasts=False) if masks else None
 
     def _attention_masks(self) -> list[ir.Value]:
         masks = [x for x in self.graph.inputs if "mask" in str(x.name).lower() and not x.is_initializer()]
