@@ -13,7 +13,7 @@ from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import describe, is_op, rewire
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapting.layers import Layer, layers_of, stored_tensor
+from onnx_autodiff.passes.adapting.layers import Layer, layers_of, stored_source, stored_tensor
 from onnx_autodiff.passes.adapting.storage import discard, new_weight
 from onnx_autodiff.passes.adapting.tail import Tail, resize_tail, tail_of
 from onnx_autodiff.passes.choosing.aliases import name_for_input
@@ -53,7 +53,7 @@ def replace_head(context: Context, classes: int) -> list[ir.Value]:
     weights = [_put(context, (node, 1), head.weight, stem, values, layer.route.dtype)]
     own_bias = [(node, 2)] if len(node.inputs) > 2 and node.inputs[2] is not None else []
     for reader, index in own_bias + ([head.addition] if head.addition else []):
-        old = _stored_source(reader.inputs[index])
+        old = stored_source(reader.inputs[index])
         assert old is not None
         places = len(layer.window) if is_op(reader, "Add") else 0
         zeros = np.zeros((classes, *[1] * places))
@@ -94,16 +94,18 @@ def _last_calls(model: ir.Model, calls: Iterable[ir.Node]) -> list[ir.Node]:
 
 def _as_head(model: ir.Model, weight: ir.Value, layer: Layer) -> _Head | None:
     node = layer.node
-    is_plain = layer.index == 1 and math.prod(layer.window) == 1 and layer.groups == 1
+    is_plain = (
+        layer.index == 1 and math.prod(layer.window) == 1 and layer.groups == 1 and not layer.route.cuts
+    )
     if node.graph is not model.graph or node.op_type not in _REPLACEABLE or not is_plain:
         return None
     # What a Gemm adds may be another layer's result.
-    if is_op(node, "Gemm") and any(x and stored_tensor(_stored_source(x)) is None for x in node.inputs[2:]):
+    if is_op(node, "Gemm") and any(x and stored_tensor(stored_source(x)) is None for x in node.inputs[2:]):
         return None
     result, addition = layer.last.outputs[0], None
     if len(result.uses()) == 1 and not result.is_graph_output():
         ((reader, index),) = result.uses()
-        if is_op(reader, "Add") and _is_bias(_stored_source(reader.inputs[1 - index]), layer):
+        if is_op(reader, "Add") and _is_bias(stored_source(reader.inputs[1 - index]), layer):
             result, addition = reader.outputs[0], (reader, 1 - index)
     tail = tail_of(model.graph, [result])
     return None if tail is None else _Head(weight, layer, addition, tail)
@@ -112,13 +114,6 @@ def _as_head(model: ir.Model, weight: ir.Value, layer: Layer) -> _Head | None:
 def _is_bias(value: ir.Value | None, layer: Layer) -> bool:
     tensor = stored_tensor(value)
     return tensor is not None and tensor.size == layer.sizes[1]
-
-
-def _stored_source(value: ir.Value | None) -> ir.Value | None:
-    passing = ("Identity", "Cast", "DequantizeLinear", "Reshape", "Unsqueeze")
-    while value is not None and (node := value.producer()) is not None and is_op(node, *passing):
-        value = node.inputs[0]
-    return value
 
 
 def _as_float_layer(layer: Layer) -> ir.Node:

@@ -29,12 +29,23 @@ _QUANTIZED = {
 
 
 @dataclass(frozen=True)
+class Cut:
+    """A Split or a Slice that takes a part of a packed matrix."""
+
+    node: ir.Node
+    output: int
+    # The axes that it cuts, in its own order, and counted as the matrix is stored.
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Route:
     """What happens to a weight on its way to a reader."""
 
     dtype: ir.DataType
     transposed: bool = False
     quantized: bool = False
+    cuts: tuple[Cut, ...] = ()
     calls: tuple[ir.Node, ...] = ()
     # The attributes of the innermost call.
     given: Mapping[str, ir.Attr] = field(default_factory=dict)
@@ -50,7 +61,7 @@ class Layer:
     # The input that takes the weight.
     index: int
     route: Route
-    # The weight's shape as it is stored.
+    # The shape of the whole weight, as it is stored.
     shape: tuple[int, ...]
 
     def setting(self, name: str, default: int = 0) -> int:
@@ -132,22 +143,56 @@ def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     return value.const_value if value.is_initializer() else constant_tensor(value.producer())
 
 
+def stored_source(value: ir.Value | None) -> ir.Value | None:
+    """What `value` was before it was cast, dequantized or reshaped."""
+    passing = ("Identity", "Cast", "DequantizeLinear", "Reshape", "Unsqueeze")
+    while value is not None and (node := value.producer()) is not None and is_op(node, *passing):
+        value = node.inputs[0]
+    return value
+
+
 def _ends(
     node: ir.Node, index: int, route: Route, rank: int, functions: Functions
 ) -> Iterator[tuple[ir.Node, int, Route]]:
     if (function := functions.get(node.op_identifier())) is not None:
         defaults = {name: x for name, x in function.attributes.items() if x.value is not None}
         route = replace(route, calls=(*route.calls, node), given=defaults | _bound(node, route.given))
-        value = function.inputs[index]
-    elif index == 0 and (onward := _passed_through(node, route, rank)):
-        value, route = node.outputs[0], onward
+        onward = {function.inputs[index]: route}
+    elif index == 0 and (following := _passed_through(node, route, rank)):
+        onward = {node.outputs[0]: following}
+    elif index == 0 and rank == 2 and (axes := _cut_axes(node, route)):
+        onward = {
+            part: replace(route, cuts=(*route.cuts, Cut(node, i, axes)))
+            for i, part in enumerate(node.outputs)
+        }
     else:
         yield node, index, route
         return
-    if value.is_graph_output():
-        yield node, index, route
-    for use in value.uses():
-        yield from _ends(*use, route, rank, functions)
+    for value, following in onward.items():
+        if value.is_graph_output():
+            yield node, index, following
+        for use in value.uses():
+            yield from _ends(*use, following, rank, functions)
+
+
+def _cut_axes(node: ir.Node, route: Route) -> tuple[int, ...]:
+    """Those of a Split or a Slice, if they are fixed. Where it cuts may be known only at run time."""
+    if is_op(node, "Split"):
+        axes = [route.setting(node, "axis", 0)]
+    elif not is_op(node, "Slice"):
+        axes = []
+    elif len(node.inputs) == 1:
+        axes = route.setting(node, "axes", range(len(route.setting(node, "starts", ()))))
+    elif len(node.inputs) > 3 and node.inputs[3] is not None:
+        axes = _integers(node.inputs[3])
+    else:
+        axes = list(range(len(_integers(node.inputs[1]))))
+    return tuple(axis % 2 ^ route.transposed for axis in axes)
+
+
+def _integers(value: ir.Value | None) -> list[int]:
+    tensor = stored_tensor(stored_source(value))
+    return [] if tensor is None else [int(entry) for entry in tensor.numpy().flat]
 
 
 def _passed_through(node: ir.Node, route: Route, rank: int) -> Route | None:

@@ -6,10 +6,10 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import INT64, Expr
 from onnx_autodiff.compiler.graphs import rewire
 from onnx_autodiff.compiler.shapes.inference import attribute_values
-from onnx_autodiff.passes.adapting.layers import Layer
+from onnx_autodiff.passes.adapting.layers import Cut, Layer
 
 # Where an operator has the scale and zero point of its operand, and those of its result.
 _CODED_OPERAND = {
@@ -27,6 +27,10 @@ def add_side_branch(
     """With `backwards`, the layer applies the transpose of the matrix that the factors were made for."""
     op, dtype, last = Builder(context, prefix=f"{layer.node.name}/lora"), layer.route.dtype, layer.last
     a, b = (op.wrap(x) if x.dtype == dtype else op.wrap(x).cast(dtype) for x in factors)
+    for cut in layer.route.cuts:
+        # The axis of the stored matrix that A's rows follow. B's columns follow the other.
+        inputs = int(layer.outputs_first != backwards)
+        a, b = _part(a, 0, cut, inputs), _part(b, 1, cut, 1 - inputs)
     gain = op.constant(scale * layer.node.attributes.get_float("alpha", 1.0), dtype)
     x = _real_operand(op, layer)
     if layer.is_conv:
@@ -41,6 +45,21 @@ def add_side_branch(
     producer = total.value.producer()
     assert producer is not None
     rewire(producer, producer.inputs, [result])
+
+
+def _part(factor: Expr, axis: int, cut: Cut, stored_axis: int) -> Expr:
+    """Cut a factor along `axis` as the weight is cut along `stored_axis`."""
+    if stored_axis not in cut.axes:
+        return factor
+    op, node, entry = factor.op, cut.node, cut.axes.index(stored_axis)
+    settings, given = attribute_values(node), [None if x is None else op.wrap(x) for x in node.inputs[1:]]
+    if node.op_type == "Split":
+        return op.multi("Split", len(node.outputs), factor, *given, **settings | {"axis": axis})[cut.output]
+    if not given:
+        return op.Slice(factor, axes=[axis], **{name: [settings[name][entry]] for name in ("starts", "ends")})
+    bounds = dict(zip(("starts", "ends", "axes", "steps"), given, strict=False))
+    own = {name: op.Cast(x.take([entry]), to=INT64) for name, x in bounds.items() if x is not None}
+    return op.Slice(factor, own["starts"], own["ends"], op.constant([axis]), own.get("steps"))
 
 
 def _product(layer: Layer, x: Expr, a: Expr, b: Expr, gain: Expr, backwards: bool) -> Expr:
