@@ -83,6 +83,9 @@ def _sections(found: Inspection) -> dict[str, list[str]]:
         f"Trained: {counted(len(trained), 'weight')}, {parameters}": aligned(
             (weight.label, weight.signature, weight.reason) for weight in trained
         ),
+        "Trained in doubt, unless you --freeze them": aligned(
+            (weight.label, weight.signature, weight.doubt) for weight in trained if weight.doubt
+        ),
         "Left out": aligned((weight.label, weight.signature, weight.reason) for weight in left_out),
         "Tied and untied": changes(found.sharing),
         "Perhaps copied or merged by the exporter": advice(found.accidents, aliases),

@@ -26,8 +26,7 @@ def summarize(console: Console, job: Job, written: Sequence[Path], report: Repor
     feeds = required_inputs(job)
     console.note("Wrote", ", ".join(map(str, written)), colour="green")
     console.note("Gradients", _total(trained), *_rows(trained))
-    if job.selection.left_out:
-        console.note("Left out", *_by_reason(job.selection.left_out, job.aliases))
+    note_choice(console, job)
     if shared := changes(job.sharing) + advice(job.accidents, job.aliases):
         console.note("Sharing", *_shortened(shared))
     console.note("Feed", *_rows(feeds) or ["nothing"])
@@ -60,6 +59,7 @@ def summarize(console: Console, job: Job, written: Sequence[Path], report: Repor
             "files": list(map(str, written)),
             "wrt": list(map(asdict, trained)),
             "left_out": job.selection.left_out,
+            "doubtful": job.selection.doubtful,
             "sharing": asdict(job.sharing),
             "accidents": asdict(job.accidents),
             "feed": list(map(asdict, feeds)),
@@ -69,6 +69,15 @@ def summarize(console: Console, job: Job, written: Sequence[Path], report: Repor
             "check": report and asdict(report),
         }
     )
+
+
+def note_choice(console: Console, job: Job) -> None:
+    """Name the weights that are left out, and those that are trained in doubt."""
+    if job.selection.left_out:
+        console.note("Left out", *_by_reason(job.selection.left_out, job.aliases))
+    if job.selection.doubtful:
+        doubts = _by_reason(job.selection.doubtful, job.aliases)
+        console.note("In doubt", *doubts, "These are trained. --freeze NAME keeps one as it is.")
 
 
 def _total(tensors: Sequence[Tensor]) -> str:

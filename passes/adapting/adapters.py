@@ -41,26 +41,35 @@ def attach_adapters(job: Job) -> None:
         return
     lora = Lora.parse(job.options.lora)
     gather_weights(job.model)
-    adapters = plan_adapters(job.model, lora, job.head)
+    adapters = plan_adapters(job.model, lora, job.head, job.options.wrt)
     add_side_branches(Context(job.model, job.options), adapters, lora)
     job.adapters = [factor for adapter in adapters for factor in adapter.factors]
 
 
-def plan_adapters(model: ir.Model, lora: Lora, head: Collection[ir.Value]) -> list[Adapter]:
-    """Fresh adapters for the weights that `lora` asks for. The model does not change yet."""
+def plan_adapters(
+    model: ir.Model, lora: Lora, head: Collection[ir.Value], named: Collection[str]
+) -> list[Adapter]:
+    """Fresh adapters for the weights that `lora` asks for. The model does not change yet.
+
+    Without targets, a fixed kernel gets one too if it is `named`, as a checkpoint may hold it.
+    """
     layers = {x: found for x, found in _candidates(model).items() if x not in head}
     names, aliases = Names.of_values(model), find_aliases(model)
     for weight, layer in layers.items():
         name = weight.name or ""
         if name not in aliases and is_generated(name) and (alias := name_for_input(layer.node, 1)):
             aliases[name] = names.fresh(alias)
-    chosen = _targets(Matcher(layers, aliases), lora, layers) if lora.targets else _defaults(model, layers)
+    stems = {weight: aliases.get(weight.name or "", weight.name or "") for weight in layers}
+    wanted = {weight for weight, stem in stems.items() if any(stem + x in named for x in SUFFIXES)}
+    chosen = (
+        _targets(Matcher(layers, aliases), lora, layers) if lora.targets else _defaults(model, layers, wanted)
+    )
     if not chosen:
         raise AutodiffError(
             f"--lora finds no weight to adapt. {_KINDS} An embedding table needs target=NAME."
         )
     return [
-        _fresh_adapter(weight, layer, aliases.get(weight.name or "", weight.name or ""), lora, names)
+        _fresh_adapter(weight, layer, stems[weight], lora, names)
         for weight, layer in layers.items()
         if weight in chosen
     ]
@@ -87,12 +96,13 @@ def _targets(weights: Matcher, lora: Lora, adaptable: Collection[ir.Value]) -> s
         raise NoMatch(f"{error} {_KINDS}") from error
 
 
-def _defaults(model: ir.Model, layers: dict[ir.Value, Layer]) -> set[ir.Value]:
+def _defaults(model: ir.Model, layers: dict[ir.Value, Layer], wanted: set[ir.Value]) -> set[ir.Value]:
     objections = classify_weights(model)
     return {
         weight
         for weight, layer in layers.items()
-        if (layer.route.quantized or objections[weight] is None) and not _is_table(weight, model.functions)
+        if (weight in wanted or layer.route.quantized or objections[weight] is None)
+        and not _is_table(weight, model.functions)
     }
 
 

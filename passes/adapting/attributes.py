@@ -56,6 +56,8 @@ def _lift(op: Builder, node: ir.Node, weights: Mapping[str, ir.Value]) -> None:
     except Unsupported:
         remove_all(op.graph, list(op.graph))
         return
+    if node.attributes.get_floats("prob_a") and "support_vectors" in weights:
+        node.outputs[1].meta["probabilities"] = True  # The loss cannot see that in a Loop.
     substitute(op, node, outputs)
     for weight in weights.values():
         op.context.model.graph.register_initializer(weight)

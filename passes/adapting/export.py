@@ -17,6 +17,7 @@ from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.adapting.adapters import Adapter, add_side_branches, can_merge, merge, plan_adapters
 from onnx_autodiff.passes.adapting.attributes import attribute_weights, store_attributes
 from onnx_autodiff.passes.adapting.head import replace_head
+from onnx_autodiff.passes.adapting.modes import set_for_inference
 from onnx_autodiff.passes.adapting.statistics import separate_as_in
 from onnx_autodiff.passes.adapting.storage import Homes, discard, set_values, values_of
 from onnx_autodiff.passes.adapting.tying import reshare
@@ -36,7 +37,7 @@ def export_model(source: Source, options: Options, state: State) -> ir.Model:
     separate_as_in(state, model)
     head = [] if options.new_head is None else replace_head(Context(model, options), options.new_head)
     lora = None if options.lora is None else Lora.parse(options.lora)
-    planned = [] if lora is None else plan_adapters(model, lora, head)
+    planned = [] if lora is None else plan_adapters(model, lora, head, state)
     # An adapter that is left out of the state was frozen, and so still adds nothing.
     adapters = [x for x in planned if any(factor.name in state for factor in x.factors)]
     weights = [*model.graph.initializers.values(), *(x for adapter in adapters for x in adapter.factors)]
@@ -51,6 +52,7 @@ def export_model(source: Source, options: Options, state: State) -> ir.Model:
         _fold_in(Context(model, options), adapters, lora)
     _restore_copies(model.graph, ties)
     homes.restore()
+    set_for_inference(model)
     if source.ir_version < FIRST_IR_WITH_CONSTANT_INITIALIZERS:
         model.ir_version = source.ir_version
         for graph in nested(model.graph):

@@ -75,7 +75,8 @@ _REARRANGING = {
     *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose"),
     *("Unsqueeze", "Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"),
 }
-_LINEAR = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
+MOVING = (*sorted(_REARRANGING), "Pad", "Resize")
+LINEAR = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
 _NORMS = ("InstanceNormalization", "LayerNormalization", "LpNormalization", "MeanVarianceNormalization")
 _DYNAMIC_QUANTIZATION = ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger")
 
@@ -115,9 +116,9 @@ def _role(node: ir.Node, index: int) -> str:
     if _tests(node):
         return MASK
     if is_op(node, "Add", "Mul") and len(node.inputs) == 2:
-        other = _origin(node.inputs[1 - index])
+        other = origin_of(node.inputs[1 - index])
         if node.op_type == "Add":
-            return BIAS if is_op(other, *_LINEAR) else NORM if _scales_a_norm(other) else ADDEND
+            return BIAS if is_op(other, *LINEAR) else NORM if _scales_a_norm(other) else ADDEND
         return QUANTIZATION if is_op(other, *_DYNAMIC_QUANTIZATION) else NORM if _norms(other) else OPERAND
     if is_op(node, "Loop", "Scan"):
         return INITIAL
@@ -126,7 +127,7 @@ def _role(node: ir.Node, index: int) -> str:
     return _PLACES.get(node.op_type, {}).get(index, OPERAND)
 
 
-def _origin(value: ir.Value | None) -> ir.Node | None:
+def origin_of(value: ir.Value | None) -> ir.Node | None:
     """The operator that computed the entries of `value`."""
     node = None if value is None else value.producer()
     while node is not None and is_op(node, "Cast", "Identity", "Reshape", "Transpose") and node.inputs[0]:
@@ -135,7 +136,7 @@ def _origin(value: ir.Value | None) -> ir.Node | None:
 
 
 def _origins(node: ir.Node | None, *op_types: str) -> list[ir.Node | None]:
-    return [_origin(x) for x in node.inputs] if node is not None and is_op(node, *op_types) else []
+    return [origin_of(x) for x in node.inputs] if node is not None and is_op(node, *op_types) else []
 
 
 def _norms(node: ir.Node | None) -> bool:
@@ -151,5 +152,5 @@ def _scales_a_norm(node: ir.Node | None) -> bool:
 
 def becomes_an_angle(constant: ir.Value, functions: Functions) -> bool:
     """Whether a product with the constant goes into a sine or a cosine."""
-    products = (node for node, _ in places_of(constant, functions) if is_op(node, "Mul", *_LINEAR))
+    products = (node for node, _ in places_of(constant, functions) if is_op(node, "Mul", *LINEAR))
     return any(is_op(node, "Sin", "Cos") for x in products for node, _ in places_of(x.outputs[0], functions))

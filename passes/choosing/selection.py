@@ -12,7 +12,7 @@ from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.choosing.aliases import find_aliases
 from onnx_autodiff.passes.choosing.matching import Matcher
-from onnx_autodiff.passes.choosing.weights import classify_weights
+from onnx_autodiff.passes.choosing.weights import judge_weights
 from onnx_autodiff.passes.job import Job
 
 
@@ -36,8 +36,8 @@ def select(job: Job) -> None:
 
 def _wanted(job: Job, tensors: Matcher) -> list[ir.Value]:
     graph, options, left_out = job.model.graph, job.options, job.selection.left_out
-    weights = classify_weights(job.model)
-    trainable = [weight for weight, reason in weights.items() if reason is None]
+    weights = judge_weights(job.model)
+    trainable = [weight for weight, verdict in weights.items() if verdict.trained]
     inputs = [x for x in graph.inputs if _is_float_tensor(x) and not x.is_initializer()]
     inputs = [x for x in inputs if x not in job.loss_tensors]
     named = _floats("--wrt", tensors.match_all("--wrt", options.wrt, {*trainable, *inputs}))
@@ -49,9 +49,12 @@ def _wanted(job: Job, tensors: Matcher) -> list[ir.Value]:
     wanted = dict.fromkeys(value for value in candidates if value not in frozen)
     if not wanted:
         raise AutodiffError("Every tensor is frozen, so nothing is left to differentiate. Freeze less.")
-    for weight, reason in weights.items():
+    for weight, verdict in weights.items():
         if weight not in wanted:
-            left_out[weight.name or ""] = "frozen" if weight in frozen else reason or "not in --wrt"
+            objection = None if verdict.trained else verdict.reason
+            left_out[weight.name or ""] = "frozen" if weight in frozen else objection or "not in --wrt"
+        elif verdict.reason and not (named or job.adapters):
+            job.selection.doubtful[weight.name or ""] = verdict.reason
     return list(wanted)
 
 
@@ -110,6 +113,7 @@ def _reachable(job: Job, wanted: Sequence[ir.Value], named: Collection[ir.Value]
         )
     for value, reason in blocked.items():
         selection.left_out[value.name or ""] = f"no gradient reaches it: {reason}"
+        selection.doubtful.pop(value.name or "", None)
         job.context.warn("Left out, because no gradient reaches them", about=value)
     return [value for value in wanted if value not in blocked]
 

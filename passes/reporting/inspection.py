@@ -58,6 +58,8 @@ class Tensor:
 class Weight(Tensor):
     trained: bool
     reason: str
+    # Why it may be wrong to train it.
+    doubt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,8 @@ def _weights(job: Job) -> list[Weight]:
             reason = "in --wrt" if job.options.wrt else f"a weight of {_reader(value)}"
         else:
             reason = job.selection.left_out.get(tensor.name) or objection or "the model does not compile"
-        weights.append(Weight(**vars(tensor), trained=value in required, reason=reason))
+        doubt = job.selection.doubtful.get(tensor.name)
+        weights.append(Weight(**vars(tensor), trained=value in required, reason=reason, doubt=doubt))
     return weights
 
 

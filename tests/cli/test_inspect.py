@@ -34,3 +34,15 @@ def test_a_model_that_does_not_compile_is_still_described(autodiff, text, cause)
 
 def test_a_name_that_matches_nothing_is_an_error(autodiff):
     assert autodiff("inspect", "model.onnx", "--wrt", "nowhere").status == 1
+
+
+def test_a_weight_that_is_trained_in_doubt_is_named(autodiff):
+    text = "g (float[2] x) => (float[2] y) <float[2] c = {0.31, 0.77}> { h = Tanh(x)  y = Mul(h, c) }"
+    onnx.save(parse(text), "model.onnx")
+    inspected = autodiff("inspect", "model.onnx", "--json").json
+    compiled = autodiff("model.onnx", "-o", "t.onnx", "--no-check", "--json")
+    doubt = "it is in no layer, and may be a constant"
+    assert (inspected["weights"][0]["doubt"], compiled.json["doubtful"]) == (doubt, {"c": doubt})
+    assert f"{doubt}: c" in compiled.err
+    assert doubt in autodiff("inspect", "model.onnx").out
+    assert doubt not in autodiff("inspect", "model.onnx", "--wrt", "c").out

@@ -20,6 +20,32 @@ FLOAT_LAYERS = {
     "Conv": (f"{IMAGE} {{ y = Conv <strides = [2, 1], pads = [1, 0, 1, 1]> (x, w) }}", (3, 4, 3, 2)),
     "grouped Conv": (f"{IMAGE} {{ y = Conv <group = 2> (x, w) }}", (6, 2, 3, 3)),
     "depthwise Conv": (f"{IMAGE} {{ y = Conv <group = 4> (x, w) }}", (4, 1, 3, 3)),
+    "Split": (
+        f"""{MATRIX} {{ sizes = Constant <value_ints = [2, 4]> ()  q, kv = Split(w, sizes)
+        a = Gemm <transB = 1> (x, q)  t = Transpose(kv)  b = MatMul(x, t)  y = Concat <axis = 1> (b, a) }}""",
+        (6, 3),
+    ),
+    "Split of a transpose": (
+        f"""{MATRIX} {{ t = Transpose(w)  q, k = Split <axis = -1, num_outputs = 2> (t)
+        a = MatMul(x, q)  y = Gemm <transB = 1> (a, k) }}""",
+        (4, 3),
+    ),
+    "Split of the inputs": (
+        f"""{MATRIX} {{ p, q = Split <num_outputs = 2> (w)
+        a = MatMul(x, p)  s = Sin(x)  y = Gemm(s, q, a) }}""",
+        (6, 5),
+    ),
+    "Slice at run time": (
+        f"""{MATRIX} {{ zero = Constant <value_ints = [0]> ()  n = Shape <start = 1> (x)  m = Add(n, n)
+        q = Slice(w, zero, n, zero)  k = Slice(w, n, m, zero)
+        a = Gemm <transB = 1> (x, q)  b = Gemm <transB = 1> (x, k)  y = Mul(a, b) }}""",
+        (9, 3),
+    ),
+    "Slice of both axes": (
+        f"""{MATRIX} {{ from = Constant <value_ints = [1, 0]> ()  to = Constant <value_ints = [4, 6]> ()
+        by = Constant <value_ints = [1, 2]> ()  q = Slice(w, from, to, "", by)  y = MatMul(x, q) }}""",
+        (4, 7),
+    ),
     "function": (f"{MATRIX} {{ y = local.Linear <t = 1> (x, w) }} {LINEAR}", (5, 3)),
     "If": (
         f"""{MATRIX} {{ c = Constant <value = bool {{1}}> ()
@@ -195,3 +221,32 @@ def test_wrong_settings(lora, message):
 def test_a_model_without_layers():
     with pytest.raises(AutodiffError, match="no weight to adapt"):
         compile_model(with_weights(f"{MATRIX} {{ y = Mul(x, w) }}", w=(3,)), lora=LORA)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        "p, q = Split <axis = 1, split = [2, 4]> (w)",
+        "p = Slice <starts=[0], ends=[2], axes=[1]> (w)  q = Slice <starts = [0, 2], ends = [3, 6]> (w)",
+    ],
+)
+def test_a_packed_weight_at_an_old_opset(parts):
+    body = f"{parts}  a = MatMul(x, p)  b = MatMul(x, q)  y = Concat <axis = 1> (b, a)"
+    source = with_weights(f"{MATRIX} {{ {body} }}", opset=9, w=(3, 6))
+    assert operators(assert_export_matches(source, feeds_for(source), lora=LORA)) == operators(source)
+
+
+def test_a_part_that_is_no_layers_keeps_its_values():
+    body = "p, q = Split <num_outputs = 2> (w)  a = MatMul(x, p)  s = ReduceSum(q)  y = Mul(a, s)"
+    source = with_weights(f"{MATRIX} {{ {body} }}", w=(6, 5))
+    tuned = assert_export_matches(source, feeds_for(source), lora=LORA)
+    np.testing.assert_array_equal(stored(tuned)["w"], stored(source)["w"])
+
+
+def test_a_fixed_kernel_is_adapted_only_when_it_is_named():
+    basis = np.cos(np.outer(np.arange(8), np.arange(5)) * np.pi / 4).astype(np.float32)
+    text = "g (float[4, 8] x) => (float[?, ?] y) { f = MatMul(x, basis)  y = MatMul(f, w) }"
+    source = with_weights(text, basis=basis, w=(5, 2))
+    assert list(manifest(compile_model(source, lora=LORA))["gradients"]) == ["w.lora_A", "w.lora_B"]
+    tuned = assert_export_matches(source, feeds_for(source), lora=LORA, wrt="basis.lora_B")
+    assert not np.allclose(stored(tuned)["basis"], basis)
