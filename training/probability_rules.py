@@ -86,8 +86,8 @@ def _arithmetic(a: Analysis, y: ir.Value, node: ir.Node) -> Found:
     if (form := written_out.affine(a.trace, y)).base is not y:
         return _affine(a, y, *form)
     if (fraction := written_out.quotient(a.trace, y)) is not None:
-        if axes := written_out.share_of_total(a.trace, *fraction):
-            return _normalised(a, y, fraction[0], axes)
+        if (total := written_out.share_of_total(a.trace, *fraction)) is not None:
+            return _normalised(a, y, *total)
         return written_out.logistic(a.trace, *fraction)
     if (total := written_out.log_softmax(a.trace, y)) is not None:
         return replace(softmax(given(total.operand), total.axes), origin="LogSoftmax", is_logarithm=True)
@@ -113,6 +113,11 @@ def _affine(a: Analysis, y: ir.Value, base: ir.Value, factor: float, offset: flo
         return rounded("Erf", y) if abs(factor) == offset == 0.5 else None
     elif parts := a.plain([base]):
         x, factor = parts[0], factor * parts[0].scale
+    elif (clip := a.trace.node(base, "Clip")) is not None:  # A hard sigmoid, such as relu6(x + 3) / 6.
+        ends = sorted(
+            math.inf if bound is None else factor * bound + offset for bound in _bounds(a, clip)[1:]
+        )
+        return rounded("Clip", y) if abs(ends[0]) + abs(ends[1] - 1) < 1e-3 else None
     else:
         return None
     if factor > EPSILON and abs(offset) <= EPSILON:

@@ -90,10 +90,12 @@ def logistic(trace: Trace, dividend: ir.Value | None, divisor: ir.Value) -> Prob
     return sigmoid(given(exponent)) if trace.same(dividend, power) else None
 
 
-def share_of_total(trace: Trace, dividend: ir.Value | None, divisor: ir.Value) -> list[int] | None:
-    """The axes of the sum, where the quotient is x / sum(x)."""
-    total = reduction(trace, divisor, "ReduceSum", "ReduceL1")
-    return total.axes if total is not None and trace.same(total.operand, dividend) else None
+def share_of_total(trace: Trace, dividend: ir.Value | None, divisor: ir.Value) -> Reduction | None:
+    """The sum, where the quotient is x / sum(x)."""
+    if dividend is None or (total := reduction(trace, divisor, "ReduceSum", "ReduceL1")) is None:
+        return None
+    is_share = trace.same(total.operand, dividend) or trace.same(total.operand, unguarded(trace, dividend))
+    return total if is_share else None
 
 
 def log_softmax(trace: Trace, value: ir.Value) -> Reduction | None:
@@ -123,13 +125,13 @@ _VIEWS = ("Expand", "Tile", "Reshape", "Unsqueeze", "Squeeze")
 
 def reduction(trace: Trace, value: ir.Value, *operators: str, logarithm: bool = False) -> Reduction | None:
     """Where `value` is such a reduction, or its `logarithm`, and broadcasts back along the reduced axes."""
-    value = _unbroadcast(trace, _unguarded(trace, _unbroadcast(trace, value, "Expand", "Tile")), "Expand")
+    value = _unbroadcast(trace, unguarded(trace, _unbroadcast(trace, value, "Expand", "Tile")), "Expand")
     inner = _unbroadcast(trace, value, *_VIEWS)
     if logarithm:
         if (argument := trace.operand(inner, "Log")) is None:
             return None
         inner = _unbroadcast(trace, argument, *_VIEWS)
-    node = trace.node(_unguarded(trace, inner), *operators)
+    node = trace.node(unguarded(trace, inner), *operators)
     if node is None or not (axes := reduced_axes(node)):
         return None
     whole, kept = facts_of(operands(node)[0]).shape or (), facts_of(value).shape
@@ -160,10 +162,23 @@ def _unbroadcast(trace: Trace, value: ir.Value, *operators: str) -> ir.Value:
     return value
 
 
-def _unguarded(trace: Trace, total: ir.Value) -> ir.Value:
-    """A sum without the epsilon that keeps it from 0."""
+def unguarded(trace: Trace, total: ir.Value) -> ir.Value:
+    """A tensor without what keeps a sum from 0: an epsilon, or a number that steps in where the sum is 0."""
     for operator in "Add", "Max", "Clip":
         for x, guard in trace.pairs(total, operator):
             if (number := trace.number(guard)) is not None and 0 <= number <= EPSILON:
                 return x
+    for x, guard in trace.pairs(total, "Add"):
+        indicator = affine(trace, guard)
+        if not indicator.offset and _tests_sum(trace, trace.operand(indicator.base, "Cast")):
+            return x
+    if (choice := trace.node(total, "Where")) is not None and _tests_sum(trace, choice.inputs[0]):
+        return operands(choice)[2]
     return total
+
+
+def _tests_sum(trace: Trace, condition: ir.Value | None) -> bool:
+    """Whether it is `sum == 0` or `not sum`."""
+    tested = [x for x, zero in trace.pairs(condition, "Equal") if trace.number(zero) == 0]
+    negated = trace.operand(trace.operand(condition, "Not"), "Cast")
+    return any(trace.node(x, "ReduceSum", "ReduceL1") for x in (*tested, negated))

@@ -39,7 +39,10 @@ def _declared(node: ir.Node) -> list[Any]:
             (list(x) for name, x in attribute_values(node).items() if "classlabels" in name and x), []
         )
     table, index = map(_source, operands(node))
-    tensor = table.const_value or constant_tensor(table.producer())
-    if tensor is None or tensor.dtype.is_floating_point() or not is_op(index.producer(), "ArgMax"):
+    # A classifier with one score compares it with 0.
+    if not is_op(index.producer(), "ArgMax", "Greater"):
         return []
-    return list(tensor.numpy().ravel().tolist())
+    source = table.producer()
+    if (tensor := table.const_value or constant_tensor(source)) is None:
+        return list(source.attributes.get_strings("value_strings", ())) if source else []
+    return [] if tensor.dtype.is_floating_point() else list(tensor.numpy().ravel().tolist())

@@ -52,13 +52,13 @@ class _Request:
 def attach_losses(job: Job) -> None:
     if not job.options.loss:
         return
-    graph, reader = job.model.graph, Reader(job)
+    graph = job.model.graph
     job.aliases = find_aliases(job.model) | job.aliases
     requests = [_parsed(job, text) for text in job.options.loss]
-    reader.inline_activations(x.tensor for x in requests if x.tensor is not None and x.seeks_logits)
+    Reader(job).inline_activations(x.tensor for x in requests if x.tensor is not None and x.seeks_logits)
     before = set(defined(graph))
     job.manifest.loss = job.context.names.fresh("loss")
-    losses = _Losses(job, reader)
+    losses = _Losses(job)
     job.loss_terms = [losses.build(request, position) for position, request in enumerate(requests)]
     terms = [losses.op.wrap(term.value) for term in job.loss_terms]
     dtype = DOUBLE if any(term.dtype == DOUBLE for term in terms) else FLOAT
@@ -110,8 +110,8 @@ def _judged(job: Job, pattern: str | None) -> ir.Value:
 
 
 class _Losses:
-    def __init__(self, job: Job, reader: Reader) -> None:
-        self.job, self.graph, self.reader = job, job.model.graph, reader
+    def __init__(self, job: Job) -> None:
+        self.job, self.graph, self.reader = job, job.model.graph, Reader(job)
         self.op = Builder(job.context, self.graph, prefix="loss")
         self.targets = Targets(self.op, job.manifest)
         self.tensors = {value.name or "": value for value in defined(self.graph)}

@@ -137,6 +137,11 @@ BOTH = "p = Softmax(x)  z = Mul(x, two)  q = Softmax(z)"
         ('p = Sigmoid(x)  y = ai.onnx.ml.Normalizer<norm="L1">(p)', lambda x: log_softmax(log_sigmoid(x))),
         ("y = Sigmoid(x)", lambda x: log_softmax(log_sigmoid(x))),
         (
+            """p = Sigmoid(x)  s = ReduceSum(p, last)  b = Cast<to=9>(s)  n = Not(b)  none = Cast<to=1>(n)
+            q = Add(p, none)  m = Mul(none, two)  t = Add(s, m)  y = Div(q, t)""",
+            lambda x: log_softmax(log_sigmoid(x)),
+        ),
+        (
             "z = Slice(x, first, last, last)  p = Sigmoid(z)  q = Sub(one, p)  y = Concat<axis=1>(p, p, q)",
             lambda x: log_softmax(log_sigmoid(x[:, :1] * [1, 1, -1])),
         ),
