@@ -34,11 +34,18 @@ def check_command(
             model, backward=backward, update=update, inputs=inputs, each_tensor=True, progress=advance
         )
     rows = [
-        (name, result.verdict, "" if result.error is None else f"relative error {result.error:.1e}")
+        (
+            name,
+            result.verdict,
+            result.reason or ("" if result.error is None else f"relative error {result.error:.1e}"),
+        )
         for name, result in report.tensors.items()
     ]
     if rows and not console.quiet:
         console.report("Gradients", aligned(rows))
+    others = [(x.kind, x.name, x.reason) for x in report.not_compared if x.kind != "gradient"]
+    if others and not console.quiet:
+        console.report("Not compared", aligned(others))
     require_pass(report, strict=strict)
     announce(console, report)
     console.result({"check": asdict(report)})

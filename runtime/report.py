@@ -2,59 +2,90 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-Verdict = Literal["passed", "failed", "undecided", "estimated"]
+Verdict = Literal["passed", "failed", "undecided", "estimated", "unchecked"]
+Status = Literal["passed", "failed", "inconclusive"]
 _NAMES_SHOWN = 8
+_EXAMPLES_SHOWN = 2
 
 
 @dataclass(frozen=True)
 class TensorResult:
-    """The verdict on one gradient, and its measured error as a share of its norm, where there is one."""
+    """The verdict on one gradient, its measured error as a share of its norm, and why it did not pass."""
 
     verdict: Verdict
     error: float | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Omission:
+    """Something that the check did not compare, and why."""
+
+    kind: Literal["gradient", "branch", "update"]
+    name: str
+    reason: str
 
 
 @dataclass(frozen=True)
 class Report:
-    """The outcome, one sentence that explains it, and a result for each tensor whose gradient was reached."""
+    """The outcome, a few sentences that explain it, and a result for each gradient that was reached."""
 
     status: Literal["passed", "failed", "inconclusive"]
     reason: str
     tensors: dict[str, TensorResult] = field(default_factory=dict)
+    compared: int = 0  # The gradients that passed or failed.
+    not_compared: list[Omission] = field(default_factory=list)
 
 
-def summarize(tensors: Mapping[str, TensorResult]) -> Report:
-    def having(verdict: Verdict) -> list[str]:
-        return [name for name, result in tensors.items() if result.verdict == verdict]
+def summarize(
+    tensors: Mapping[str, TensorResult], omissions: Sequence[Omission] = (), also: str = ""
+) -> Report:
+    """`omissions` are those besides gradients, and `also` is a sentence on what else was found right."""
 
+    def having(*verdicts: Verdict) -> list[str]:
+        return [name for name, result in tensors.items() if result.verdict in verdicts]
+
+    def report(status: Status, *sentences: str) -> Report:
+        reason = " ".join(filter(None, sentences))
+        return Report(status, reason, dict(tensors), len(having("passed", "failed")), omitted)
+
+    skipped = having("undecided", "estimated", "unchecked")
+    omitted = [*(Omission("gradient", name, tensors[name].reason) for name in skipped), *omissions]
     if failed := having("failed"):
-        listed = listing([f"'{name}' ({_fault(tensors[name])})" for name in failed])
-        return Report("failed", f"Finite differences contradict the gradient of {listed}.", dict(tensors))
+        listed = listing([f"'{name}' ({tensors[name].reason})" for name in failed])
+        return report("failed", f"Finite differences contradict the gradient of {listed}.")
     if undecided := having("undecided"):
-        reason = (
-            f"The gradient of {quoted(undecided)} could not be decided, because the model has a kink or "
-            "is not finite at these inputs: give others with --inputs."
-        )
-        return Report("inconclusive", reason, dict(tensors))
-    passed, estimated = len(having("passed")), having("estimated")
-    reason = f"{passed} {'gradient matches' if passed == 1 else 'gradients match'} finite differences"
-    if estimated:
-        reason += f"; that of {quoted(estimated)} is an estimate, checked only for shape, type and finiteness"
-    return Report("passed", f"{reason}.", dict(tensors))
+        reason = tensors[undecided[0]].reason
+        alike = quoted([name for name in undecided if tensors[name].reason == reason])
+        doubt = f"The gradient of {alike} could not be decided: {reason}. Give other inputs with --inputs."
+        return report("inconclusive", doubt, f"{len(having('passed'))} of {len(tensors)} gradients match.")
+    if not (passed := len(having("passed"))):
+        return report("inconclusive", "No gradient was compared.", _counted(omitted))
+    matches = f"{passed} {'gradient matches' if passed == 1 else 'gradients match'} finite differences."
+    return report("passed", matches, also, _counted(omitted))
 
 
 def quoted(names: Sequence[str]) -> str:
     return listing([f"'{name}'" for name in names])
 
 
-def listing(items: Sequence[str]) -> str:
-    hidden = len(items) - _NAMES_SHOWN
-    return ", ".join(items[:_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+def listing(items: Sequence[str], shown: int = _NAMES_SHOWN) -> str:
+    hidden = len(items) - shown
+    return ", ".join(items[:shown]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
-def _fault(result: TensorResult) -> str:
-    return "not finite" if result.error is None else f"{result.error:.0%} off"
+def _counted(omitted: Sequence[Omission]) -> str:
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for omission in omitted:
+        groups[omission.kind, omission.reason].append(f"'{omission.name}'")
+    parts = []
+    for (kind, reason), names in groups.items():
+        plural = "" if len(names) == 1 else "es" if kind == "branch" else "s"
+        counted = f"{len(names)} {kind}{plural} ({listing(names, _EXAMPLES_SHOWN)}: {reason})"
+        parts.append(f"the update ({reason})" if kind == "update" else counted)
+    return f"Not compared: {'; '.join(parts)}." if parts else ""

@@ -21,6 +21,10 @@ _GROUP_TENSORS = 64
 _GROUP_ELEMENTS = 1 << 26
 _GROUP_SPREAD = 1e4  # Between the norms in one group. Gradients that are only rounding noise end up apart.
 
+ZERO = TensorResult("unchecked", reason="zero wherever it was tried")
+ON_A_KINK = TensorResult("undecided", reason="the model has a kink or is not finite at these inputs")
+_ONLY_ROUNDING = TensorResult("unchecked", reason="zero but for rounding")
+
 
 class Comparison:
     """Judges the gradients claimed at one point. A claim's entries that are not finite are passed over."""
@@ -59,7 +63,9 @@ class Comparison:
     def _judge(self, group: Sequence[str]) -> Iterator[tuple[str, TensorResult]]:
         error = self._joint_error(group)
         if error <= _AT_FIRST_SIGHT:
-            yield from ((name, TensorResult("passed", error)) for name in group)
+            yield from (
+                (name, TensorResult("passed", error) if self._norms[name] else ZERO) for name in group
+            )
         elif len(group) == 1:
             yield group[0], self._examine(group[0])
         else:
@@ -102,13 +108,14 @@ class Comparison:
             gap, doubt, measured = self._gap(name, make(name), allowed)
             error = _share(gap, max(size, abs(measured)))
             if gap > allowed + doubt:
-                return TensorResult("failed", error)
+                return TensorResult("failed", error, f"{error:.0%} off")
             if not gap <= allowed:
                 verdict = "undecided"
             worst = max(worst, error)
         if verdict == "undecided":
-            return TensorResult("undecided", None)
-        # A gradient that is 0 but for rounding has no relative error to speak of.
+            return ON_A_KINK
+        if size <= allowed:  # Not even the wrong sign need have shown.
+            return _ONLY_ROUNDING if size else ZERO
         return TensorResult("passed", worst if rounding <= TOLERANCE * size else None)
 
     def _gap(self, name: str, direction: Array, allowed: float) -> tuple[float, float, float]:

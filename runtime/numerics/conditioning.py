@@ -28,6 +28,13 @@ def rounding_scale(name: str, operands: Operands, tangents: Tangents, y: Array, 
     return np.asarray(scale)
 
 
+def infinite_slopes(name: str, x: Array, y: Array) -> Array | None:
+    """Where a finite result may have an infinite slope. A gradient that is finite there takes it for 0."""
+    if name in ("Pow", "Sqrt"):
+        return np.asarray(y == 0)
+    return np.asarray(np.abs(x) == 1) if name in ("Acos", "Acosh", "Asin") else None
+
+
 def has_singularity(tape: Tape, steps: Iterable[Step], start: Iterable[Slot]) -> bool:
     """Whether a change that begins at `start` meets an infinite or undefined slope, or an overflow."""
     moving = set(start)
@@ -41,10 +48,8 @@ def has_singularity(tape: Tape, steps: Iterable[Step], start: Iterable[Slot]) ->
 
 def _is_steep(step: Step, tape: Tape, moving: set[Slot]) -> bool:
     x, y = tape.values[step.inputs[0]], tape.values[step.outputs[0]]
-    if step.kernel.name in ("Pow", "Sqrt") and (y == 0).any():
+    if (steep := infinite_slopes(step.kernel.name, x, y)) is not None and steep.any():
         return True
     if step.kernel.name == "Pow" and step.inputs[1] in moving and (x < 0).any():
-        return True
-    if step.kernel.name in ("Acos", "Acosh", "Asin") and (np.abs(x) == 1).any():
         return True
     return is_float(y) and any(np.isinf(np.square(array)).any() for array in tensors(y))

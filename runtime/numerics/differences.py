@@ -19,6 +19,8 @@ BLUR = 1e-2
 # Too kinked or steep for float32. The reference evaluator computes these truly in float64, and quickly.
 _IN_REFERENCE = """Acos Acosh Asin Atanh Celu Elu HardSigmoid HardSwish LeakyRelu PRelu Selu Shrink Tan
     ThresholdedRelu"""
+_CLASS_AXES = {"Softmax": -1, "LogSoftmax": -1, "SoftmaxCrossEntropyLoss": 1}
+_NO_CHANCE = -1000  # A logit this far below the largest has the probability 0, in float64 too.
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,9 @@ class Differences:
         self._methods: dict[tuple[Kernel, tuple[bool, ...]], _Method] = {}
 
     def __call__(self, kernel: Kernel, operands: Operands, tangents: Tangents, stencil: Stencil) -> Tangents:
-        if kernel.name in ("Softmax", "LogSoftmax"):
-            # A row that a mask has pushed to -3e38 would swallow any step.
-            operands = [operands[0] - operands[0].max(kernel.attributes.get("axis", -1), keepdims=True)]
+        if kernel.name in _CLASS_AXES:
+            axis = kernel.attributes.get("axis", _CLASS_AXES[kernel.name])
+            operands = [_near_zero(operands[0], axis), *operands[1:]]
         use = kernel, tuple(tangent is None for tangent in tangents)
         if use not in self._methods:
             self._methods[use] = _best_method(kernel, operands, tangents)
@@ -60,6 +62,12 @@ class Differences:
             return _difference(self._methods[use], operands, tangents, stencil)
         except RunError:  # Another node shares the kernel, with operands that rule float64 out.
             return _difference(_native(kernel), operands, tangents, stencil)
+
+
+def _near_zero(logits: Array, axis: int) -> Array:
+    """Logits with the same probabilities and slopes. Those of 1e12, or masked to -3e38, swallow any step."""
+    shifted = logits - logits.max(axis, keepdims=True, initial=-np.inf)
+    return np.asarray(np.where(np.isfinite(shifted), np.maximum(shifted, _NO_CHANCE), shifted))
 
 
 def _native(kernel: Kernel) -> _Method:

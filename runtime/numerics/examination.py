@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import contextlib
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import Model
+from onnx_autodiff.runtime.hidden_probabilities import misread_tensors
 from onnx_autodiff.runtime.isolation import Progress
-from onnx_autodiff.runtime.numerics import given, points, steps
-from onnx_autodiff.runtime.numerics.arrays import Values, is_finite, tensors
-from onnx_autodiff.runtime.numerics.compare import Comparison
-from onnx_autodiff.runtime.numerics.objective import Objective, terms
-from onnx_autodiff.runtime.numerics.outputs import differing
-from onnx_autodiff.runtime.numerics.points import Point
-from onnx_autodiff.runtime.numerics.prepare import random_tensors
-from onnx_autodiff.runtime.numerics.subject import Subject, open_model, run_in_turn
-from onnx_autodiff.runtime.numerics.tangents import Carrier
-from onnx_autodiff.runtime.report import Report, TensorResult, quoted, summarize
+from onnx_autodiff.runtime.numerics import given, points, steps, updates
+from onnx_autodiff.runtime.numerics.arrays import Values
+from onnx_autodiff.runtime.numerics.branches import Coverage, Missed
+from onnx_autodiff.runtime.numerics.compare import ZERO
+from onnx_autodiff.runtime.numerics.judge import Broken, DoesNotRun, Judge, Results, Trial
+from onnx_autodiff.runtime.numerics.made_up import Recipe
+from onnx_autodiff.runtime.numerics.source import Source
+from onnx_autodiff.runtime.numerics.steadiness import Unsteady
+from onnx_autodiff.runtime.numerics.subject import Subject
+from onnx_autodiff.runtime.numerics.tape import TooLong
+from onnx_autodiff.runtime.report import Omission, Report, TensorResult, quoted, summarize
 from onnx_autodiff.runtime.session import RunError
 
-Results = dict[str, TensorResult]
-_SEVERITY = ("estimated", "passed", "undecided", "failed")
-_ENOUGH_FAILURES = 8  # Proving one takes twenty passes, and a wrong rule can spoil every gradient.
-_UNDECIDED = TensorResult("undecided")
+_SEVERITY = ("estimated", "unchecked", "passed", "undecided", "failed")
+_MOST_FORCED_POINTS = 16
+_IN_A_MISSED_BRANCH = TensorResult("unchecked", reason="passing through a branch that never ran")
 
 
 @dataclass(frozen=True)
@@ -39,21 +41,13 @@ class Request:
     update: Path | None = None
 
 
-class _Broken(Exception):
-    """The training model is wrong in a way that needs no finite differences to see."""
-
-
-class _Unstable(Exception):
-    """The model magnifies rounding errors so much that two runs of it are not at the same point."""
-
-
 def examine(request: Request, scratch: Path, progress: Progress) -> Report:
     with np.errstate(all="ignore"):
         try:
             return _Examination(request, scratch, progress).report()
-        except _Broken as fault:
+        except Broken as fault:
             return Report("failed", str(fault))
-        except _Unstable as doubt:
+        except Unsteady as doubt:
             return Report("inconclusive", str(doubt))
         except RunError as error:
             inputs = "made-up inputs" if request.inputs is None else "these inputs"
@@ -63,135 +57,162 @@ def examine(request: Request, scratch: Path, progress: Progress) -> Report:
 
 class _Examination:
     def __init__(self, request: Request, scratch: Path, progress: Progress) -> None:
-        self._request, self._scratch, self._progress = request, scratch, progress
-        self._subject = Subject(request.model, request.backward, request.update, scratch)
-        self._manifest = self._subject.manifest
-        self._carrier = Carrier(self._manifest.ties)
-        self._given_seeds: Values = {}
+        self._subject = subject = Subject(request.model, request.backward, request.update, scratch)
+        self._source = None if request.source is None else Source(request.source, subject, scratch)
+        self._progress = progress
+        self._given, seeds = None, {}
+        if request.inputs is not None:
+            required = [str(port.name) for port in subject.required]
+            self._given = given.conform(request.inputs, subject.ports, required)
+            seeds = {x: self._given.pop(x) for x in subject.manifest.seeds.values() if x in self._given}
+        self._judge = Judge(subject, seeds, each_tensor=request.each_tensor)
+        self._coverage = Coverage(subject.switches)
+        self._results: Results = {}
+        self._recipe: Recipe | None = None
+        self._weights: Values = {}  # In place of the layers of zeros.
+        self._omissions: list[Omission] = []
+        self._doubts: list[str] = []
 
     def report(self) -> Report:
-        names = list(self._subject.claims)
-        self._progress(0, len(names))
-        results: Results = {}
-        for point in self._points():
-            found = self._compare(point, names, first=not results)
-            found |= self._second_opinion(point, found)
-            for name, result in found.items():
-                # Later points only add branches, at odd sizes: doubt there does not undo a pass.
-                if name not in results or result.verdict != "undecided":
-                    results[name] = max(result, results.get(name, result), key=_severity)
-        return summarize(results)
+        subject, done = self._subject, itertools.count(1)
+        self._progress(0, len(subject.claims))
+        trial = self._first_trial()
+        # No other point can excuse these: training would start from this one.
+        lasting = self._judge.not_finite(trial, excuse_outputs=self._given is None)
+        feeds = trial.point.feeds
+        if weights := points.in_place_of_zeros(subject, trial.point):
+            del trial  # Two tapes would double the memory.
+            trial = self._with_weights(feeds, weights)
+        self._count(trial, lambda: self._progress(next(done), len(subject.claims)))
+        updated = self._compare_update(trial)
+        del trial
+        self._try_other_points(feeds)
+        unverified = [name for name in self._coverage.unverified() if self._results[name].verdict == "passed"]
+        results = self._results | dict.fromkeys(unverified, _IN_A_MISSED_BRANCH)
+        results |= {name: max(result, results[name], key=_severity) for name, result in lasting.items()}
+        report = summarize(results, [*self._coverage.omissions(), *self._omissions], self._also(updated))
+        if report.status == "passed" and self._doubts:
+            return replace(report, status="inconclusive", reason=" ".join(self._doubts))
+        return report
 
-    def _points(self) -> Iterable[Point]:
-        subject = self._subject
-        if self._request.inputs is None:
-            return points.made_up_points(subject)
-        required = [str(port.name) for port in subject.required]
-        feeds = given.conform(self._request.inputs, subject.ports, required)
-        self._given_seeds = {port: feeds.pop(port) for port in self._manifest.seeds.values() if port in feeds}
-        return [Point(feeds, subject.record(feeds))]
+    def _also(self, updated: bool) -> str:
+        half = ["The float16 model agrees with its float32 twin."] * self._subject.is_half
+        return " ".join(half + ["The optimizer's update matches its formula."] * updated)
 
-    def _second_opinion(self, point: Point, first: Results) -> Results:
-        """A point can lie on a kink, where the gradient is a convention. A real fault shows nearby too."""
-        doubtful = [name for name, result in first.items() if result.verdict in ("failed", "undecided")]
-        if not doubtful:
-            return {}
+    def _first_trial(self) -> Trial:
+        """A run at the model's own weights, where the files as written are tried too."""
+        subject, manifest = self._subject, self._subject.manifest
+        if self._given is None:
+            self._recipe, point = points.made_up_point(subject)
+        else:
+            point = points.at(subject, self._given)
         try:
-            nearby = points.nudged(self._subject, point, self._subject.claims)
-            second = self._compare(nearby, doubtful, first=False)
-        except (RunError, _Unstable):
-            return {}
-        return {name: result for name, result in second.items() if result.verdict != "undecided"}
-
-    def _compare(self, point: Point, names: Sequence[str], *, first: bool) -> Results:
-        objective = Objective(point.tape, self._manifest, self._usable_seeds(point), self._carrier)
-        outputs = self._run(point, point.feeds | objective.seeds, first=first)
-        claims = {name: outputs[self._subject.claims[name]] for name in names}
-        results = {name: r for name in names if (r := self._screen(name, claims[name], objective))}
-        seen = [name for name in terms(self._manifest) if name in outputs]
-        if unstable := differing(seen, outputs, {name: point.tape[name] for name in seen}):
-            raise _Unstable(
-                f"onnxruntime computes {quoted(unstable)} differently in the whole model and node by node, "
-                "so the gradients cannot be compared: try other inputs with --inputs."
-            )
-        comparison = Comparison(objective, {name: claims[name] for name in names if name not in results})
-        failures = 0
-        for name, result in comparison.results(each_tensor=self._request.each_tensor):
-            results[name] = result
-            if first:
-                self._progress(len(results), len(names))
-            failures += result.verdict == "failed"
-            if failures == _ENOUGH_FAILURES and not self._request.each_tensor:
-                break
-        return dict.fromkeys(names, _UNDECIDED) | results
-
-    def _usable_seeds(self, point: Point) -> Values:
-        for name, port in self._manifest.seeds.items():
-            shape, needed = np.shape(self._given_seeds.get(port, 0)), np.shape(point.tape[name])
-            if port in self._given_seeds and shape != needed:
-                raise AutodiffError(
-                    f"The seed '{port}' has shape {list(shape)}, and '{name}' {list(needed)}."
-                )
-        return self._given_seeds
-
-    def _screen(self, name: str, claim: object, objective: Objective) -> TensorResult | None:
-        """The result for a gradient that cannot be compared, and otherwise None."""
-        finite = is_finite(claim)
-        if not finite and not objective.is_singular(name):
-            return TensorResult("failed")
-        if name in self._manifest.estimated:
-            return TensorResult("estimated")
-        if not isinstance(claim, np.ndarray):
-            return _UNDECIDED
-        # Where the outputs themselves are partly infinite, the gradient's finite entries are all there is.
-        return None if finite or (np.isfinite(claim).any() and not objective.is_finite()) else _UNDECIDED
-
-    def _run(self, point: Point, feeds: Values, *, first: bool) -> Values:
-        """The training model's outputs, once its interface has been found right."""
-        subject = self._subject
-        try:
-            outputs = subject.run(feeds)
-            written = subject.as_written(feeds, outputs) if first else outputs
-        except RunError as error:
-            if self._request.source is not None:
-                self._run_source(feeds)  # If that fails too, the compiler is not to blame.
-            raise _Broken(f"The forward graph runs, but the training model does not: {error}.") from error
-        for name, port in subject.claims.items():
-            _require_like(name, outputs[port], point.tape[name])
-        if fault := steps.fault_in_state(self._manifest, subject.ports, written, outputs):
-            raise _Broken(fault)
-        for name, port in self._manifest.gradients.items():
+            trial = self._judge.run(point, first=True)
+            written = self._as_written(trial)
+        except DoesNotRun:
+            if self._source is not None:
+                self._source.run(point.feeds)  # If that fails too, the compiler is not to blame.
+            raise
+        if fault := steps.fault_in_state(manifest, subject.ports, written, trial.outputs):
+            raise Broken(fault)
+        for name, port in manifest.gradients.items():
             if len({subject.types[name], subject.types[port]} - {None}) > 1:
-                raise _Broken(f"The gradient of '{name}' is {subject.types[port]}, unlike the tensor itself.")
-        if first and self._request.source is not None:
-            self._require_source_outputs(feeds, written)
-        return outputs
+                raise Broken(f"The gradient of '{name}' is {subject.types[port]}, unlike the tensor itself.")
+        if self._source is not None and (changed := self._source.changed_outputs(trial.feeds, written)):
+            raise Broken(f"The output {quoted(changed)} differs from that of the source model.")
+        judged = {entry["of"]: point.tape[entry["of"]] for entry in manifest.losses.values()}
+        self._doubts += misread_tensors(manifest.losses, judged)
+        return trial
 
-    def _run_source(self, feeds: Values, *, optimize: bool = True) -> Values:
-        assert self._request.source is not None
-        return run_in_turn([open_model(self._request.source, self._scratch, optimize=optimize)], feeds)
-
-    def _require_source_outputs(self, feeds: Values, outputs: Values) -> None:
+    def _as_written(self, trial: Trial) -> Values:
         try:
-            expected = self._run_source(feeds)
-        except RunError:  # It may hold an operator that only the compiler makes runnable, such as Gradient.
+            return self._subject.as_written(trial.feeds, trial.outputs)
+        except RunError as error:
+            raise DoesNotRun(f"The forward graph runs, but the training model does not: {error}.") from error
+
+    def _with_weights(self, feeds: Values, weights: Values) -> Trial:
+        """A run with other weights, unless the model is not defined for them."""
+        with contextlib.suppress(RunError):
+            trial = self._judge.run(points.at(self._subject, feeds | weights))
+            if trial.objective.is_finite():
+                self._weights = weights
+                return trial
+        return self._judge.run(points.at(self._subject, feeds))
+
+    def _count(self, trial: Trial, advance: Callable[[], None] = lambda: None) -> None:
+        """Compare the gradients at one point, and merge the results with those of earlier ones."""
+        found = self._judge.results(trial, list(self._subject.claims), advance)
+        undecided = {name for name, result in found.items() if result.verdict == "undecided"}
+        if not self._results or not undecided:
+            missed = {
+                body: Missed(node, names, trial.point.feeds)
+                for body, (node, names) in trial.objective.bypassed(self._subject.claims).items()
+            }
+            self._coverage.add(trial.point.tape.entered, missed)
+        for name, result in found.items():
+            # Later points are odd ones: doubt there does not undo a pass.
+            if name not in self._results or name not in undecided:
+                self._results[name] = max(result, self._results.get(name, result), key=_severity)
+
+    def _compare_update(self, trial: Trial) -> bool:
+        """Whether there is an optimizer whose arithmetic was compared."""
+        if not self._subject.manifest.applied:
+            return False
+        if obstacle := updates.obstacle(self._subject.manifest, trial.outputs):
+            self._omissions.append(Omission("update", "optimizer", obstacle))
+            return False
+        if fault := updates.fault(self._subject, trial.feeds, trial.outputs):
+            raise Broken(fault)
+        return True
+
+    def _try_other_points(self, feeds: Values) -> None:
+        """Look for what the first point could not show: repeated indices, other branches, zero gradients."""
+        if any(result.verdict == "failed" for result in self._results.values()):
             return
-        random = random_tensors(self._subject.graph)
-        changed = differing((name for name in expected if name not in random), outputs, expected)
-        if changed:  # Fusions round differently, and a quantizer or an ArgMax magnifies that.
-            outputs = self._subject.run_files(feeds, optimize=False)
-            changed = differing(changed, outputs, self._run_source(feeds, optimize=False))
-        if changed:
-            raise _Broken(f"The output {quoted(changed)} differs from that of the source model.")
+        if self._given is not None and (repeats := points.with_repeats(self._subject, feeds)):
+            self._try(feeds | repeats)
+        if self._given is None:
+            self._try_made_up()
+        self._force_branches()
+        if self._given is not None and self._coverage.missed:
+            self._try_made_up()
 
+    def _try_made_up(self) -> None:
+        with contextlib.suppress(RunError):
+            for draw, make in points.other_feeds(self._subject, self._recipe):
+                has_zeros = draw > 0 and ZERO in self._results.values()
+                if not self._coverage.missed and not has_zeros:
+                    return
+                with contextlib.suppress(RunError):
+                    if not self._try(make(), only_new_branches=not has_zeros):
+                        return
 
-def _require_like(name: str, gradient: object, tensor: object) -> None:
-    found, wanted = (
-        ", ".join(f"{array.dtype}{list(array.shape)}" for array in tensors(value))
-        for value in (gradient, tensor)
-    )
-    if found != wanted:
-        raise _Broken(f"The gradient of '{name}' is {found}, and the tensor itself {wanted}.")
+    def _force_branches(self) -> None:
+        """All at once, and then one at a time, since a branch may not fit the shapes that it is given."""
+        coverage, tried = self._coverage, set()
+        for _ in range(_MOST_FORCED_POINTS):
+            bodies = tuple(filter(coverage.can_force, coverage.missed))
+            choices = [bodies, *((body,) for body in bodies)]
+            if not (choice := next((x for x in choices if x and x not in tried), None)):
+                return
+            tried.add(choice)
+            with contextlib.suppress(Broken):
+                self._try(coverage.forcing(choice), only_new_branches=True, forced=True)
+
+    def _try(self, feeds: Values, *, only_new_branches: bool = False, forced: bool = False) -> bool:
+        """Count a further point, if the model is defined there. False if the run would not end."""
+        try:
+            point = points.at(self._subject, feeds | self._weights)
+            if only_new_branches and point.tape.entered.isdisjoint(self._coverage.missed):
+                return True
+            if points.finite_share(self._subject, point) == 1:
+                trial = self._judge.run(point)
+                # A condition may be there to keep its branch off a pole.
+                if not (forced and self._judge.not_finite(trial, excuse_outputs=False)):
+                    self._count(trial)
+        except (RunError, Unsteady) as error:
+            return not isinstance(error, TooLong)
+        return True
 
 
 def _severity(result: TensorResult) -> tuple[int, float]:

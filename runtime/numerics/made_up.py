@@ -22,6 +22,7 @@ _KEEP_VALUES = (
 )
 _SEQUENCE_LENGTH = 3
 _DRAWS = 4
+BACKWARD = "backward"  # Marks the nodes that say nothing about what an input may hold.
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -180,8 +181,9 @@ def _integers(port: ir.Value, recipe: Recipe, random: np.random.Generator) -> An
         return np.broadcast_to(np.arange(shape[-1]) % (bound or shape[-1] or 1), shape).copy()
     if re.search("offset|axes", name) and len(shape) == 1:
         return np.arange(shape[0])
-    if bound:  # As few repeats as the bound allows: scatters forbid them.
-        return np.resize(random.choice(bound, min(bound, math.prod(shape)), replace=False), shape)
+    if bound:  # Scatters forbid repeats, and the gradient of a lookup must add them up.
+        indices = np.resize(random.choice(bound, min(bound, math.prod(shape)), replace=False), shape)
+        return repeated(indices) if is_lookup(port) else indices
     if math.prod(shape) == 1 and any(is_op(node, "Loop") and i == 0 for node, i in readers):
         return np.full(shape, 3)
     if "len" in name or any(is_op(node, "RNN", "GRU", "LSTM") for node, _ in readers):
@@ -192,11 +194,34 @@ def _integers(port: ir.Value, recipe: Recipe, random: np.random.Generator) -> An
     return random.integers(0, 3, shape) if shape else 2
 
 
+def is_lookup(port: ir.Value) -> bool:
+    """Whether `port` holds indices that may repeat, as they may not in a scatter that overwrites."""
+    if port.dtype is None or not port.dtype.is_integer() or not isinstance(port.type, ir.TensorType):
+        return False
+    indexed = [
+        node for node, i in _readers(port) if i == 1 and node.op_type.startswith(("Gather", "Scatter"))
+    ]
+    scatters = (node for node in indexed if node.op_type.startswith("Scatter"))
+    overwrites = any(node.attributes.get_string("reduction", "none") == "none" for node in scatters)
+    return bool(indexed) and not overwrites and not re.search("position|offset", str(port.name).lower())
+
+
+def repeated(indices: Array) -> Array:
+    """A copy in which every third entry is the first again, and the middle row is the first row."""
+    copy = np.array(indices)
+    copy.flat[1::3] = copy.flat[:1]
+    if copy.ndim > 1 and len(copy) > 2:
+        copy[len(copy) // 2] = copy[0]
+    return copy
+
+
 def _readers(port: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     """Who reads the entries of `port`, however they were reshaped on the way, and as which operand."""
     pending, seen = [port], {port}
     while pending:
         for node, index in pending.pop().uses():
+            if node.meta.get(BACKWARD):
+                continue
             yield node, index
             if is_op(node, *_KEEP_VALUES.split()) and (index == 0 or node.op_type == "Concat"):
                 pending.extend(output for output in node.outputs if output not in seen)

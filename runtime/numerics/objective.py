@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.runtime.numerics.arrays import Array, Values, each, is_finite, is_float, noise, tensors
-from onnx_autodiff.runtime.numerics.conditioning import has_singularity, rounding_scale
+from onnx_autodiff.runtime.numerics.conditioning import has_singularity, infinite_slopes, rounding_scale
 from onnx_autodiff.runtime.numerics.differences import BLUR, Stencil, Tangents
 from onnx_autodiff.runtime.numerics.tangents import Carrier
 from onnx_autodiff.runtime.numerics.tape import Slot, Step, Tape
@@ -56,7 +58,7 @@ class Objective:
         for name, weight in self._weights.items():
             tangent = moving.get(self._tape.slots[name], [])
             for w, t in zip(tensors(weight), tensors(tangent), strict=False):
-                parts.append(np.multiply(w, t, dtype=np.float64).ravel())
+                parts.append(np.multiply(w, np.where(w == 0, 0, t), dtype=np.float64).ravel())
         return np.concatenate(parts)
 
     def sensitivity(self, direction: Mapping[str, Array]) -> float:
@@ -72,6 +74,24 @@ class Objective:
         """Whether an infinite slope or an overflow lies on the way, so the gradient need not be finite."""
         return bool(self._not_finite) or has_singularity(self._tape, self._steps, [self._tape.slots[name]])
 
+    def bypassed(self, names: Collection[str]) -> dict[ir.Graph, tuple[ir.Node, frozenset[str]]]:
+        """Each body that did not run, with its node and those of `names` whose gradients it would carry."""
+        tape = self._tape
+        live = self._ends.union(self._last_reader) - self._held
+        read: dict[tuple[ir.Node, ir.Graph], set[Slot]] = defaultdict(set)
+        for x in tape.bypasses:
+            if x.body not in tape.entered and any(
+                is_float(tape.values[y]) for y in live.intersection(x.outputs)
+            ):
+                read[x.node, x.body].update(x.inputs)
+        found = {}
+        for (node, body), slots in read.items():
+            steps = _leading_to(slots, tape.steps, self._held)
+            sources = slots.union(*(step.inputs for step in steps))
+            if carried := frozenset(name for name in names if tape.slots[name] in sources):
+                found[body] = node, carried
+        return found
+
     def _advance(self, step: Step, moving: dict[Slot, Any], stencil: Stencil) -> None:
         values = self._tape.values
         tangents: Tangents = [moving.get(slot) for slot in step.inputs]
@@ -85,6 +105,8 @@ class Objective:
                 if stencil.blur:
                     spread = rounding_scale(step.kernel.name, operands, tangents, value, tangent)
                     tangent = stencil.blurred(tangent, spread)
+                if (steep := infinite_slopes(step.kernel.name, operands[0], value)) is not None:
+                    tangent = np.where(steep & ~np.isfinite(tangent), 0, tangent)
                 if slot in self._not_finite:
                     tangent = np.where(np.isfinite(value), tangent, 0)
                 tangent = np.asarray(tangent + moving[slot] if slot in moving else tangent, value.dtype)
@@ -100,10 +122,10 @@ def _seed(random: np.random.Generator, output: Array) -> Array:
     return np.where(np.isfinite(output), (entries + np.sign(entries)) / 2, 0).astype(output.dtype)
 
 
-def _leading_to(ends: Iterable[Slot], steps: list[Step]) -> list[Step]:
+def _leading_to(ends: Iterable[Slot], steps: list[Step], held: Collection[Slot] = ()) -> list[Step]:
     live, found = set(ends), []
     for step in reversed(steps):
-        if not live.isdisjoint(step.outputs):
+        if any(slot in live and slot not in held for slot in step.outputs):
             live.update(step.inputs)
             found.append(step)
     return found[::-1]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnx_autodiff.compiler import graphs
 from onnx_autodiff.runtime.numerics import made_up, objective, targets
 from onnx_autodiff.runtime.numerics.arrays import Values, is_float, noise, norm, tensors
 from onnx_autodiff.runtime.numerics.subject import Subject
@@ -17,6 +17,10 @@ from onnx_autodiff.runtime.session import RunError
 
 _ENDLESS_TRIES = 2
 _NUDGE = 0.02
+_MANY_ZEROS = 0.25
+# The operands that are only added, so that their being zero hides no other gradient.
+_BIASES = {"Add": (0, 1), "Sub": (0, 1), "BatchNormalization": (2,), "LayerNormalization": (2,)}
+_BIASES |= dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "InstanceNormalization"), (2,))
 
 
 @dataclass(frozen=True)
@@ -25,31 +29,60 @@ class Point:
     tape: Tape
 
 
-def made_up_points(subject: Subject) -> Iterator[Point]:
-    """A point at which the model runs, then others for as long as they reach new branches of its Ifs."""
-    recipe, point = _most_finite(subject, *_first_that_runs(subject))
-    yield point
-    ifs = [node for graph in graphs.nested(subject.graph) for node in graph if graphs.is_op(node, "If")]
-    taken = set(point.tape.branches)
+def at(subject: Subject, feeds: Values) -> Point:
+    return Point(feeds, subject.record(feeds))
+
+
+def made_up_point(subject: Subject) -> tuple[made_up.Recipe, Point]:
+    """A point at which the model runs and is as finite as can be."""
+    return _most_finite(subject, *_first_that_runs(subject))
+
+
+def other_feeds(
+    subject: Subject, recipe: made_up.Recipe | None
+) -> Iterator[tuple[int, Callable[[], Values]]]:
+    """Made-up inputs besides those of `recipe`, each with the number of its draw, and made on demand."""
+    if recipe is None:
+        recipe = made_up_point(subject)[0]
+        yield 0, functools.partial(_feeds, subject, recipe)
     for variation in made_up.variations(subject.required, recipe):
-        if all(len(taken.intersection(graphs.subgraphs(node))) != 1 for node in ifs):
-            return
-        try:
-            point = _point(subject, variation)
-        except TooLong:
-            return
-        except RunError:
+        yield variation.draw, functools.partial(_feeds, subject, variation)
+
+
+def in_place_of_zeros(subject: Subject, point: Point) -> Values:
+    """Random values for the weights that start at zero, which would hide every gradient before them."""
+    tape, random, weights = point.tape, np.random.default_rng(2), {}
+    factors = {
+        slot
+        for step in tape.steps
+        for position, slot in enumerate(step.inputs)
+        if position not in _BIASES.get(step.kernel.name, ())
+    }
+    data = {port.name for port in subject.required if port.name not in subject.manifest.state}
+    for name in subject.movable:
+        value = tape[name]
+        if name in data or tape.slots[name] not in factors or not isinstance(value, np.ndarray):
             continue
-        if point.tape.branches - taken and _finite_share(subject, point) == 1:
-            taken |= point.tape.branches
-            yield point
+        if value.size and np.count_nonzero(value) <= (1 - _MANY_ZEROS) * value.size:
+            # As in a fresh layer, whichever end of its shape counts the outputs.
+            fan_in = value.size / min(value.shape[0], value.shape[-1]) if value.ndim > 1 else 1
+            entries = noise(random, value)
+            entries = (entries + np.sign(entries)) * value.dtype.type(0.25 / fan_in**0.5)
+            weights[name] = np.where(value == 0, entries, value)
+    return weights
 
 
-def nudged(subject: Subject, point: Point, names: Collection[str]) -> Point:
-    """A point nearby that lies on no kink: float inputs move a little, and so do the weights in `names`."""
-    random = np.random.default_rng(1)
-    inputs = {port.name for port in subject.graph.inputs}
-    feeds = point.feeds | {name: point.tape[name] for name in names if name in inputs}
+def with_repeats(subject: Subject, feeds: Values) -> Values:
+    """Replacements for those of `feeds` that look rows up in a table, and name none of them twice."""
+    lookups = (port for port in subject.required if made_up.is_lookup(port))
+    given = {str(port.name): feeds[str(port.name)] for port in lookups}
+    return {name: made_up.repeated(x) for name, x in given.items() if 1 < x.size == np.unique(x).size}
+
+
+def nudged(subject: Subject, point: Point, names: Collection[str], draw: int = 0) -> Values:
+    """Feeds nearby that lie on no kink: float inputs move a little, and so do the weights in `names`."""
+    random = np.random.default_rng([1, draw])
+    feeds = point.feeds | {name: point.tape[name] for name in names if name in subject.movable}
     for name, value in feeds.items():
         if not isinstance(value, np.ndarray) or not is_float(value) or not value.size:
             continue
@@ -57,14 +90,18 @@ def nudged(subject: Subject, point: Point, names: Collection[str]) -> Point:
         if name in names or not (np.array_equal(value, value.round()) or name in subject.manifest.losses):
             typical = min(1.0, norm(np.nan_to_num(value)) / value.size**0.5) or 1.0
             feeds[name] = np.asarray(value + _NUDGE * typical * noise(random, value))
-    return Point(feeds, subject.record(feeds))
+    return feeds
 
 
-def _point(subject: Subject, recipe: made_up.Recipe) -> Point:
+def _feeds(subject: Subject, recipe: made_up.Recipe) -> Values:
     feeds = made_up.make_up(subject.required, recipe)
     if subject.manifest.losses:
         feeds |= targets.make_up(subject.manifest.losses, feeds, subject.predict(feeds))
-    return Point(feeds, subject.record(feeds))
+    return feeds
+
+
+def _point(subject: Subject, recipe: made_up.Recipe) -> Point:
+    return at(subject, _feeds(subject, recipe))
 
 
 def _first_that_runs(subject: Subject) -> tuple[made_up.Recipe, Point]:
@@ -80,17 +117,17 @@ def _first_that_runs(subject: Subject) -> tuple[made_up.Recipe, Point]:
 
 
 def _most_finite(subject: Subject, recipe: made_up.Recipe, point: Point) -> tuple[made_up.Recipe, Point]:
-    best = _finite_share(subject, point)
+    best = finite_share(subject, point)
     for floats in made_up.FLOATS:
         if best == 1:
             break
         with contextlib.suppress(RunError):
             other = _point(subject, replace(recipe, floats=floats))
-            if (share := _finite_share(subject, other)) > best:
+            if (share := finite_share(subject, other)) > best:
                 best, recipe, point = share, replace(recipe, floats=floats), other
     return recipe, point
 
 
-def _finite_share(subject: Subject, point: Point) -> float:
+def finite_share(subject: Subject, point: Point) -> float:
     arrays = [array for name in objective.terms(subject.manifest) for array in tensors(point.tape[name])]
     return min((float(np.isfinite(array).mean()) for array in arrays if array.size), default=1)

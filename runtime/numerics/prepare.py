@@ -9,7 +9,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from onnx_autodiff.compiler import graphs
-from onnx_autodiff.compiler.shapes.facts import HALF_TYPES
+from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.compiler.shapes.facts import HALF_TYPES, facts_of
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _RANDOM = (
@@ -51,6 +53,25 @@ def seed_draws(model: ir.Model, first_seed: int) -> bool:
         whole = node.op_type == "Dropout"
         node.attributes.add(ir.AttrInt64("seed", seed) if whole else ir.AttrFloat32("seed", seed))
     return bool(nodes)
+
+
+def round_halves(model: ir.Model) -> None:
+    """Widen the model, but round each result to the half type that it had, which onnxruntime often skips."""
+    Context(model, Options()).inference.top()
+    results = [x for node in graphs.all_nodes(model) for x in node.outputs if facts_of(x).dtype in HALF_TYPES]
+    widen_halves(model)
+    for number, value in enumerate(results):
+        readers, tape, producer = list(value.uses()), ir.tape.Tape(), value.producer()
+        if facts_of(value).containers or not readers or producer is None:
+            continue
+        rounded = tape.op("Cast", [value], {"to": facts_of(value).dtype})
+        # Two casts in a row would be removed.
+        wide = tape.op("Cast", [tape.op("Identity", [rounded])], {"to": ir.DataType.FLOAT})
+        for index, node in enumerate(tape.nodes):
+            node.name = node.outputs[0].name = f"{graphs.OWN_PREFIX}rounded/{number}_{index}"
+        producer.append(tape.nodes)
+        for node, index in readers:
+            node.replace_input_with(index, wide)
 
 
 def widen_halves(model: ir.Model) -> bool:

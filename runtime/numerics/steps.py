@@ -12,10 +12,34 @@ from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.runtime.numerics.arrays import Values, is_finite
 from onnx_autodiff.runtime.numerics.given import fits
 
+# An input of the twin that multiplies the gradients on their way into the optimizer.
+GAIN = f"{OWN_PREFIX}gain"
+
 
 def claims(manifest: Manifest) -> dict[str, str]:
     """For each tensor, the one that is said to hold its gradient."""
     return manifest.gradients | manifest.applied
+
+
+def add_gain(graph: ir.Graph, manifest: Manifest) -> Values:
+    """Add the input GAIN, by which the check reaches clipping and overflow. Returns its default."""
+    if manifest.update.get("accumulate") != 1:  # The state of a window serves as well.
+        return {}
+    values = {value.name: value for value in defined(graph)}
+    graph.inputs.append(gain := ir.val(GAIN, ir.DataType.FLOAT, []))
+    for name in manifest.applied.values():
+        gradient = values.get(manifest.sparse.get(name, [name])[-1])
+        if gradient is None or (producer := gradient.producer()) is None:
+            continue
+        readers, tape, stem = list(gradient.uses()), ir.tape.Tape(), f"{GAIN}/{name}"
+        scaled = tape.op("Mul", [gradient, tape.op("CastLike", [gain, gradient])])
+        for index, node in enumerate(tape.nodes):
+            node.name = node.outputs[0].name = f"{stem}_{index}"
+        scaled.name, gradient.name = gradient.name, stem
+        producer.append(tape.nodes)
+        for node, index in readers:
+            node.replace_input_with(index, scaled)
+    return {GAIN: np.array(1, np.float32)}
 
 
 def densify_gradients(graph: ir.Graph, manifest: Manifest) -> None:
@@ -37,7 +61,9 @@ def densify_gradients(graph: ir.Graph, manifest: Manifest) -> None:
 
 
 def expose_gradients(graph: ir.Graph, manifest: Manifest) -> None:
-    inner = set(manifest.applied.values())
+    """Make outputs of the gradients, and of what else the update reads."""
+    inner = {*manifest.applied.values(), *manifest.update.get("reached", {}).values()}
+    inner.update(manifest.update.get("counts", ()))
     graph.outputs.extend([x for x in defined(graph) if x.name in inner and not x.is_graph_output()])
 
 
@@ -48,6 +74,8 @@ def starting_state(ports: Iterable[ir.Value], manifest: Manifest) -> Values:
         if port.name in manifest.state and port.name not in manifest.applied and port.dtype is not None:
             shape = [size if isinstance(size, int) else 1 for size in port.shape or ()]
             may_be_loss_scale = not shape and port.dtype.is_floating_point()
+            if manifest.update:
+                may_be_loss_scale = port.name == manifest.update["scalars"].get("loss_scale")
             state[port.name] = (np.ones if may_be_loss_scale else np.zeros)(shape, port.dtype.numpy())
     return state
 
@@ -65,12 +93,12 @@ def fault_in_state(
             return f"The next value of '{name}' has shape {list(following.shape)}, and not {port.shape}."
         # An overflow in half precision may reach accumulated gradients, but never a weight.
         checked = following if name in manifest.applied else twin[manifest.state[name]]
-        if not is_finite(checked) and _is_moderate(manifest, twin):
+        if not is_finite(checked) and is_moderate(manifest, twin):
             return f"The next value of '{name}' is not finite, although every gradient is."
     return None
 
 
-def _is_moderate(manifest: Manifest, outputs: Values) -> bool:
+def is_moderate(manifest: Manifest, outputs: Values) -> bool:
     """Whether the loss and the squares of the gradients, which optimizers keep, are finite."""
     names = [manifest.loss, *manifest.applied.values()]
     return all(is_finite(np.asarray(np.square(outputs[name]))) for name in names if name in outputs)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,10 +20,10 @@ from onnx_autodiff.compiler.files.load import Model, load_model
 from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.passes.steps.halves import rejoin
-from onnx_autodiff.runtime.numerics import objective, prepare, steps
+from onnx_autodiff.runtime.numerics import branches, made_up, objective, prepare, steps
 from onnx_autodiff.runtime.numerics.arrays import Values, converted
 from onnx_autodiff.runtime.numerics.kernels import Library
-from onnx_autodiff.runtime.numerics.tape import Tape, record
+from onnx_autodiff.runtime.numerics.tape import Tape, needed_nodes, record
 from onnx_autodiff.runtime.report import quoted
 from onnx_autodiff.runtime.session import RunError, Session
 
@@ -45,33 +46,74 @@ class Subject:
         self._twins = [load_model(file).model for file in self._files]
         self.manifest = Manifest.from_metadata(self._twins[0].metadata_props)
         self._require_matching_files()
-        steps.densify_gradients(self._twins[0].graph, self.manifest)
         self.claims = steps.claims(self.manifest)
-        steps.expose_gradients(self._twins[0].graph, self.manifest)
         self.ports = [port for twin in self._twins for port in twin.graph.inputs]
+        self._is_random, self.switches = self._instrument(self._twins)
         self.types = {value.name: value.dtype for twin in self._twins for value in graphs.defined(twin.graph)}
-        self._is_random = self._is_half = False
-        for number, twin in enumerate(self._twins):
-            prepare.inline_calls(twin)
-            self._is_random |= prepare.seed_draws(twin, 1 + number * _SEEDS_A_FILE)
-            self._is_half |= prepare.widen_halves(twin)
+        self.is_half = any([prepare.widen_halves(twin) for twin in self._twins])  # noqa: C419
         self.graph = self._twins[0].graph
         self._is_quantized = any(_QUANTIZED.search(node.op_type) for node in graphs.all_nodes(self._twins[0]))
         self.defaults |= steps.starting_state(self.required, self.manifest)
+        # The tensors with a gradient that can be fed.
+        self.movable = [str(port.name) for port in self.graph.inputs if port.name in self.claims]
         self._library = Library(self._twins[0])
         self._wanted, self._predictions = self._forward_values()
-        self._sessions: list[Session] = []
+        for node in set(self.graph).difference(needed_nodes(self.graph, self._wanted)):
+            for inner in node, *(x for graph in graphs.subgraphs(node) for x in graph.all_nodes()):
+                inner.meta[made_up.BACKWARD] = True
+        self._sessions: dict[str, list[Session]] = {}
+
+    def _instrument(self, models: Sequence[ir.Model]) -> tuple[bool, list[str]]:
+        """Lay the models open to the check. Returns whether they draw at random, and their switches."""
+        self.defaults |= steps.add_gain(models[0].graph, self.manifest)
+        steps.densify_gradients(models[0].graph, self.manifest)
+        steps.expose_gradients(models[0].graph, self.manifest)
+        is_random = False
+        for number, model in enumerate(models):
+            branches.remember_names(model)
+            prepare.inline_calls(model)
+            is_random |= prepare.seed_draws(model, 1 + number * _SEEDS_A_FILE)
+        switches = branches.add_switches(models)
+        self.defaults |= dict.fromkeys(switches, np.array(False))
+        return is_random, switches
 
     @property
     def _is_altered(self) -> bool:
         """Whether gradients come from the twin, run as it stands, and not from the file."""
-        return self._is_random or self._is_half or self._is_quantized or bool(self.manifest.applied)
+        return self._is_random or self.is_half or self._is_quantized or bool(self.manifest.applied)
 
     @property
     def required(self) -> list[ir.Value]:
         """The inputs that are no seeds and have no default."""
         known = {*self.manifest.seeds.values(), *self.defaults, *self.graph.initializers}
         return [port for port in self.graph.inputs if port.name not in known]
+
+    @property
+    def loss_scale(self) -> str | None:
+        """The input that holds the loss scale. A manifest without `update` leaves only its name to go by."""
+        name: str | None = self.manifest.update.get("scalars", {"loss_scale": "loss_scale"}).get("loss_scale")
+        return name if name in self.manifest.state else None
+
+    def fed(self, name: str, feeds: Values) -> Any:
+        """The value that an input has in a run on `feeds`."""
+        if name in feeds or name in self.defaults:
+            return feeds.get(name, self.defaults.get(name))
+        tensor = self.graph.initializers[name].const_value
+        assert tensor is not None
+        return np.asarray(tensor.numpy())
+
+    def fed_as_written(self, name: str, feeds: Values) -> Any:
+        return self.in_written_types({name: self.fed(name, feeds)})[name]
+
+    def in_written_types(self, values: Values) -> Values:
+        """`values`, in float16 where the files have them so."""
+        halves = (name for name in values if self.types.get(name) == ir.DataType.FLOAT16)
+        return values | {name: converted(values[name], np.float16) for name in halves}
+
+    def rounded(self, feeds: Values) -> Values:
+        """Feeds for the twin that the files can take without rounding."""
+        narrow = self.in_written_types(feeds)
+        return {name: x if x is feeds[name] else converted(x, np.float32) for name, x in narrow.items()}
 
     def record(self, feeds: Values) -> Tape:
         return record(self.graph, self._wanted, self.defaults | feeds, self._library)
@@ -83,24 +125,56 @@ class Subject:
 
     def run(self, feeds: Values) -> Values:
         """Every output, with the random draws and the precision that `record` has."""
-        if self._is_random or not self._sessions:  # Only a new session repeats its draws.
-            if self._is_altered:
-                self._sessions = [_open_graph(twin, self._scratch, optimize=False) for twin in self._twins]
-            else:
-                self._sessions = [open_model(file, self._scratch) for file in self._files]
-        return run_in_turn(self._sessions, self.defaults | feeds)
+        if self._is_altered or self._is_forced(feeds):
+            return self._run("twins", feeds, lambda: self._open(self._twins, optimize=False))
+        return self._run("files", feeds, lambda: self._open_files(optimize=True))
+
+    def run_in_half(self, feeds: Values) -> Values:
+        """The outputs that `run` gives, in the files' own precision and with onnxruntime's rewrites."""
+        optimize = not self._is_quantized
+        if self._is_random or self.manifest.applied or self._is_forced(feeds):
+            return self._run("halves", feeds, lambda: self._open(self._copies(), optimize=optimize))
+        return self._run("files", feeds, lambda: self._open_files(optimize=optimize))
+
+    def run_rounding(self, feeds: Values) -> Values:
+        """The outputs that `run` gives, if every half-precision result is rounded."""
+
+        def sessions() -> list[Session]:
+            models = self._copies()
+            for model in models:
+                prepare.round_halves(model)
+            return self._open(models, optimize=False)
+
+        return self._run("rounding", feeds, sessions)
 
     def as_written(self, feeds: Values, outputs: Values) -> Values:
         """What the files themselves give, where `run` gave `outputs`."""
         # Other draws may give other shapes, which the seeds would not fit.
         if self._is_random and not self.manifest.applied:
-            halves = (name for name in outputs if self.types[name] == ir.DataType.FLOAT16)
-            return outputs | {name: converted(outputs[name], np.float16) for name in halves}
+            return self.in_written_types(outputs)
         return self.run_files(feeds, optimize=True) if self._is_altered else outputs
 
     def run_files(self, feeds: Values, *, optimize: bool) -> Values:
-        sessions = [open_model(file, self._scratch, optimize=optimize) for file in self._files]
-        return run_in_turn(sessions, self.defaults | feeds)
+        return run_in_turn(self._open_files(optimize=optimize), self.defaults | feeds)
+
+    def _is_forced(self, feeds: Values) -> bool:
+        return any(feeds.get(name) for name in self.switches)
+
+    def _run(self, kind: str, feeds: Values, sessions: Callable[[], list[Session]]) -> Values:
+        if self._is_random or kind not in self._sessions:  # Only a new session repeats its draws.
+            self._sessions[kind] = sessions()
+        return run_in_turn(self._sessions[kind], self.defaults | feeds)
+
+    def _copies(self) -> list[ir.Model]:
+        models = [load_model(file).model for file in self._files]
+        self._instrument(models)
+        return models
+
+    def _open(self, models: Sequence[ir.Model], *, optimize: bool) -> list[Session]:
+        return [_open_graph(model, self._scratch, optimize=optimize) for model in models]
+
+    def _open_files(self, *, optimize: bool) -> list[Session]:
+        return [open_model(file, self._scratch, optimize=optimize) for file in self._files]
 
     def _require_matching_files(self) -> None:
         if self.manifest.reduce:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
@@ -36,12 +37,23 @@ class Step:
     outputs: Sequence[Slot]
 
 
+@dataclass(frozen=True, slots=True)
+class Bypass:
+    """A branch or a loop body that did not run, with what it would have read and what its node gave."""
+
+    node: ir.Node
+    body: ir.Graph
+    inputs: Sequence[Slot]
+    outputs: Sequence[Slot]
+
+
 @dataclass
 class Tape:
     values: list[Any] = field(default_factory=lambda: [None])
     steps: list[Step] = field(default_factory=list)  # Only those that take and give floats.
     slots: dict[str, Slot] = field(default_factory=dict)  # The top graph's tensors.
-    branches: set[ir.Graph] = field(default_factory=set)  # Those of Ifs that were taken.
+    entered: set[ir.Graph] = field(default_factory=set)  # The branches and loop bodies that ran.
+    bypasses: list[Bypass] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Any:
         return self.values[self.slots[name]]
@@ -52,14 +64,14 @@ def record(graph: ir.Graph, wanted: Iterable[ir.Value], feeds: Values, library: 
     recorder = _Recorder(library)
     fed = (value for value in graph.inputs if value.name in feeds)
     scope = Scope({value: recorder.store(feeds[str(value.name)]) for value in fed})
-    recorder.run(_needed(graph, wanted), scope)
+    recorder.run(needed_nodes(graph, wanted), scope)
     for value in wanted:
         recorder.read(value, scope)
     recorder.tape.slots = {str(value.name): slot for value, slot in scope.items()}
     return recorder.tape
 
 
-def _needed(graph: ir.Graph, wanted: Iterable[ir.Value]) -> list[ir.Node]:
+def needed_nodes(graph: ir.Graph, wanted: Iterable[ir.Value]) -> list[ir.Node]:
     live, nodes = set(wanted), []
     for node in reversed(graph):
         if not live.isdisjoint(node.outputs):
@@ -78,9 +90,11 @@ class _Recorder:
         self._library = library
         self._identity = library.standard("Identity")
         self._kernels: dict[ir.Node, Kernel] = {}
+        self._captures = functools.cache(graphs.captures)
         self._loop_steps = 0
         self._bytes = 0
         self._special: dict[str, Callable[[ir.Node, list[Slot], Scope], Sequence[Slot]]] = {
+            "Atan": self._atan,
             "Constant": self._constant,
             "Dropout": self._dropout,
             "If": self._if,
@@ -137,6 +151,17 @@ class _Recorder:
             return self._plain(node, inputs, scope)
         return [self.store(np.asarray(tensor.numpy()))]
 
+    def _atan(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:
+        """On its axis, atan2 has an infinite quotient. There, atan(a / b) moves as -atan(b / a)."""
+        [angle], quotient = self._plain(node, inputs, scope), graphs.operands(node)[0].producer()
+        on_axis = np.asarray(np.isinf(self.tape.values[inputs[0]]))
+        if quotient is None or not graphs.is_op(quotient, "Div") or not on_axis.any():
+            return [angle]
+        a, b = (self.read(value, scope) for value in quotient.inputs)
+        turn = self._standard("Atan", self._standard("Div", b, a))
+        near = self._standard("Sub", self.store(self.tape.values[angle]), turn)
+        return [self._standard("Where", self.store(on_axis), near, angle)]
+
     def _dropout(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:
         """Draws once, on ones, so that the tape holds a product that can be repeated."""
         ones = self.store(np.ones_like(self.tape.values[inputs[0]]))
@@ -146,6 +171,7 @@ class _Recorder:
 
     def _call(self, body: ir.Graph, inputs: Sequence[Slot], outer: Scope) -> list[Slot]:
         scope = outer.new_child(dict(zip(body.inputs, inputs, strict=False)))
+        self.tape.entered.add(body)
         self.run(body, scope)
         return self._copies(self.read(value, scope) for value in body.outputs)
 
@@ -154,9 +180,18 @@ class _Recorder:
         return [self._apply(self._identity, [slot])[0] for slot in slots]
 
     def _if(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:
-        branch = _attribute(node, "then_branch" if self.tape.values[inputs[0]].all() else "else_branch")
-        self.tape.branches.add(branch)
-        return self._call(branch, [], scope)
+        branches = [_attribute(node, "then_branch"), _attribute(node, "else_branch")]
+        taken, other = branches if self.tape.values[inputs[0]].all() else branches[::-1]
+        outputs = self._call(taken, [], scope)
+        self._bypass(node, other, [], outputs, scope)
+        return outputs
+
+    def _bypass(
+        self, node: ir.Node, body: ir.Graph, inputs: list[Slot], outputs: list[Slot], scope: Scope
+    ) -> None:
+        if body not in self.tape.entered:
+            captured = [self.read(value, scope) for value in self._captures(body)]
+            self.tape.bypasses.append(Bypass(node, body, [*inputs, *captured], outputs))
 
     def _loop(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:
         body, values = _attribute(node, "body"), self.tape.values
@@ -174,7 +209,9 @@ class _Recorder:
             carried, row = results[: len(carried)], results[len(carried) :]
             rows.append(row)
         scanned = enumerate(body.outputs[1 + len(carried) :])
-        return [*self._copies(carried), *(self._stack([row[i] for row in rows], 0, v) for i, v in scanned)]
+        outputs = [*self._copies(carried), *(self._stack([row[i] for row in rows], 0, v) for i, v in scanned)]
+        self._bypass(node, body, carried, outputs, scope)
+        return outputs
 
     def _scan(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:
         body, split = _attribute(node, "body"), len(inputs) - _attribute(node, "num_scan_inputs")

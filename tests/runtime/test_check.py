@@ -188,8 +188,9 @@ def test_one_wrong_tensor_is_found_among_many():
     ],
     ids=["a shift before a softmax", "a saturated tanh", "a slope too small for float32", "x over x"],
 )
-def test_a_gradient_that_is_only_rounding_passes(body):
-    assert check(unary(body)).status == "passed"
+def test_a_gradient_that_is_only_rounding_is_not_counted_as_compared(body):
+    report = check(unary(body))
+    assert (report.status, report.tensors["x"].verdict, report.compared) == ("inconclusive", "unchecked", 0)
 
 
 def test_the_branch_that_the_first_inputs_miss_is_checked_too():
@@ -199,7 +200,7 @@ def test_the_branch_that_the_first_inputs_miss_is_checked_too():
         y = If(c) {branches.format(0, "x", "Identity")}
         x_grad = If(c) {branches.format(1, "y_grad", "Neg")} }}"""
     assert check(training(text)).status == "failed"
-    assert check(training(text), {"c": True, "x": [1.0, 2.0]}).status == "passed"
+    assert check(training(text), {"c": True, "x": [1.0, 2.0]}).status == "failed"
 
 
 def test_a_branch_that_needs_other_sizes_is_checked_too():
@@ -225,7 +226,7 @@ def test_four_bit_weights_and_a_map_output_are_no_obstacle():
 
 def test_an_estimate_is_not_compared():
     report = check(unary("y = Round(x)  x_grad = Identity(y_grad)", estimated=["x"]))
-    assert (report.status, report.tensors["x"].verdict) == ("passed", "estimated")
+    assert (report.status, report.tensors["x"].verdict) == ("inconclusive", "estimated")
     assert "estimate" in report.reason
 
 
@@ -295,9 +296,9 @@ def test_a_split_needs_both_files(tmp_path):
 
 
 def test_weights_that_became_inputs_are_read_from_beside_the_model(tmp_path):
-    path = saved(unary("y = Exp(x)  x_grad = Identity(y_grad)"), tmp_path / "train.onnx")
+    path = saved(unary("y = Abs(x)  x_grad = Identity(y_grad)"), tmp_path / "train.onnx")
     assert check(path).status == "failed"
-    safetensors.numpy.save_file({"x": np.zeros(3, np.float32)}, tmp_path / "train.onnx.safetensors")
+    safetensors.numpy.save_file({"x": np.ones(3, np.float32)}, tmp_path / "train.onnx.safetensors")
     assert check(path).status == "passed"
 
 
