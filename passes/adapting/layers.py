@@ -33,7 +33,8 @@ class Cut:
     """A Split or a Slice that takes a part of a packed matrix."""
 
     node: ir.Node
-    output: int
+    # Which of the outputs, or the position that is read from the sequence of a SplitToSequence.
+    part: int | ir.Value
     # The axes that it cuts, in its own order, and counted as the matrix is stored.
     axes: tuple[int, ...]
 
@@ -162,8 +163,7 @@ def _ends(
         onward = {node.outputs[0]: following}
     elif index == 0 and rank == 2 and (axes := _cut_axes(node, route)):
         onward = {
-            part: replace(route, cuts=(*route.cuts, Cut(node, i, axes)))
-            for i, part in enumerate(node.outputs)
+            x: replace(route, cuts=(*route.cuts, Cut(node, part, axes))) for x, part in _parts(node).items()
         }
     else:
         yield node, index, route
@@ -177,7 +177,7 @@ def _ends(
 
 def _cut_axes(node: ir.Node, route: Route) -> tuple[int, ...]:
     """Those of a Split or a Slice, if they are fixed. Where it cuts may be known only at run time."""
-    if is_op(node, "Split"):
+    if is_op(node, "Split") or _splits_for_single_reads(node, route):
         axes = [route.setting(node, "axis", 0)]
     elif not is_op(node, "Slice"):
         axes = []
@@ -188,6 +188,19 @@ def _cut_axes(node: ir.Node, route: Route) -> tuple[int, ...]:
     else:
         axes = list(range(len(_integers(node.inputs[1]))))
     return tuple(axis % 2 ^ route.transposed for axis in axes)
+
+
+def _splits_for_single_reads(node: ir.Node, route: Route) -> bool:
+    if not is_op(node, "SplitToSequence") or node.outputs[0].is_graph_output():
+        return False
+    keeps_rank = any(node.inputs[1:]) or bool(route.setting(node, "keepdims", 1))
+    return keeps_rank and all(is_op(x, "SequenceAt") for x in node.successors())
+
+
+def _parts(node: ir.Node) -> dict[ir.Value, int | ir.Value]:
+    if is_op(node, "SplitToSequence"):
+        return {x.outputs[0]: position for x in node.successors() if (position := x.inputs[1]) is not None}
+    return {x: index for index, x in enumerate(node.outputs)}
 
 
 def _integers(value: ir.Value | None) -> list[int]:

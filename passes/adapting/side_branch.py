@@ -53,8 +53,10 @@ def _part(factor: Expr, axis: int, cut: Cut, stored_axis: int) -> Expr:
         return factor
     op, node, entry = factor.op, cut.node, cut.axes.index(stored_axis)
     settings, given = attribute_values(node), [None if x is None else op.wrap(x) for x in node.inputs[1:]]
+    if isinstance(cut.part, ir.Value):
+        return op.SequenceAt(op.SplitToSequence(factor, *given, axis=axis), op.wrap(cut.part))
     if node.op_type == "Split":
-        return op.multi("Split", len(node.outputs), factor, *given, **settings | {"axis": axis})[cut.output]
+        return op.multi("Split", len(node.outputs), factor, *given, **settings | {"axis": axis})[cut.part]
     if not given:
         return op.Slice(factor, axes=[axis], **{name: [settings[name][entry]] for name in ("starts", "ends")})
     bounds = dict(zip(("starts", "ends", "axes", "steps"), given, strict=False))

@@ -38,6 +38,7 @@ _NETWORK = (
 )
 _AFFINE = ("Add", "Sub", "Mul", "Div")
 _MOST_COLOURS = 4
+_CONVERTER = "skl2onnx"
 
 Weights = Mapping[ir.Value, Evidence]
 
@@ -46,7 +47,7 @@ def pipeline_steps(model: ir.Model, weights: Weights) -> dict[ir.Value, str]:
     """Those of `weights` that belong to the scaler, the PCA and the like around a scikit-learn model."""
     coefficients = [x for x in weights.values() if _COEFFICIENTS.search(x.name)]
     others = [x for x in weights.values() if not (_COEFFICIENTS.search(x.name) or _INTERCEPTS.search(x.name))]
-    is_converted = model.producer_name == "skl2onnx"
+    is_converted = model.producer_name == _CONVERTER
     estimators = [node for x in coefficients if is_converted or "." in x.name for node, _ in x.places]
     estimators += [node for node in model.graph if node.op_type.startswith("TreeEnsemble")]
     before = _ancestors(estimators)
@@ -82,7 +83,9 @@ def input_statistics(model: ir.Model, weights: Weights, fixed: Collection[ir.Val
             sources.update(dict.fromkeys(node.outputs, read))
         elif all(x in data or x in sources for x in inputs):
             learned = [weights[x] for x in read if x in weights]
-            if is_op(node, *_AFFINE) and len(learned) == 1 and _standardises(learned[0], node, standardised):
+            is_step = is_op(node, *_AFFINE) and len(learned) == 1
+            is_scaler = is_step and model.producer_name == _CONVERTER and learned[0].is_vector
+            if is_scaler or (is_step and _standardises(learned[0], node, standardised)):
                 found[learned[0].value] = _STATISTICS
                 standardised[node.outputs[0]] = node
             elif learned or (is_op(node, *_LAYERS) and read.isdisjoint(fixed)):

@@ -74,6 +74,7 @@ _PLACES: dict[str, dict[int, str]] = {
 _REARRANGING = {
     *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose"),
     *("Unsqueeze", "Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"),
+    *("SplitToSequence", "SequenceAt"),
 }
 MOVING = (*sorted(_REARRANGING), "Pad", "Resize")
 LINEAR = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")

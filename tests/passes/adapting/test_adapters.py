@@ -35,6 +35,12 @@ FLOAT_LAYERS = {
         a = MatMul(x, p)  s = Sin(x)  y = Gemm(s, q, a) }}""",
         (6, 5),
     ),
+    "SplitToSequence": (
+        f"""{MATRIX} {{ two = Constant <value_int = 2> ()  zero = Constant <value_int = 0> ()
+        parts = SplitToSequence(w, two)  q = SequenceAt(parts, zero)  v = SequenceAt(parts, two)
+        a = Gemm <transB = 1> (x, q)  b = Gemm <transB = 1> (x, v)  y = Mul(a, b) }}""",
+        (6, 3),
+    ),
     "Slice at run time": (
         f"""{MATRIX} {{ zero = Constant <value_ints = [0]> ()  n = Shape <start = 1> (x)  m = Add(n, n)
         q = Slice(w, zero, n, zero)  k = Slice(w, n, m, zero)
