@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler import graphs
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.malformed import refusing_misfits
+from onnx_autodiff.passes.normalising.retired import RETIRED
 from onnx_autodiff.passes.normalising.upgrade_operators import ADAPTERS, TYPED_ADAPTERS, Adapters, Edit
 from onnx_autodiff.passes.normalising.upgrade_types import proven_types
 
@@ -38,8 +39,9 @@ def upgrade(model: ir.Model) -> None:
     for node, opset in old:
         _check_meaning(node, max(opset, OPSET), target)
     names = graphs.Names.of_values(model), graphs.Names.of_nodes(model)
-    for node, opset in _due(old, ADAPTERS):
-        _adapt(Edit(node, opset, *names), ADAPTERS)
+    untyped = ADAPTERS | RETIRED
+    for node, opset in _due(old, untyped):
+        _adapt(Edit(node, opset, *names), untyped)
     # These come last, because inference proves far more at the new opset.
     if typed := _due(old, TYPED_ADAPTERS):
         types = proven_types(model)
