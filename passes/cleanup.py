@@ -11,7 +11,7 @@ from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.flow import declare_numbers
 from onnx_autodiff.compiler.functions import callees_first, calls_in
-from onnx_autodiff.compiler.graphs import all_graphs, is_op, nested, prune, redirect, remove_all
+from onnx_autodiff.compiler.graphs import all_graphs, is_op, nested, prune, redirect, remove_all, subgraphs
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.fallback import schema_of
 from onnx_autodiff.passes.job import Job
@@ -27,6 +27,7 @@ def clean_up(job: Job) -> None:
             _remove_copies(context, graph, pinned)
             for node in graph:
                 _tidy_outputs(context, node)
+                _redeclare_ports(context, node)
         _remove_unused_initializers(model.graph, pinned)
         RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
         _complete_functions(context, model)
@@ -70,6 +71,15 @@ def _tidy_outputs(context: Context, node: ir.Node) -> None:
     for value in node.outputs:
         if value.type is not None and value.name and not value.is_graph_output():
             declare_numbers(value, facts_of(value))
+
+
+def _redeclare_ports(context: Context, node: ir.Node) -> None:
+    """onnxruntime folds Shape nodes by what a subgraph declares, and the backward graph adds such nodes."""
+    for value in (port for graph in subgraphs(node) for port in (*graph.inputs, *graph.outputs)):
+        facts = facts_of(value)
+        is_known = facts.shape is not None or facts.rank_varies or value.type is None
+        if is_known and value.name in context.source_names:
+            declare_numbers(value, facts)
 
 
 def _remove_unused_initializers(graph: ir.Graph, pinned: Collection[ir.Value]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx_autodiff.compiler import manifest
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.job import Job
 
 
@@ -18,6 +19,7 @@ def expose_state(job: Job) -> None:
 
 
 def finish_interface(job: Job) -> None:
+    _isolate_stale_ranks(job)
     for model in job.models:
         graph = model.graph
         graph.inputs[:] = sorted(graph.inputs, key=lambda value: value.is_initializer())
@@ -26,3 +28,18 @@ def finish_interface(job: Job) -> None:
                 job.defaults[value.name] = value.const_value
                 del graph.initializers[value.name]
         model.metadata_props[manifest.KEY] = job.manifest.to_json()
+
+
+def _isolate_stale_ranks(job: Job) -> None:
+    """An output whose rank varies keeps its declaration, but on a copy that nothing reads.
+
+    onnx's checker wants the declaration, and onnxruntime would fold a Shape node by it.
+    """
+    graph = job.model.graph
+    op, copies = Builder(job.context, graph, prefix="output"), {}
+    for value in dict.fromkeys(graph.outputs):
+        if facts_of(value).rank_varies and value.shape is not None and value.uses():
+            copy = copies[value] = op.copy(op.wrap(value)).value
+            value.name, copy.name = copy.name, value.name
+            copy.type, copy.shape, value.shape = value.type, value.shape, None
+    graph.outputs[:] = [copies.get(value, value) for value in graph.outputs]

@@ -12,7 +12,7 @@ from onnx_autodiff.compiler.graphs import defined, operands, prepend
 from onnx_autodiff.compiler.residuals import SAVING_STRATEGIES, reads_only_shape, shape_facts, splice, stitch
 from onnx_autodiff.compiler.reverse import Backward
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
-from onnx_autodiff.compiler.shapes.sizes import Size, is_disputed, name_of
+from onnx_autodiff.compiler.shapes.sizes import Size, is_named, name_of
 from onnx_autodiff.passes.job import Job
 
 
@@ -20,10 +20,28 @@ def stitch_backward(job: Job) -> None:
     backward = job.grown
     assert backward is not None
     for value in job.model.graph.outputs:
-        _declare_like(value, value, facts_of(value))
+        if not facts_of(value).rank_varies:
+            _declare_like(value, value, facts_of(value))
+    if not job.manifest.loss:
+        _take_seeds_of_any_rank(job, backward)
     if job.options.memory_budget is not None:
         _meet_budget(job, backward)
     (_split if job.options.split else _join)(job, backward)
+
+
+def _take_seeds_of_any_rank(job: Job, backward: Backward) -> None:
+    """Declare the seed of a tensor whose rank varies as a scalar, and expand it to the tensor's shape.
+
+    onnx's checker wants a shape for every input, and onnxruntime takes any tensor for a declared scalar.
+    """
+    op = Builder(job.context, prefix="seed")
+    for index, (value, seed) in enumerate(zip(job.selection.of, backward.seeds, strict=True)):
+        facts = gradient_facts(value)
+        if facts.rank_varies and not facts.containers:
+            given, shape = op.placeholder("seed", facts), op.Shape(op.wrap(backward.port(value)))
+            op.append(ir.Node("", "Expand", [given.value, shape.value], outputs=[seed]), [facts])
+            backward.seeds[index] = given.value
+    prepend(backward.graph, op.release())
 
 
 def saved_activations(job: Job, backward: Backward) -> list[ir.Value]:
@@ -119,7 +137,10 @@ def _expose(job: Job, backward: Backward, graph: ir.Graph) -> None:
             continue
         seed.name = job.manifest.seeds[value.name or ""]
         graph.inputs.append(_declare_like(seed, value, facts))
-        if facts.static_shape == () and facts.dtype is not None:
+        is_scalar = facts.static_shape == ()
+        if facts.rank_varies and not facts.containers:
+            seed.shape, is_scalar = ir.Shape([]), value.shape == ir.Shape([])
+        if is_scalar and facts.dtype is not None:
             seed.const_value = ir.Tensor(np.ones((), facts.dtype.numpy()))
             graph.register_initializer(seed)
     for value, gradient in backward.gradients.items():
@@ -133,11 +154,13 @@ def _declare_like(port: ir.Value, value: ir.Value, facts: Facts) -> ir.Value:
     declare(port, facts)
     if port.shape is not None and stated is not None and len(stated) == len(port.shape) and interface:
         sizes = zip(facts.shape or (), port.shape, stated, strict=True)
-        port.shape = ir.Shape([_best(size, ours, theirs) for size, ours, theirs in sizes])
+        port.shape = ir.Shape([ours if _is_stale(x, size, value) else x for size, ours, x in sizes])
     return port
 
 
-def _best(size: Size, ours: int | ir.SymbolicDim, theirs: int | ir.SymbolicDim) -> int | ir.SymbolicDim:
-    if isinstance(theirs, int):
-        return ours if isinstance(size, int) or name_of(size) or is_disputed(size) else theirs
-    return ours if theirs.value is None else theirs
+def _is_stale(dim: int | ir.SymbolicDim, size: Size, value: ir.Value) -> bool:
+    """A declared number may be of one run only, and an input's name is wrong for what is another size."""
+    if isinstance(dim, int) or dim.value is None:
+        return True
+    inputs = value.graph.inputs if value.graph is not None else ()
+    return is_named(size) and name_of(size) != dim.value and any(dim in (x.shape or ()) for x in inputs)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr, prod
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr, prod, widened
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.compiler.site import Site
@@ -37,7 +37,7 @@ def max_pool(
     g = g.reshape([-1])
     if max(dilations or [1]) > 1 and (any(pads or ()) or auto_pad.startswith("SAME")):
         # A dilated window can step over every entry. It then gives the lowest float, and a stray index.
-        found = ~s.y.reshape([-1]).equals(float(g.dtype.min))
+        found = s.y.reshape([-1]) > float(g.dtype.min)
         g, winners = s.keep(g, found), winners * found.cast(INT64)
     # MaxUnpool would overwrite where windows overlap.
     zeros = s.op.full([count_of(x)], 0, g.dtype)
@@ -156,7 +156,10 @@ def global_lp_pool(s: Site, g: Expr, x: Expr, *, p: int = 2) -> Grads:
 def _over_norm(s: Site, g: Expr, p: int) -> Expr:
     """`g / y ** (p - 1)`. Where the norm is 0 so are all its entries, and any finite number serves."""
     kept = s.keep(g, s.y > 0) if s.unbounded else g
-    return kept if p == 1 else (kept / (s.y + s.y.equals(0).cast(g.dtype)) ** (p - 1)).shaped_as(g)
+    if p == 1:
+        return kept
+    norm = widened(s.y)
+    return (widened(kept) / (norm + norm.equals(0).cast(norm.dtype)) ** (p - 1)).cast(g.dtype).shaped_as(g)
 
 
 def _signed_power(x: Expr, exponent: int) -> Expr:

@@ -10,10 +10,11 @@ import onnx_ir as ir
 from onnx_autodiff.compiler import flow
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.containers import zero_container
-from onnx_autodiff.compiler.expr import INT64, Expr
+from onnx_autodiff.compiler.expr import INT64, Dim, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.registry import Grads, Rule, Whole, decomposition, vjp, whole
 from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.compiler.shapes.sequences import by_position
 from onnx_autodiff.compiler.site import Site
 
 # Beyond this, one value for each part would swell the graph.
@@ -135,11 +136,16 @@ def concat_from_sequence(s: Site, g: Expr, sequence: Expr, *, axis: int, new_axi
 def sequence_map(op: Builder, node: ir.Node, *inputs: Expr, body: ir.Graph) -> list[Expr]:
     """The standard's function body holds a copy of `body` that has lost its captures."""
 
-    def step(index: Expr, lists: list[Expr]) -> flow.Step:
-        items = [op.SequenceAt(x, index) if x.facts.containers else x for x in inputs]
-        results = op.inline(body, dict(zip(body.inputs, items, strict=True)), infer=True)
-        return [op.SequenceInsert(*pair) for pair in zip(lists, results, strict=True)], []
+    def results_at(position: Dim) -> list[Expr | None]:
+        items = [op.SequenceAt(x, position) if x.facts.containers else x for x in inputs]
+        return op.inline(body, dict(zip(body.inputs, items, strict=True)), infer=True)
 
+    def step(index: Expr, lists: list[Expr]) -> flow.Step:
+        return [op.SequenceInsert(*pair) for pair in zip(lists, results_at(index), strict=True)], []
+
+    # Written out, each copy of the body knows the rank of its own tensor.
+    if 0 < (count := len(by_position([x.facts for x in inputs]))) <= _MOST_PARTS:
+        return [op.SequenceConstruct(*column) for column in zip(*map(results_at, range(count)), strict=True)]
     types = [
         inner.dtype or op.wrap(outer).dtype for inner, outer in zip(body.outputs, node.outputs, strict=True)
     ]

@@ -35,10 +35,14 @@ class Facts:
     containers: tuple[str, ...] = ()
     # The axes on which a sequence's tensors may differ. Their sizes in `shape` mean nothing.
     ragged: frozenset[int] = frozenset()
+    # Each tensor of a sequence whose length is fixed.
+    items: tuple[Facts, ...] | None = None
     # A container that holds nothing, and so does not constrain the shape of what is added to it.
     empty: bool = False
     # Integers that stand for real numbers, and so carry a gradient.
     quantized: bool = False
+    # The rank is not just unknown, but can differ from run to run. No declaration can then be right.
+    rank_varies: bool = False
 
     @property
     def rank(self) -> int | None:
@@ -84,7 +88,7 @@ class Facts:
         return " of ".join([*self.containers, f"{self.dtype.name.lower() if self.dtype else '?'}{sizes}"])
 
     def without_data(self) -> Facts:
-        return self if self.data is None else replace(self, data=None)
+        return self if self.data is None and self.items is None else replace(self, data=None, items=None)
 
     def with_axis(self, axis: int, size: Size) -> Facts:
         if self.shape is None:
@@ -103,7 +107,7 @@ class Facts:
         if len(self.containers) > 1:
             return replace(self, containers=self.containers[1:])
         shape = self.shape and tuple(unknown() if i in self.ragged else n for i, n in enumerate(self.shape))
-        return Facts(self.dtype, shape)
+        return Facts(self.dtype, shape, rank_varies=self.rank_varies)
 
     def inside(self, container: str) -> Facts:
         return replace(self, data=None, containers=(container, *self.containers))
@@ -199,11 +203,12 @@ def common(alternatives: Sequence[Facts], sizes: dict[Sizes, Size] | None = None
     first = filled[0]
     dtype = next((facts.dtype for facts in filled if facts.dtype is not None), None)
     shapes = [facts.shape for facts in filled if facts.shape is not None]
-    if len(shapes) < len(filled) or len({len(shape) for shape in shapes}) > 1:
-        return Facts(dtype, containers=first.containers, empty=first.empty)
+    varies = len({len(shape) for shape in shapes}) > 1 or any(facts.rank_varies for facts in filled)
+    if len(shapes) < len(filled) or varies:
+        return Facts(dtype, containers=first.containers, empty=first.empty, rank_varies=varies)
     shape = tuple(either(*options) for options in zip(*shapes, strict=True))
     ragged = frozenset().union(*(facts.ragged for facts in filled))
     same = first.data is not None and all(
         facts.data is not None and np.array_equal(facts.data, first.data) for facts in filled
     )
-    return Facts(dtype, shape, first.data if same else None, first.containers, ragged, first.empty)
+    return Facts(dtype, shape, first.data if same else None, first.containers, ragged, empty=first.empty)

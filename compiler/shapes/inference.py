@@ -1,7 +1,4 @@
-"""Works out the facts of every value from a graph's inputs.
-
-Declarations inside a file may be stale, so they only fill in what cannot be inferred.
-"""
+"""Works out the facts of every value from a graph's inputs."""
 
 from __future__ import annotations
 
@@ -16,6 +13,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.graphs import is_op, operator_name, subgraphs
 from onnx_autodiff.compiler.ports import Body, bodies, scan_layout
 from onnx_autodiff.compiler.shapes import contents, sizes, spatial  # noqa: F401  (it registers rules)
+from onnx_autodiff.compiler.shapes.declarations import completed, of_unknown_operator
 from onnx_autodiff.compiler.shapes.facts import (
     MOST_FOLLOWED,
     Facts,
@@ -29,7 +27,7 @@ from onnx_autodiff.compiler.shapes.facts import (
 )
 from onnx_autodiff.compiler.shapes.fallback import ask_onnx
 from onnx_autodiff.compiler.shapes.operators import SHAPE_RULES
-from onnx_autodiff.compiler.shapes.sequences import mixed
+from onnx_autodiff.compiler.shapes.sequences import by_position, mixed, sequence_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, unknown
 
 Expansion = Callable[[ir.Node, Sequence[Facts | None]], list[Facts] | None]
@@ -89,9 +87,9 @@ class Inference:
     def node(self, node: ir.Node, inputs: Sequence[Facts | None]) -> list[Facts]:
         results = self._infer(node, inputs)
         if results is None:
-            return [declared(value) for value in node.outputs]
+            return [of_unknown_operator(value, inputs) for value in node.outputs]
         results = [*results, *[Facts()] * len(node.outputs)]
-        return [_completed(facts, value) for value, facts in zip(node.outputs, results, strict=False)]
+        return [completed(facts, value, inputs) for value, facts in zip(node.outputs, results, strict=False)]
 
     def _infer(self, node: ir.Node, inputs: Sequence[Facts | None]) -> list[Facts] | None:
         if (tensor := constant_tensor(node)) is not None:
@@ -100,6 +98,8 @@ class Inference:
             if is_op(node, "If"):
                 return self._branches(run, inputs[0])
             return self._loop(node, run[0]) if run[0].graph in subgraphs(node) else self._call(run[0])
+        if is_op(node, "SequenceMap"):
+            return self._map(node.attributes["body"].as_graph(), [x or Facts() for x in inputs])
         attributes = attribute_values(node)
         results = self._own(node, inputs, attributes)
         # onnx has schemas for these operators, but infers little from most of them.
@@ -145,6 +145,20 @@ class Inference:
         shared: dict[Sizes, Size] = {}
         return [common(alternatives, shared) for alternatives in zip(*results, strict=True)]
 
+    def _map(self, body: ir.Graph, inputs: Sequence[Facts]) -> list[Facts]:
+        """The body is left with the facts that hold at every position."""
+
+        def results(arguments: Sequence[Facts]) -> list[Facts]:
+            self.graph(body, arguments)
+            return [facts_of(value).without_data() for value in body.outputs]
+
+        rows = [results(arguments) for arguments in by_position(inputs)]
+        entered = sizes.now()
+        anywhere = results([x.element() if x.containers else x for x in inputs])
+        if rows:
+            return [sequence_of(column) for column in zip(*rows, strict=True)]
+        return [outside(facts.inside("sequence"), entered) for facts in anywhere]
+
     def _loop(self, node: ir.Node, body: Body) -> list[Facts]:
         """Assume that the carried shapes never change, and weaken that until the body confirms it."""
         entered = sizes.now()
@@ -181,20 +195,6 @@ def _counter(value: ir.Value, dtype: ir.DataType) -> Facts:
     return Facts(dtype, shape, np.full(shape, unknown(), object) if dtype == ir.DataType.INT64 else None)
 
 
-def _completed(facts: Facts, value: ir.Value) -> Facts:
-    if facts.dtype is None or (facts.shape is None and value.shape is not None and not facts.empty):
-        stated = declared(value)
-        shape = (
-            facts.shape
-            if facts.shape is not None or stated.shape is None
-            else tuple(unknown() for _ in stated.shape)
-        )
-        containers = facts.containers or stated.containers
-        ragged = frozenset(range(len(shape or ())) if "sequence" in containers else ())
-        facts = Facts(facts.dtype or stated.dtype, shape, containers=containers, ragged=ragged)
-    return with_symbolic_data(facts)
-
-
 def _weakened(assumed: Facts, found: Facts, entered: int) -> Facts:
     """`assumed` itself if it also holds for the next iteration, and otherwise what holds for both."""
     if assumed.containers:
@@ -204,7 +204,7 @@ def _weakened(assumed: Facts, found: Facts, entered: int) -> Facts:
     if assumed.shape is None:
         return assumed
     if found.shape is None or len(found.shape) != len(assumed.shape):
-        return Facts(assumed.dtype)
+        return Facts(assumed.dtype, rank_varies=found.rank_varies or found.shape is not None)
     pairs = zip(assumed.shape, found.shape, strict=True)
     shape = tuple(a if a == b or sizes.born(a) > entered else unknown() for a, b in pairs)
     return assumed if shape == assumed.shape else Facts(assumed.dtype, shape)

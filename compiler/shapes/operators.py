@@ -20,6 +20,12 @@ ShapeRule: TypeAlias = Callable[..., Inferred]
 SHAPE_RULES: dict[str, ShapeRule] = {}
 # Exporters write "to the end" as a huge number.
 _FAR = 2**31 - 1
+UNARY = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid "
+    "HardSwish LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign "
+    "Sqrt Tan Tanh"
+)
+ARITHMETIC = "Add And Div Max Mean Min Mod Mul Or PRelu Sub Sum Xor"
 
 
 def shape_rule(names: str) -> Callable[[ShapeRule], ShapeRule]:
@@ -40,11 +46,7 @@ def as_dimension(size: Size) -> Size:
     return size if sizes.non_negative(size) else sizes.derived("dimension", size)
 
 
-@shape_rule(
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh CumSum Elu Erf Exp Floor Gelu HardSigmoid "
-    "HardSwish LeakyRelu Log LogSoftmax Mish Neg Not Reciprocal Relu Round ScatterElements ScatterND "
-    "Selu Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Tan Tanh Trilu"
-)
+@shape_rule(f"{UNARY} CumSum LogSoftmax ScatterElements ScatterND Softmax Trilu")
 def unchanged(x: Facts, *_: Facts | None, **__: Any) -> Inferred:
     return [Facts(x.dtype, x.shape)]
 
@@ -54,7 +56,7 @@ def identity(x: Facts) -> Inferred:
     return [x]
 
 
-@shape_rule("Add And Div Max Mean Min Mod Mul Or PRelu Sub Sum Xor")
+@shape_rule(ARITHMETIC)
 def arithmetic(*operands: Facts, **_: Any) -> Inferred:
     dtype = next((x.dtype for x in operands if x.dtype is not None), None)
     return [Facts(dtype, broadcast_shapes(x.shape for x in operands))]
@@ -154,7 +156,11 @@ def transpose(x: Facts, *, perm: Sequence[int] | None = None) -> Inferred:
 @shape_rule("Squeeze")
 def squeeze(x: Facts, axes: Facts | None = None) -> Inferred:
     # With an empty list of axes, onnx removes none, and onnxruntime all those of size 1.
-    return [Facts(x.dtype)] if axes is not None and axes.shape == (0,) else None
+    if x.shape is None or (axes is not None and axes.shape != (0,)):
+        return [Facts(x.dtype)] if axes is None or axes.shape == (0,) else None
+    if x.static_shape is None:
+        return [Facts(x.dtype, rank_varies=True)]
+    return None if axes is None else [Facts(x.dtype)]
 
 
 @shape_rule("Unsqueeze")

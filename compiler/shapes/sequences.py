@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.shapes.facts import Facts, common
-from onnx_autodiff.compiler.shapes.operators import Inferred, numbers, shape_rule
+from onnx_autodiff.compiler.shapes.operators import Inferred, concat, numbers, shape_rule
 
 
 @shape_rule("SequenceEmpty")
@@ -18,7 +18,14 @@ def sequence_empty(*, dtype: int = ir.DataType.FLOAT) -> Inferred:
 
 @shape_rule("SequenceConstruct")
 def sequence_construct(*tensors: Facts) -> Inferred:
-    return [mixed([tensor.inside("sequence") for tensor in tensors])]
+    return [sequence_of(tensors)]
+
+
+@shape_rule("ConcatFromSequence")
+def concat_from_sequence(sequence: Facts, *, axis: int, new_axis: int = 0) -> Inferred:
+    if not sequence.items:
+        return None
+    return concat(*(x.with_axis(axis, 1) if new_axis else x for x in sequence.items), axis=axis)
 
 
 @shape_rule("SplitToSequence")
@@ -35,8 +42,23 @@ def sequence_insert(sequence: Facts, tensor: Facts, position: Facts | None = Non
 
 @shape_rule("SequenceAt OptionalGetElement")
 def take_out(container: Facts, position: Facts | None = None) -> Inferred:
+    if container.items and (index := numbers(position)):
+        return [container.items[index[0]]]
     plain = position is None and container.containers[:1] != ("optional",)
     return [container if plain else container.element()]
+
+
+def sequence_of(tensors: Sequence[Facts]) -> Facts:
+    joined = mixed([tensor.inside("sequence") for tensor in tensors])
+    return replace(joined, items=tuple(tensor.without_data() for tensor in tensors))
+
+
+def by_position(inputs: Sequence[Facts]) -> list[list[Facts]]:
+    """What a SequenceMap's body is given at each position, or nothing if the length is not fixed."""
+    count = len(inputs[0].items or ())
+    if any(len(x.items or ()) != count for x in inputs if x.containers):
+        return []
+    return [[x.items[position] if x.items else x for x in inputs] for position in range(count)]
 
 
 def mixed(sequences: Sequence[Facts]) -> Facts:

@@ -14,8 +14,6 @@ from typing import TypeAlias
 
 _MOST_TERMS = 16
 _USUAL_SIZE = 32
-# Starts the kind of a size for which onnxruntime gives another number than a valid file declares.
-DISPUTED = "disputed "
 _clock = itertools.count(1)
 
 
@@ -128,8 +126,9 @@ def name_of(size: Size) -> str | None:
     return atom.name if atom else None
 
 
-def is_disputed(size: Size) -> bool:
-    return any(atom.kind.startswith(DISPUTED) for monomial in _terms(size) for atom in monomial)
+def is_named(size: Size) -> bool:
+    """Whether `size` is a number, or a polynomial of the sizes that the model names."""
+    return all(atom.name for monomial in _terms(size) for atom in monomial)
 
 
 def born(size: Size) -> int:

@@ -22,14 +22,17 @@ def _windows(
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
     **_: Any,
 ) -> Sizes:
     result = []
     for i, (size, width) in enumerate(zip(shape[2:], kernel, strict=True)):
         stride = strides[i] if strides else 1
         reach = (width - 1) * (dilations[i] if dilations else 1) + 1
-        padding = pads[i] + pads[i + len(kernel)] if pads and auto_pad == "NOTSET" else 0
-        room = size - 1 if auto_pad.startswith("SAME") else size + padding - reach
+        before, after = (pads[i], pads[i + len(kernel)]) if pads and auto_pad == "NOTSET" else (0, 0)
+        # Rounding up lets a window overhang, but never start in the padding.
+        overhang = sizes.minimum(after + stride - 1, reach - 1) if ceil_mode else after
+        room = size - 1 if auto_pad.startswith("SAME") else before + size + overhang - reach
         result.append(as_dimension(sizes.floor_divide(room, stride) + 1))
     return tuple(result)
 
@@ -71,20 +74,31 @@ def conv_transpose(
 
 
 @shape_rule("AveragePool LpPool MaxPool")
-def pool(x: Facts, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **attributes: Any) -> Inferred:
+def pool(x: Facts, *, kernel_shape: Sequence[int], **attributes: Any) -> Inferred:
     if x.shape is None:
         return None
-    # Runtimes and onnx disagree about the last window when rounding up, and about dilated SAME padding.
-    dilated = set(attributes.get("dilations", [1])) != {1}
-    disputed = dilated and attributes.get("auto_pad", "").startswith("SAME")
-    if ceil_mode or disputed:
-        kind = f"{sizes.DISPUTED * disputed}pool {kernel_shape} {ceil_mode} {sorted(attributes.items())}"
-        spatial: Sizes = tuple(sizes.derived(kind, size, axis) for axis, size in enumerate(x.shape[2:]))
-    else:
-        spatial = _windows(x.shape, kernel_shape, **attributes)
-        # A window that is a little larger than the image still counts, since onnx rounds towards zero.
-        spatial = tuple(unknown() if size == 0 else size for size in spatial)
+    auto_pad, spatial = attributes.get("auto_pad", ""), _windows(x.shape, kernel_shape, **attributes)
+    if auto_pad.startswith("SAME") and set(attributes.get("dilations", [1])) != {1}:
+        spatial = tuple(_dilated_count(n, i, kernel_shape, **attributes) for i, n in enumerate(x.shape[2:]))
+    # A window that is a little larger than the image still counts, since onnx rounds towards zero.
+    spatial = tuple(unknown() if size == 0 else size for size in spatial)
     return [Facts(dtype, (*x.shape[:2], *spatial)) for dtype in (x.dtype, ir.DataType.INT64)]
+
+
+def same_pool_padding(size: int, width: int, stride: int, auto_pad: str) -> tuple[int, int]:
+    """Before and after, as onnxruntime pads a pool: without the dilation, and perhaps negatively."""
+    total = width - 1 - (size - 1) % stride
+    before = int((total + (auto_pad == "SAME_LOWER")) / 2)
+    return before, total - before
+
+
+def _dilated_count(size: Size, axis: int, kernel: Sequence[int], *, auto_pad: str, **layout: Any) -> Size:
+    if not isinstance(size, int):
+        return sizes.derived(f"pool {kernel} {auto_pad} {sorted(layout.items())}", size, axis)
+    stride = layout.get("strides", [1] * len(kernel))[axis]
+    pads = same_pool_padding(size, kernel[axis], stride, auto_pad)
+    layout |= {"strides": [stride], "dilations": [layout["dilations"][axis]], "pads": pads}
+    return _windows((1, 1, size), [kernel[axis]], **layout)[0]
 
 
 @shape_rule("Resize")

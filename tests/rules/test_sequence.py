@@ -77,3 +77,28 @@ def test_an_optional_output():
         "g (float[2] x) => (optional(float[2]) y) { square = Mul(x, x) y = Optional(square) }"
     )
     assert gradients(model, {"x": f32(1, 2)}, {"y": f32(1, 10)})["x"].tolist() == [2, 40]
+
+
+AT_LEAST_2D = """body = b (float[] t) => (float[] u) {
+    shape = Shape(t)  rank = Size(shape)  low = Less(rank, two)
+    u = If(low) <then_branch = p () => (row) { row = Reshape(t, as_row) },
+                 else_branch = q () => (same) { same = Identity(t) }> }"""
+
+
+@pytest.mark.parametrize("parts", ["SequenceConstruct(x, v, x)", "SplitToSequence<keepdims=0>(x)"])
+def test_a_map_without_declared_types(parts):
+    """As PyTorch's exporter writes `vstack`."""
+    source = parse(f"""g (float[N, 3] x, float[3] v) => (float[M, 3] y)
+        <int64 two = {{2}}, int64[2] as_row = {{1, -1}}> {{
+        s = {parts}  r = SequenceMap<{AT_LEAST_2D}>(s)  c = ConcatFromSequence<axis=0>(r)
+        d = Concat<axis=0>(c, x)  y = Mul(d, v) }}""")
+    assert_gradients_match(source, compile_model(source), {"x": normal(2, 3), "v": normal(3)})
+
+
+def test_a_loop_over_a_sequence_without_declared_types():
+    source = parse("""g (float[N, 3] x) => (float[M, 3] y) {
+        s = SplitToSequence(x)  n = SequenceLength(s)  none = SequenceEmpty()
+        r = Loop(n, "", none) <body = b (int64 i, bool go, done) => (more, longer) {
+            more = Identity(go)  t = SequenceAt(s, i)  u = Mul(t, x)  longer = SequenceInsert(done, u) }>
+        y = ConcatFromSequence<axis=0>(r) }""")
+    assert_gradients_match(source, compile_model(source), {"x": normal(2, 3)})

@@ -1,0 +1,74 @@
+"""Respells the pools for which onnx infers another size than onnxruntime computes.
+
+With `ceil_mode`, the kernel drops a last window that would start in the padding, which onnx counts before
+opset 22. It also works out SAME padding without the dilations. Yet onnxruntime folds Shape nodes and plans
+its buffers by onnx's inference.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler import placement
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.expr import END
+from onnx_autodiff.compiler.graphs import describe, is_op, operands, replace_input
+from onnx_autodiff.compiler.shapes.facts import facts_of, input_facts
+from onnx_autodiff.compiler.shapes.fallback import ask_onnx
+from onnx_autodiff.compiler.shapes.spatial import same_pool_padding
+from onnx_autodiff.passes.job import Job
+
+
+def respell_pools(job: Job) -> None:
+    for node in job.nodes:
+        if is_op(node, "AveragePool", "LpPool", "MaxPool"):
+            inferred = ask_onnx(node, input_facts(node), job.model.opset_imports[""])
+            if inferred and inferred[0].contradicts(facts_of(node.outputs[0])):
+                _respell(Builder(job.context), node)
+
+
+def _respell(op: Builder, node: ir.Node) -> None:
+    """The same windows, on a padded input that ends where the last window does."""
+    attributes, shape = node.attributes, facts_of(operands(node)[0]).shape or ()
+    kernel, auto_pad = attributes.get_ints("kernel_shape", ()), attributes.get_string("auto_pad", "NOTSET")
+    rank, counts = len(kernel), (facts_of(node.outputs[0]).shape or ())[2:]
+    strides, dilations = (attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = list(attributes.get_ints("pads", ()) if auto_pad == "NOTSET" else ()) or [0] * 2 * rank
+    rounds_up = False
+    for i, (size, count) in enumerate(zip(shape[2:], counts, strict=True)):
+        if not isinstance(size, int) or not isinstance(count, int):
+            if auto_pad.startswith("SAME"):
+                return
+            rounds_up |= strides[i] > 1
+            continue
+        if auto_pad.startswith("SAME"):
+            pads[i], pads[rank + i] = same_pool_padding(size, kernel[i], strides[i], auto_pad)
+        overhang = (count - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1 - pads[i] - size
+        rounds_up |= overhang > pads[rank + i]
+        pads[rank + i] = min(pads[rank + i], overhang)
+    if not rounds_up:
+        # Rounding down leaves out the entries behind the last window by itself.
+        attributes.pop("ceil_mode", None)
+        pads[rank:] = [max(n, 0) for n in pads[rank:]]
+    attributes.pop("auto_pad", None)
+    attributes["pads"] = ir.AttrInt64s("pads", [max(n, 0) for n in pads])
+    if min(pads) < 0:
+        _crop_input(op, node, pads[:rank], pads[rank:])
+
+
+def _crop_input(op: Builder, node: ir.Node, before: Sequence[int], after: Sequence[int]) -> None:
+    """Negative padding, which no attribute can express."""
+    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+        raise AutodiffError(
+            f"onnx and onnxruntime disagree on the size of the indices of {describe(node)}, whose stride "
+            "is larger than its kernel. Export the model with explicit pads, at opset 22 or later."
+        )
+    starts, ends = [max(-n, 0) for n in before], [n if n < 0 else END for n in after]
+    with op.serving(node.name or node.op_type) as emitted:
+        cropped = op.Slice(op.wrap(operands(node)[0]), starts, ends, list(range(2, 2 + len(starts))))
+    node.prepend(op.release())
+    replace_input(node, 0, cropped.value)
+    placement.inherit(emitted, node, {})
