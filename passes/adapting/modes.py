@@ -12,8 +12,6 @@ from onnx_autodiff.compiler.graphs import Names, all_nodes, is_op, rewire
 from onnx_autodiff.passes.adapting.storage import discard
 from onnx_autodiff.passes.job import Job
 
-_FIRST_WITHOUT_IS_TEST = 7
-
 
 def set_modes(job: Job) -> None:
     options = job.options
@@ -45,15 +43,11 @@ def _nodes(job: Job, op_type: str, absent: str) -> list[ir.Node]:
 def set_for_inference(model: ir.Model) -> None:
     """Take every BatchNormalization and Dropout out of training mode, at any opset. The interface stays."""
     node_names = Names.of_nodes(model)
-    for root in model.graph, *(function.graph for function in model.functions.values()):
-        opset = root.opset_imports.get("", model.opset_imports.get("", _FIRST_WITHOUT_IS_TEST))
-        for node in list(root.all_nodes()):
-            if is_op(node, "BatchNormalization", "Dropout") and opset < _FIRST_WITHOUT_IS_TEST:
-                node.attributes.add(ir.AttrInt64("is_test", 1))
-            if is_op(node, "BatchNormalization"):
-                _freeze(node, node_names)
-            elif node.op_identifier() not in model.functions:
-                _drop_switch(node)
+    for node in all_nodes(model):
+        if is_op(node, "BatchNormalization"):
+            _freeze(node, node_names)
+        elif node.op_identifier() not in model.functions:
+            _drop_switch(node)
 
 
 def _freeze(node: ir.Node, node_names: Names) -> None:

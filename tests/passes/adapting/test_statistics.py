@@ -1,9 +1,14 @@
 import numpy as np
 import pytest
-from support import LOCAL, compile_model, count, f32, manifest, parse, run
-from tuning import export, operators, stored
+from support import LOCAL, compile_model, count, f32, manifest, normal, parse, run
+from tuning import export, operators, stored, with_weights
 
 from onnx_autodiff import AutodiffError
+from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.files.save import to_proto
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.pipeline import run_passes
 
 FEEDS = {"x": f32([1], [3]), "y_target": f32([0], [1])}
 STEP = {"loss": "mse", "optimizer": "sgd,lr=0.1"}
@@ -91,3 +96,72 @@ def test_merged_statistics_stay_merged_where_they_were_not_carried():
 def test_refusals(body, message):
     with pytest.raises(AutodiffError, match=message):
         compile_model(f"{PORTS} {WEIGHTS} {{ {body} }}", batch_norm="train")
+
+
+LEARNED = {"gain": f32(2, 3), "bias": f32(1, 0), "mean": f32(0.5, 1), "var": f32(2, 1)}
+FRESH = {"gain": f32(1, 1), "bias": f32(0, 0), "mean": f32(0, 0), "var": f32(1, 1)}
+MERGED = {"one": f32(1, 1), "zero": f32(0, 0)}
+PAIRS = {"x": normal(5, 2), "z": normal(5, 2, seed=1) + 2, "y_target": normal(5, 2, seed=2)}
+
+
+def siamese(weights, kernels="uu", norm="BatchNormalization"):
+    reads = "one, zero, zero, one" if weights is MERGED else "gain, bias, mean, var"
+    first, second = (
+        f"{y}0 = MatMul({x}, {w})  {y} = {norm}({y}0, {reads})"
+        for x, w, y in zip("xz", kernels, "pq", strict=True)
+    )
+    text = f"g (float[N, 2] x, float[N, 2] z) => (float[N, 2] y) {{ {first}  {second}  y = Add(p, q) }}"
+    return with_weights(text + FUNCTION * ("local" in text), u=(2, 2), v=(2, 2), **weights)
+
+
+def tuned_norms(source, **keywords):
+    """The tuned model's parameters for each of its two norms."""
+    job = Job(load_model(source), Options.parse(batch_norm="train", **STEP, **keywords))
+    list(run_passes(job))
+    results = run(to_proto(job.model), PAIRS)
+    tuned = export(source, {name: results[output] for name, output in job.manifest.state.items()})
+    norms = [node for node in tuned.graph.node if "Norm" in node.op_type]
+    return [{name: stored(tuned)[name] for name in node.input[1:]} for node in norms]
+
+
+@pytest.mark.parametrize("weights", [LEARNED, FRESH, MERGED], ids=["learned", "fresh", "merged"])
+@pytest.mark.parametrize("norm", ["BatchNormalization", "local.Norm"])
+def test_towers_share_a_layer_and_update_it_in_turn(weights, norm):
+    source = siamese(weights, norm=norm)
+    first, second = tuned_norms(source)
+    assert len(first) == 4
+    assert list(first) == list(second)
+    mean, variance = weights.get("mean", 0), weights.get("var", 1)
+    for name in "xz":
+        values = PAIRS[name] @ stored(source)["u"]
+        mean, variance = 0.9 * mean + 0.1 * values.mean(0), 0.9 * variance + 0.1 * values.var(0)
+    np.testing.assert_allclose(list(first.values())[2:], [mean, variance], rtol=1e-5)
+
+
+def test_merged_layers_behind_different_kernels_are_separated():
+    first, second = tuned_norms(siamese(MERGED, kernels="uv"))
+    assert len(first | second) == 8
+
+
+@pytest.mark.parametrize(("modules", "tensors"), [(("a", "b"), 8), (("a", "a"), 4)])
+def test_the_exporters_scopes_tell_merged_layers_apart(modules, tensors):
+    source = siamese(MERGED)
+    for node, module in zip(source.graph.node[1::2], modules, strict=True):
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(["", module, "batch_norm"]))
+    first, second = tuned_norms(source)
+    assert len(first | second) == tensors
+
+
+def test_state_with_statistics_for_each_tower_keeps_them():
+    resumed = ["u", "gain", "bias", "mean", "var", "mean_1", "var_1"]
+    first, second = tuned_norms(siamese(LEARNED), resumed_state=resumed)
+    assert {*first, *second} == set(resumed[1:])
+
+
+@pytest.mark.parametrize(("shape", "variance"), [((1, 1), 3), ((1, 1, 1), 3), ((1, 1, 2), 2.8)])
+def test_one_value_for_each_channel_leaves_the_variance(shape, variance):
+    sizes = ", ".join(["N", "1", "T"][: len(shape)])
+    text = f"g (float[{sizes}] x) => (float[{sizes}] y) {WEIGHTS} {{ y = {NORM} }}"
+    x = np.resize(f32(1, 3), shape)
+    found = run(compile_model(text, batch_norm="train", **STEP), {"x": x, "y_target": x})
+    np.testing.assert_allclose(found["var_next"], [variance], rtol=1e-6)

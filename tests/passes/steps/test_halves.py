@@ -67,6 +67,7 @@ def step_of_replicas(gradients, server, shares):
         (HEADS, {"loss": "mse,of=z,reduction=sum"}),
         (HEADS, {"loss": ["cross-entropy,of=y", "mse,of=z,scale=3", "l1,of=z,reduction=sum"]}),
         (HEADS, {"loss": ["cross-entropy,of=y"] * 2}),
+        (HEADS, {"loss": ["cross-entropy,of=y", "mse,of=z", "l1,of=z,reduction=sum"], "accumulate": 2}),
         (CALLS, {"loss": "cross-entropy"}),
         (own_loss("cost = SoftmaxCrossEntropyLoss<ignore_index=-100>(y, labels, classes)"), {"wrt": "w"}),
         (own_loss('cost = NegativeLogLikelihoodLoss<ignore_index=-100, reduction="sum">(s, labels)'), {}),
