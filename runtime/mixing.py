@@ -51,9 +51,9 @@ def mixing_warnings(job: Job, stepper: Stepper) -> list[str]:
     loss = f"its loss ({', '.join(job.options.loss) or job.manifest.loss})"
     place = f", probably at '{name}'" if (name := _suspect(job)) else ""
     return [
-        f"The model or {loss} mixes the examples of a batch{place}. For the ranks, or for a fixed batch size, "
-        f"a batch is split into {len(parts)} parts, and each example meets only those of its part. So "
-        "the result is not that of the whole batch, which takes one process and a model that accepts it whole."
+        f"The model or {loss} mixes the examples of a batch{place}. For the ranks, or for a fixed batch "
+        f"size, a batch is split into {len(parts)} parts, and each example meets only those of its part. "
+        "So the result is not that of the whole batch, which needs one process and a dynamic batch axis."
     ]
 
 

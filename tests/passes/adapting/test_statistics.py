@@ -165,3 +165,11 @@ def test_one_value_for_each_channel_leaves_the_variance(shape, variance):
     x = np.resize(f32(1, 3), shape)
     found = run(compile_model(text, batch_norm="train", **STEP), {"x": x, "y_target": x})
     np.testing.assert_allclose(found["var_next"], [variance], rtol=1e-6)
+
+
+def test_merged_layers_on_the_halves_of_one_product_are_separated():
+    text = """g (float[N, 2] x) => (float[N, 2] y) { h = MatMul(x, u)  a, b = Split<axis=1, num_outputs=2>(h)
+    p = BatchNormalization(a, one, zero, zero, one)  q = BatchNormalization(b, one, zero, zero, one)
+    y = Add(p, q) }"""
+    first, second = tuned_norms(with_weights(text, u=(2, 4), **MERGED))
+    assert len(first | second) == 8
