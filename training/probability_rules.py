@@ -26,7 +26,6 @@ from onnx_autodiff.training.probabilities import (
 from onnx_autodiff.training.written_out import EPSILON
 
 Found = Probabilities | None
-_NOT_NEGATIVE = ("Exp", "Relu", "Softplus", "Abs")
 
 
 @rule("Softmax", "LogSoftmax")
@@ -88,6 +87,8 @@ def _arithmetic(a: Analysis, y: ir.Value, node: ir.Node) -> Found:
     if (fraction := written_out.quotient(a.trace, y)) is not None:
         if (total := written_out.share_of_total(a.trace, *fraction)) is not None:
             return _normalised(a, y, *total)
+        if (total := written_out.share_of_norm(a.trace, *fraction)) is not None:
+            return _normalised(a, y, *total) if _has_no_negatives(a, total.operand) else None
         return written_out.logistic(a.trace, *fraction)
     if (total := written_out.log_softmax(a.trace, y)) is not None:
         return replace(softmax(given(total.operand), total.axes), origin="LogSoftmax", is_logarithm=True)
@@ -150,13 +151,26 @@ def _is_mask(a: Analysis, value: ir.Value) -> bool:
     return a.trace.node(value, "Cast") is not None
 
 
+@rule("MatMul")
+def _weighted(a: Analysis, y: ir.Value, node: ir.Node) -> Found:
+    """A mean of probabilities, with weights that sum to one: a mixture of experts, or attention pooling."""
+    # The second is most often a weight, which ends the search.
+    if not (parts := a.plain(node.inputs[::-1])) or (parts[1].axis != -1 and parts[0].axis != -2):
+        return None
+    return replace(product(*parts), is_categorical=True).read_from(y)
+
+
 @rule("ai.onnx.ml::Normalizer", "LpNormalization")
 def _normalizer(a: Analysis, y: ir.Value, node: ir.Node) -> Found:
     x = node.inputs[0]
     is_l1 = node.attributes.get_string("norm", "") == "L1" or node.attributes.get_int("p", 2) == 1
-    if not is_l1 or not (a.plain([x]) or a.trace.node(x, *_NOT_NEGATIVE)) or facts_of(y).rank is None:
+    if not is_l1 or not _has_no_negatives(a, x) or facts_of(y).rank is None:
         return None
     return _normalised(a, y, x, [_own_axis(node, y)])
+
+
+def _has_no_negatives(a: Analysis, x: ir.Value | None) -> bool:
+    return bool(a.plain([x]) or a.trace.node(x, "Exp", "Relu", "Softplus", "Abs"))
 
 
 def _normalised(a: Analysis, y: ir.Value, x: ir.Value | None, axes: list[int]) -> Found:

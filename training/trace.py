@@ -60,7 +60,9 @@ class Trace:
     def pairs(self, value: ir.Value | None, operator: str) -> list[tuple[ir.Value, ...]]:
         """The two inputs of a commutative node, in both orders."""
         node = self.node(value, operator)
-        return [] if node is None or len(node.inputs) != 2 else list(itertools.permutations(operands(node)))
+        if node is None or None in node.inputs[:2] or len(operands(node)) != 2:
+            return []
+        return list(itertools.permutations(operands(node)))
 
     def constant(self, value: ir.Value | None) -> Array | None:
         """The fixed entries of `value`, before any broadcast."""

@@ -92,10 +92,26 @@ def logistic(trace: Trace, dividend: ir.Value | None, divisor: ir.Value) -> Prob
 
 def share_of_total(trace: Trace, dividend: ir.Value | None, divisor: ir.Value) -> Reduction | None:
     """The sum, where the quotient is x / sum(x)."""
-    if dividend is None or (total := reduction(trace, divisor, "ReduceSum", "ReduceL1")) is None:
+    if dividend is None or (total := reduction(trace, divisor, "ReduceSum")) is None:
         return None
     is_share = trace.same(total.operand, dividend) or trace.same(total.operand, unguarded(trace, dividend))
     return total if is_share else None
+
+
+def share_of_norm(trace: Trace, dividend: ir.Value | None, divisor: ir.Value) -> Reduction | None:
+    """The sum, where the quotient is x / sum(abs(x))."""
+    if (total := reduction(trace, divisor, "ReduceL1")) is not None:
+        return total if trace.same(total.operand, dividend) else None
+    if dividend is None or (total := reduction(trace, divisor, "ReduceSum")) is None:
+        return None
+    x = trace.operand(_without_first_power(trace, total.operand), "Abs")
+    return Reduction(dividend, total.axes) if trace.same(x, dividend) else None
+
+
+def _without_first_power(trace: Trace, value: ir.Value) -> ir.Value:
+    """PyTorch exports a 1-norm by the general formula."""
+    node = trace.node(value, "Pow")
+    return operands(node)[0] if node is not None and trace.number(node.inputs[1]) == 1 else value
 
 
 def log_softmax(trace: Trace, value: ir.Value) -> Reduction | None:
@@ -131,7 +147,7 @@ def reduction(trace: Trace, value: ir.Value, *operators: str, logarithm: bool = 
         if (argument := trace.operand(inner, "Log")) is None:
             return None
         inner = _unbroadcast(trace, argument, *_VIEWS)
-    node = trace.node(unguarded(trace, inner), *operators)
+    node = trace.node(_without_first_power(trace, unguarded(trace, inner)), *operators)
     if node is None or not (axes := reduced_axes(node)):
         return None
     whole, kept = facts_of(operands(node)[0]).shape or (), facts_of(value).shape

@@ -173,6 +173,7 @@ def test_every_loss_on_logarithms_reaches_the_logits(loss, on_logits, target):
         ("p = Sigmoid(x)  y = Mul(x, p)", lambda x: x * np.exp(log_sigmoid(x))),
         ("p = Sigmoid(x)  y = Mul(p, two)", lambda x: 2 * np.exp(log_sigmoid(x))),
         ("p = Softmax(x)  y = Add(x, p)", lambda x: x + np.exp(log_softmax(x))),
+        ("n = Neg(x)  s = ReduceL1(n, last)  y = Div(n, s)", lambda x: -x / x.sum(1, keepdims=True)),
         ("t = Tanh(x)  y = Mul(t, half)", lambda x: np.tanh(x) / 2),
         ("e = Exp(x)  s = ReduceSum(x, last)  y = Div(e, s)", lambda x: np.exp(x) / x.sum(1, keepdims=True)),
     ],
@@ -186,13 +187,23 @@ def test_a_function_that_gives_logits_stays_a_function():
     assert count(compile_model(model("y = local.Power(x)"), loss="cross-entropy"), "Power") == 1
 
 
-SHARE_OF_RELU = "r = Relu(x)  s = ReduceSum(r, last)  y = Div(r, s)"
-
-
-def test_probabilities_without_logits_give_their_logarithm():
+@pytest.mark.parametrize(
+    ("body", "shares"),
+    [
+        ("r = Relu(x)  s = ReduceSum(r, last)  y = Div(r, s)", lambda x: x),
+        ("r = Abs(x)  s = ReduceL1(r, last)  t = Clip(s, tiny)  y = Div(r, t)", lambda x: x),
+        ("p = Softmax(x)  q = Mul(p, half)  y = Add(q, step)", lambda x: np.exp(log_softmax(x)) / 2 + 0.004),
+        (
+            "p = Softmax(x)  t = Transpose(x)  s = MatMul(x, t)  a = Softmax(s)  y = MatMul(a, p)",
+            lambda x: np.exp(log_softmax(x @ x.T)) @ np.exp(log_softmax(x)),
+        ),
+    ],
+)
+def test_probabilities_without_logits_give_their_logarithm(body, shares):
     with pytest.warns(UserWarning, match="holds probabilities, not logits"):
-        compiled = differentiate(parse(model(SHARE_OF_RELU)), loss="cross-entropy", wrt="x")
-    assert_loss(compiled, picked(lambda x: log_softmax(np.log(x))), f32([1, 2, 1e-3], [4, 1, 1]), LABELS)
+        compiled = differentiate(parse(model(body)), loss="cross-entropy", wrt="x")
+    x = f32([1, 2, 1e-2], [0.5, 1, 1])
+    assert_loss(compiled, picked(lambda x: log_softmax(np.log(shares(x)))), x, LABELS)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("float16", np.float16)])
