@@ -30,6 +30,7 @@ from onnx_autodiff.passes.kernels import fill_kernel_gaps
 from onnx_autodiff.passes.lower import lower
 from onnx_autodiff.passes.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalising.normalise import normalise
+from onnx_autodiff.passes.normalising.pools import respell_pools
 from onnx_autodiff.passes.portability import (
     avoid_captures,
     copy_branch_results,
@@ -38,7 +39,7 @@ from onnx_autodiff.passes.portability import (
 )
 from onnx_autodiff.passes.steps.halves import split_step
 from onnx_autodiff.passes.steps.loss import attach_losses
-from onnx_autodiff.passes.steps.optimizer import attach_optimizer, choose_objective
+from onnx_autodiff.passes.steps.optimizer import attach_optimizer, choose_objective, plan_update
 from onnx_autodiff.passes.steps.shares import weigh_replicas
 from onnx_autodiff.passes.stitching import stitch_backward
 from onnx_autodiff.passes.supplied import supply_gradients
@@ -61,6 +62,7 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "running statistics": carry_statistics,
     "supplied gradients": supply_gradients,
     "shapes": annotate,
+    "pool sizes": respell_pools,
     "Gradient nodes": expand_gradient_nodes,
     "loss": attach_losses,
     "selection": select,
@@ -73,6 +75,7 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "guarded calls": inline_guarded_calls,
     "lower": lower,
     "backward growth and summation": grow_backward,
+    "update plan": plan_update,
     "stitching": stitch_backward,
     "optimizer": attach_optimizer,
     "state": expose_state,
