@@ -32,6 +32,8 @@ class Term:
 @dataclass(frozen=True)
 class Prediction:
     loss: str
+    name: str
+    # The tensor of that name, or a view of it where its rank varies.
     tensor: Expr
     targets: Targets
     # The model's tensors, by name.
@@ -42,10 +44,6 @@ class Prediction:
     pool: str | None = None
     # The tokens to pool or, without pooling, the positions to judge.
     mask: Mask | None = None
-
-    @property
-    def name(self) -> str:
-        return self.tensor.value.name or ""
 
     @property
     def axes(self) -> list[int]:
@@ -132,10 +130,10 @@ class Prediction:
         """An input with the sizes of these axes of the prediction, and a free size for None."""
         sources = [None if axis is None else self.axes[axis] for axis in axes]
         shape = [None if axis is None else self.tensor.op.size(self.tensor, axis) for axis in sources]
-        entry = {"loss": self.loss, "of": self.name, "axes": sources} | notes
+        entry = {"loss": self.loss, "of": self.tensor.value.name, "axes": sources} | notes
         if self.mask is not None and not self.pool:
             entry |= {"mask": self.mask.name, "mask_axes": self.mask.axes}
-        return self.targets.get(dtype, shape, entry, name)
+        return self.targets.get(self.name, dtype, shape, entry, name)
 
     def classes(self, axis: int) -> dict[str, Any]:
         """The manifest's notes on the classes along `axis`."""

@@ -55,16 +55,21 @@ class Targets:
         self.latest: dict[str, Any] = {}
 
     def get(
-        self, dtype: ir.DataType, shape: Sequence[Dim | None], entry: dict[str, Any], name: str | None = None
+        self,
+        owner: str,
+        dtype: ir.DataType,
+        shape: Sequence[Dim | None],
+        entry: dict[str, Any],
+        name: str | None,
     ) -> Expr:
-        """The target that `entry` describes. With a `name`, it is another input that the loss needs."""
-        key = (entry["of"], name, dtype, tuple(entry["axes"]))
+        """The target of the tensor `owner`. With a `name`, it is another input that the loss needs."""
+        key = (owner, name, dtype, tuple(entry["axes"]))
         if key not in self._added:
-            target = add_input(self._op, name or f"{entry['of']}_target", dtype, shape)
+            target = add_input(self._op, name or f"{owner}_target", dtype, shape)
             port = self._op.graph.inputs[-1].name or ""
             self._added[key] = target, self._manifest.losses.setdefault(port, {})
             if name is None:
-                self._manifest.targets.setdefault(entry["of"], port)
+                self._manifest.targets.setdefault(owner, port)
         target, listed = self._added[key]
         listed.update(entry | listed)
         if name is None:

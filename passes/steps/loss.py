@@ -15,6 +15,7 @@ from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.expr import DOUBLE, FLOAT, Expr
 from onnx_autodiff.compiler.graphs import defined
+from onnx_autodiff.compiler.ranks import with_fixed_rank
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.choosing.aliases import find_aliases
@@ -122,7 +123,7 @@ class _Losses:
             if request.tensor is None:
                 total, count = inline_loss(self.job, self.op, request.name), None
             else:
-                total, count = self._built_in(request, self.op.wrap(request.tensor), position)
+                total, count = self._built_in(request, request.tensor, position)
         # A quotient's gradient may be infinite, which would make every rule before it take its slow form.
         term = total if count is None else total * (1 / count)
         value = self.op.copy(term * float(request.settings["scale"])).value
@@ -132,18 +133,20 @@ class _Losses:
             else LossTerm(value, count.value)
         )
 
-    def _built_in(self, request: _Request, tensor: Expr, position: int) -> tuple[Expr, Expr | None]:
+    def _built_in(self, request: _Request, judged: ir.Value, position: int) -> tuple[Expr, Expr | None]:
         """The loss's total, and what to divide it by."""
-        name, settings = request.name, request.settings
+        name, settings, tensor = request.name, request.settings, with_fixed_rank(self.op.wrap(judged))
         self.job.pinned.append(tensor.value)
-        found = self._probabilities(tensor.value, settings.get("probabilities"))
+        found = self._probabilities(judged, settings.get("probabilities"))
         mask = self._pooling_mask(tensor, settings) if settings["pool"] else self._mask(tensor, request)
-        p = Prediction(name, tensor, self.targets, self.tensors, found, settings["pool"], mask)
+        p = Prediction(
+            name, str(judged.name), tensor, self.targets, self.tensors, found, settings["pool"], mask
+        )
         term = LOSSES[name](p, **{key: settings[key] for key in defaults_of(LOSSES[name])})
         entry = self.targets.latest
-        if request.seeks_logits and found is None and not self.reader.is_from_layer(tensor.value):
+        if request.seeks_logits and found is None and not self.reader.is_from_layer(judged):
             entry.setdefault("assumed_logits", []).append(position)
-        if entry.get("holds") == "classes" and (labels := self._labels(tensor.value, entry["classes"])):
+        if entry.get("holds") == "classes" and (labels := self._labels(judged, entry["classes"])):
             entry["labels"] = labels
         if term.accuracy is not None:
             right, counted = (x.cast(FLOAT).value for x in term.accuracy)

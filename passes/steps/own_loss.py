@@ -10,6 +10,7 @@ from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.expr import Dim, Expr, widened
 from onnx_autodiff.compiler.graphs import Names, defined
+from onnx_autodiff.compiler.ranks import with_fixed_rank
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, declared
 from onnx_autodiff.compiler.shapes.sizes import Size, name_of, unknown
 from onnx_autodiff.passes.attached import load_attachment
@@ -49,7 +50,7 @@ def _names(values: list[ir.Value]) -> str:
 
 def _fitted(x: Expr, port: ir.Value) -> Expr:
     """The model's tensor, in the float type that the file asks for."""
-    wanted = declared(port)
+    x, wanted = with_fixed_rank(x), declared(port)
     if wanted.dtype is not None and wanted.dtype.is_floating_point() and x.dtype.is_floating_point():
         x = x.cast(wanted.dtype)
     if x.facts.contradicts(wanted):

@@ -23,7 +23,9 @@ def compiled(body, loss, w):
     return job
 
 
-@pytest.mark.parametrize(("activation", "loss"), [("Softmax", "cross-entropy"), ("Sigmoid", "bce-with-logits")])
+@pytest.mark.parametrize(
+    ("activation", "loss"), [("Softmax", "cross-entropy"), ("Sigmoid", "bce-with-logits")]
+)
 def test_the_first_batch_shows_probabilities(activation, loss, tmp_path):
     job = compiled(f"p = {activation}(z)  {COPIED}", ["mse", loss], normal(4, 3))
     losses, (warning,) = correct_losses(job, {"x": X}, tmp_path)

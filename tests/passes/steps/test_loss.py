@@ -111,6 +111,16 @@ def test_the_scalars_for_validation(loss, target, want):
     assert [results[x.name] for x in scalars] == want
 
 
+@pytest.mark.parametrize("examples", [1, 3])
+def test_a_tensor_whose_batch_axis_may_be_squeezed_away(examples):
+    text = "g (float[N, 1] x) => (float y) { z = Squeeze(x)  y = Sigmoid(z) }"
+    model, x = compile_model(text, loss="bce-with-logits"), normal(examples, 1)
+    results = run(model, {"x": x, "y_target": np.ones(examples, np.float32)})
+    assert manifest(model)["targets"] == {"y": "y_target"}
+    assert_allclose(results["loss"], np.logaddexp(0, -x).mean(), rtol=1e-5)
+    assert_allclose(results["x_grad"], -1 / (1 + np.exp(x)) / examples, rtol=1e-5)
+
+
 def test_a_model_with_a_loss_compiles_again():
     again = compile_model(compile_model(ONE, loss="mse,reduction=sum"), wrt="x", of="x_grad")
     listed = manifest(again)
