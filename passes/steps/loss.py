@@ -56,6 +56,9 @@ def attach_losses(job: Job) -> None:
     graph = job.model.graph
     job.aliases = find_aliases(job.model) | job.aliases
     requests = [_parsed(job, text) for text in job.options.loss]
+    patterns = {x.settings.get("of", "") for x in requests}
+    if None not in patterns and not patterns.issuperset(job.options.of):
+        job.context.warn("--of has no effect, because each loss names its own tensors")
     Reader(job).inline_activations(x.tensor for x in requests if x.tensor is not None and x.seeks_logits)
     before = set(defined(graph))
     job.manifest.loss = job.context.names.fresh("loss")

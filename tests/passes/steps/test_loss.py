@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 from support import compile_model, f32, manifest, names, normal, parse, run
 
-from onnx_autodiff import AutodiffError
+from onnx_autodiff import AutodiffError, differentiate
 from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
@@ -52,6 +52,11 @@ def test_a_target_is_not_differentiated_unless_named(keywords):
 def test_a_loss_on_an_inner_tensor(keywords):
     results = run(compile_model(ONE, **keywords), {"x": X, "hidden_target": T})
     assert_allclose(results["x_grad"], 2 * (X + T) / X.size, rtol=1e-5)
+
+
+def test_an_of_that_no_loss_reads_is_reported():
+    with pytest.warns(UserWarning, match="--of has no effect"):
+        differentiate(parse(ONE), loss="mse,of=y", of="hidden")
 
 
 def test_two_losses_on_one_tensor_share_a_target_where_they_can():
