@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.graphs import is_op
-from onnx_autodiff.compiler.ports import Functions
+from onnx_autodiff.compiler.graphs import is_op, operands
+from onnx_autodiff.compiler.ports import Functions, loop_body
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.choosing.roles import BIAS, INSTANCE_NORM, KERNEL, NORM, places_of, roles_of
 
@@ -15,16 +15,30 @@ _ENTRYWISE = {("PRelu", 1), ("LSTM", 7)}
 
 def is_matrix(weight: ir.Value, functions: Functions) -> bool:
     """By the weight's role, whatever its shape. Without a telling role, two axes must be longer than 1."""
-    if any((node.op_type, index) in _ENTRYWISE for node, index in places_of(weight, functions)):
+    places = list(places_of(weight, functions))
+    if any((node.op_type, index) in _ENTRYWISE for node, index in places):
         return False
+    # A Scan over stacked layers, or a loop that carries the weight, reads it under another name.
+    inside = [
+        inner
+        for node, index in places
+        if is_op(node, "Loop", "Scan")
+        for outer, inner in loop_body(node).entries
+        if outer is node.inputs[index]
+    ]
     has_two_axes = sum(size != 1 for size in facts_of(weight).shape or ()) > 1
     if _is_embedding(weight):  # Its rows take the role of whatever reads them.
         return has_two_axes
-    roles = roles_of(weight, functions)
+    roles = set().union(*(roles_of(x, functions) for x in (weight, *inside)))
     return KERNEL in roles or (has_two_axes and roles.isdisjoint({BIAS, NORM, INSTANCE_NORM}))
 
 
 def _is_embedding(weight: ir.Value) -> bool:
-    """Whether the data chooses its rows."""
-    lookups = (node.inputs[1] for node, index in weight.uses() if is_op(node, "Gather") and index == 0)
-    return any(x is not None and facts_of(x).constant is None for x in lookups)
+    """Whether the data chooses its rows, and not a constant or the counter of a loop over layers."""
+    lookups = (operands(node)[1] for node, index in weight.uses() if is_op(node, "Gather") and index == 0)
+    return any(facts_of(x).constant is None and not _counts_iterations(x) for x in lookups)
+
+
+def _counts_iterations(value: ir.Value) -> bool:
+    graph = value.graph
+    return isinstance(graph, ir.Graph) and "trips" in graph.meta and value is graph.inputs[0]

@@ -84,7 +84,7 @@ def test_two_ranks_equal_one_process_after_20_steps(autodiff):
 def test_a_run_of_several_losses_resumes_with_other_numbers_of_ranks(autodiff):
     np.savez("data.npz", x=X, y_target=LABELS, h_target=normal(29, 4, seed=2))
     flags = "--loss cross-entropy --loss mse,of=h --loss l1,of=h,reduction=sum,scale=0.1 --clip-norm 1"
-    flags += " --validate data.npz"
+    flags += " --validate data.npz --accumulate 2"
     resuming = f"{flags} --checkpoint run --resume --no-check"
     assert autodiff(*f"{TRAIN} -o shared.onnx {resuming} --epochs 1".split()).status == 0
     done = mpiexec(*command(3, f"{resuming} --epochs 3"))

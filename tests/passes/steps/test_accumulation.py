@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import LOCAL, compile_model, count, names, normal
+from support import LOCAL, compile_model, count, manifest, names, normal
 from tuning import with_weights
 
 from onnx_autodiff import Trainer
@@ -66,6 +66,7 @@ def test_several_counts_under_a_loss_scale():
 def test_a_sparse_embedding():
     source = with_weights("g (int64[N] x) => (float[N, 3] y) { y = Gather(table, x) }", table=(5000, 3))
     assert_like_one_batch(source, DATA | {"x": np.array([1, 2, 9, 9, 9, 4000, 2])}, loss=LABELS)
+    assert manifest(compile_model(source, loss=LABELS, optimizer="sgd", accumulate=3))["sparse"]
 
 
 def test_a_sum_takes_the_mean_gradient_of_its_runs_beside_a_mean():

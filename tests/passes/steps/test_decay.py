@@ -35,8 +35,23 @@ FUNCTION = f"{LOCAL} Linear (a, w, b) => (c) {{ p = MatMul(a, w)  c = Add(p, b) 
             {"w": (2, 8, 3), "r": (2, 8, 2)},
             {"b": (2, 16), "peepholes": (2, 6)},
         ),
+        (
+            """y = Scan(x, w, b) <num_scan_inputs=2,
+            body = layer (float[1, 2, 3, 3] h, float[3, 3] u, float[3] c)
+            => (float[1, 2, 3, 3] o) { p = MatMul(h, u)  o = Add(p, c) }>""",
+            {"w": (2, 3, 3)},
+            {"b": (2, 3)},
+        ),
+        (
+            """n = Constant<value_int=2>()
+            y = Loop(n, , x) <body = layer (int64 i, bool c, float[1, 2, 3, 3] h)
+            => (bool d, float[1, 2, 3, 3] o)
+            { d = Identity(c)  u = Gather(w, i)  e = Gather(b, i)  p = MatMul(h, u)  o = Add(p, e) }>""",
+            {"w": (2, 3, 3)},
+            {"b": (2, 3)},
+        ),
     ],
-    ids=["written-out norm", "norm of two axes", "call", "reshaped", "embedding", "LSTM"],
+    ids=["written-out norm", "norm of two axes", "call", "reshaped", "embedding", "LSTM", "Scan", "Loop"],
 )
 def test_matrices_are_told_by_their_role(body, decayed, kept):
     text = f"g (float[1, 2, 3, 3] x) => (float cost) {{ {body}  cost = ReduceSum<keepdims=0>(y) }}"

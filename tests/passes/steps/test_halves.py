@@ -183,3 +183,19 @@ def test_counting_needs_no_forward_pass():
 def test_trainer_refuses_the_gradient_model():
     with pytest.raises(AutodiffError, match="give Trainer the update model"):
         Trainer(to_proto(split(HEADS, loss="mse,of=z", optimizer="sgd").model))
+
+
+def test_a_weight_is_updated_if_any_replica_took_its_branch():
+    text = """g (float[N, 4] x) => (float[N, 3] z) <float zero = {0}, float[3] b = {1, 2, 3}> {
+        y = MatMul(x, w)  total = ReduceSum<keepdims=0>(x)  up = Greater(total, zero)  z = If(up) <
+        then_branch = t () => (float[N, 3] p) { p = Add(y, b) },
+        else_branch = e () => (float[N, 3] q) { q = Neg(y) }> }"""
+    job = split(text, loss="mse", optimizer="adamw,lr=0.1")
+    gradients, server = to_proto(job.model), Trainer(to_proto(job.update_model))
+    up, down = (np.flatnonzero(sign * DATA["x"].sum(1) > 0) for sign in (1, -1))
+    moved = []
+    for shares in [down, up], [down, down[:1]], [up, up]:
+        before = server.state["b"]
+        step_of_replicas(gradients, server, shares)
+        moved.append(bool((server.state["b"] != before).any()))
+    assert (moved, server.state["b_missed"]) == ([True, False, True], 1)
