@@ -14,6 +14,7 @@ from onnx_autodiff.compiler.quantized import mark_quantized
 from onnx_autodiff.compiler.shapes.facts import Facts, common, input_facts, with_symbolic_data
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes
 from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.named_axes import assume_equal_axes
 
 
 def annotate(job: Job) -> None:
@@ -29,6 +30,8 @@ def annotate(job: Job) -> None:
                 visit(subgraph, repeated or not is_op(node, "If"))
 
     inference.top()
+    while assume_equal_axes(job):
+        inference.top()
     visit(model.graph, repeated=False)
     for original in reversed(callees_first(model)):
         for index, alike in enumerate(_by_signature(calls[original.identifier()])):
@@ -45,6 +48,12 @@ def annotate(job: Job) -> None:
             )
     mark_quantized(model)
     job.context.forget_analyses()
+
+
+def settle_axes(job: Job) -> None:
+    """What is assumed of the inputs' axes depends on which tensors have gradients."""
+    if assume_equal_axes(job):
+        annotate(job)
 
 
 def _arguments(call: ir.Node) -> list[Facts]:

@@ -14,6 +14,7 @@ from onnx_autodiff.compiler.reverse import Backward
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, is_named, name_of
 from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.named_axes import guard_axes
 
 
 def stitch_backward(job: Job) -> None:
@@ -27,6 +28,7 @@ def stitch_backward(job: Job) -> None:
     if job.options.memory_budget is not None:
         _meet_budget(job, backward)
     (_split if job.options.split else _join)(job, backward)
+    guard_axes(job)
 
 
 def _take_seeds_of_any_rank(job: Job, backward: Backward) -> None:

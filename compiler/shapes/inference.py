@@ -13,12 +13,12 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.graphs import is_op, operator_name, subgraphs
 from onnx_autodiff.compiler.ports import Body, bodies, scan_layout
 from onnx_autodiff.compiler.shapes import contents, sizes, spatial  # noqa: F401  (it registers rules)
+from onnx_autodiff.compiler.shapes.axes import are_equal, axes_of, facts_of_input
 from onnx_autodiff.compiler.shapes.declarations import completed, of_unknown_operator
 from onnx_autodiff.compiler.shapes.facts import (
     MOST_FOLLOWED,
     Facts,
     common,
-    declared,
     facts_of,
     input_facts,
     of_tensor,
@@ -62,11 +62,12 @@ class Inference:
         self._model, self._expand = model, expand
 
     def top(self) -> None:
-        named: dict[str, Size] = {}
+        """Infer again for as long as that leads to more input axes being assumed equal."""
         graph = self._model.graph
-        self.graph(
-            graph, [declared(x, lambda name: named.setdefault(name, unknown(name))) for x in graph.inputs]
-        )
+        axes = [axis for value in graph.inputs for axis in axes_of(value)]
+        firsts = None
+        while firsts != (firsts := [axis.first for axis in axes]):
+            self.graph(graph, [facts_of_input(value) for value in graph.inputs])
 
     def graph(self, graph: ir.Graph, inputs: Sequence[Facts], entered: int | None = None) -> None:
         graph.meta["entered"] = entered or sizes.now()
@@ -206,7 +207,7 @@ def _weakened(assumed: Facts, found: Facts, entered: int) -> Facts:
     if found.shape is None or len(found.shape) != len(assumed.shape):
         return Facts(assumed.dtype, rank_varies=found.rank_varies or found.shape is not None)
     pairs = zip(assumed.shape, found.shape, strict=True)
-    shape = tuple(a if a == b or sizes.born(a) > entered else unknown() for a, b in pairs)
+    shape = tuple(a if sizes.born(a) > entered or are_equal(a, b) else unknown() for a, b in pairs)
     return assumed if shape == assumed.shape else Facts(assumed.dtype, shape)
 
 

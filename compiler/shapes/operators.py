@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.shapes import sizes
+from onnx_autodiff.compiler.shapes.axes import broadcast_shapes, quotient
 from onnx_autodiff.compiler.shapes.facts import Facts, as_data
-from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, Symbol, broadcast_shapes, product, unknown
+from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, Symbol, product, unknown
 
 Inferred: TypeAlias = Sizes | list[Facts] | None
 ShapeRule: TypeAlias = Callable[..., Inferred]
@@ -137,7 +138,7 @@ def reshape(x: Facts, shape: Facts, *, allowzero: int = 0) -> Inferred:
             result.append(size)
     if -1 in result:
         total = unknown() if x.shape is None else product(x.shape)
-        result[result.index(-1)] = sizes.floor_divide(total, product(n for n in result if n != -1))
+        result[result.index(-1)] = quotient(total, product(n for n in result if n != -1))
     return tuple(result)
 
 

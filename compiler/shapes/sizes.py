@@ -82,7 +82,7 @@ _derived: weakref.WeakValueDictionary[Hashable, Atom] = weakref.WeakValueDiction
 
 def unknown(name: str | None = None, *, signed: bool = False) -> Symbol:
     """A size that equals no other."""
-    return Symbol({(Atom("unknown", (), signed, name),): 1})
+    return of_atom(Atom("unknown", (), signed, name))
 
 
 def derived(kind: str, *operands: Size, signed: bool = False) -> Symbol:
@@ -90,7 +90,26 @@ def derived(kind: str, *operands: Size, signed: bool = False) -> Symbol:
     atom = _derived.get((kind, operands))
     if atom is None:
         atom = _derived[kind, operands] = Atom(kind, operands, signed)
+    return of_atom(atom)
+
+
+def of_atom(atom: Atom) -> Symbol:
     return Symbol({(atom,): 1})
+
+
+def atoms_in(*given: Size) -> list[Atom]:
+    """All that these sizes are made of, each after its own operands."""
+    found: set[Atom] = set()
+    pending = list(given)
+    while pending:
+        new = {atom for monomial in _terms(pending.pop()) for atom in monomial} - found
+        found |= new
+        pending += [operand for atom in new for operand in atom.operands]
+    return list(_monomial(found))
+
+
+def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
+    return sum(factor * product(values[atom] for atom in atoms) for atoms, factor in _terms(size).items())
 
 
 def _terms(size: Size) -> Mapping[Monomial, int]:
@@ -113,7 +132,7 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     return Symbol(total)
 
 
-def _lone_atom(size: Size) -> Atom | None:
+def lone_atom(size: Size) -> Atom | None:
     match list(_terms(size).items()):
         case [((atom,), 1)]:
             return atom
@@ -122,7 +141,7 @@ def _lone_atom(size: Size) -> Atom | None:
 
 def name_of(size: Size) -> str | None:
     """The name that the model gives this size, if it gives one."""
-    atom = _lone_atom(size)
+    atom = lone_atom(size)
     return atom.name if atom else None
 
 
@@ -221,13 +240,13 @@ def broadcast(a: Size, b: Size) -> Size:
 
 
 def _members(size: Size) -> Sizes:
-    atom = _lone_atom(size)
+    atom = lone_atom(size)
     return atom.operands if atom and atom.kind == "broadcast" else (size,)
 
 
 def _is_capped(size: Size, full: Size) -> bool:
     """Whether `size` is `min(full, n)`, as a slice of a position table is. It broadcasts to `full`."""
-    atom = _lone_atom(size)
+    atom = lone_atom(size)
     if atom is None or atom.kind != "min" or full not in atom.operands:
         return False
     return any(isinstance(cap, int) and cap > 0 for cap in atom.operands)
@@ -238,14 +257,3 @@ def _in_order(sizes: Iterable[Size]) -> list[Size]:
         return sorted(([atom.serial for atom in atoms], factor) for atoms, factor in _terms(size).items())
 
     return sorted(sizes, key=rank)
-
-
-def broadcast_shapes(shapes: Iterable[Sizes | None]) -> Sizes | None:
-    result: Sizes = ()
-    for shape in shapes:
-        if shape is None:
-            return None
-        if shape != result:
-            pairs = itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1)
-            result = tuple(broadcast(a, b) for a, b in pairs)[::-1]
-    return result
