@@ -25,6 +25,7 @@ from onnx_autodiff.passes.pipeline import run_passes
 from onnx_autodiff.runtime.arrays import Arrays, read_arrays
 from onnx_autodiff.runtime.data import match_data
 from onnx_autodiff.runtime.launch import Launcher
+from onnx_autodiff.runtime.layout import Layout
 from onnx_autodiff.runtime.ranks import Ranks, join_job
 from onnx_autodiff.runtime.schedule import Plan
 
@@ -67,10 +68,10 @@ def prepare(model: Path, arrays: Arrays, shaping: dict, ranks: Ranks) -> tuple[C
     for _ in run_passes(job):
         pass
     nbytes = sum(weight.const_value.nbytes for weight in job.selection.wrt)
-    data = match_data(model, arrays, job)
+    data = match_data(model, arrays, job, Layout())
     plan = Plan(data.examples, SHARE * ranks.size, epochs=1000, full_batches=True, peak_rate=1e-5)
     with tempfile.TemporaryDirectory() as scratch:
-        return Launcher(Path(scratch), 1, None, ranks).run(job, data, plan).stepper.take, nbytes
+        return Launcher(Path(scratch), 1, None, ranks).stepper(job, data, plan).take, nbytes
 
 
 def seconds(work: Callable[[int], object], ranks: Ranks) -> np.ndarray:

@@ -38,7 +38,7 @@ def export_command(console: Console, model: Path, state: Path, output: Path, **s
     from onnx_autodiff.compiler.files.load import load_model
     from onnx_autodiff.runtime.arrays import array_files
     from onnx_autodiff.runtime.checkpoint import read_state, state_file
-    from onnx_autodiff.runtime.resume import require_same_shaping
+    from onnx_autodiff.runtime.identity import require_same_shaping
 
     require_same_shaping(state, options)
     source, arrays = load_model(model), read_state(state)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from onnx_autodiff.cli.console import Console, counted
 from onnx_autodiff.cli.sharing import advice
-from onnx_autodiff.cli.train import Request
+from onnx_autodiff.cli.summary import note_choice
 from onnx_autodiff.passes.job import Job
-from onnx_autodiff.runtime.resume import Saved
+from onnx_autodiff.runtime.data import Dataset
+from onnx_autodiff.runtime.identity import adjustments
+from onnx_autodiff.runtime.report import quoted
+from onnx_autodiff.runtime.resume import Record, Saved
 from onnx_autodiff.runtime.schedule import Plan
 
 
-def introduce(console: Console, request: Request, job: Job, plan: Plan, saved: Saved | None) -> list[str]:
+def introduce(console: Console, job: Job, plan: Plan, data: Dataset) -> list[str]:
     weights = [value.const_value for value in job.selection.wrt if value.const_value is not None]
     console.note(
         "Training",
@@ -19,18 +22,29 @@ def introduce(console: Console, request: Request, job: Job, plan: Plan, saved: S
         f"{counted(plan.examples, 'example')} in batches of {plan.batch_size:,}: "
         f"{counted(plan.epochs, 'epoch')} of {counted(plan.steps_per_epoch, 'step')}",
     )
+    note_choice(console, job)
     if shared := advice(job.accidents, job.aliases):
         console.note("Sharing", shared[0], *["`autodiff inspect` lists the rest"][: len(shared) - 1])
-    warnings = []
-    if saved is not None:
-        console.note("Resuming", f"after step {saved.history.steps:,} of {plan.steps:,}")
-        if plan.depends_on_length and saved.epochs != plan.epochs and saved.history.steps < plan.steps:
-            warnings.append(f"The learning rate was planned for --epochs {saved.epochs}, so it will jump.")
-    elif request.resume:
-        warnings.append(f"There is no checkpoint in '{request.checkpoint}' yet, so this starts afresh.")
+    if data.fixed_batch not in (None, plan.batch_size):
+        console.note("Batches", f"The model takes {data.fixed_batch:,} at a time, so each is run in parts")
+    if data.zeroed:
+        console.note("State", f"{quoted(data.zeroed)} is not in the data, so each example starts from zeros")
     if plan.warmup > plan.updates:
-        warnings.append(f"The run has {counted(plan.updates, 'update')}, so it ends within its --warmup.")
-    return warnings
+        return [f"The run has {counted(plan.updates, 'update')}, so it ends within its --warmup."]
+    return []
+
+
+def introduce_resumption(console: Console, saved: Saved, record: Record, plan: Plan) -> list[str]:
+    lines = [f"after step {saved.steps:,} of {plan.steps:,}", *adjustments(saved.record.run, record.run)]
+    if saved.record.data is None:
+        lines.append("The checkpoint has no fingerprint of its data, so only their number was compared")
+    console.note("Resuming", *lines)
+    if saved.steps >= plan.steps:
+        unused = "The checkpoint has reached --epochs, so the new lr or --clip-norm changes nothing."
+        return [unused] if adjustments(saved.record.run, record.run) else []
+    if plan.depends_on_length and saved.record.epochs != plan.epochs:
+        return [f"The learning rate was planned for --epochs {saved.record.epochs}, so it will jump."]
+    return []
 
 
 def introduce_ranks(console: Console, job: Job, plan: Plan, ranks: int, shares: int) -> list[str]:

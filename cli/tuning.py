@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import math
 import signal
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 from onnx_autodiff.cli.console import Console
 from onnx_autodiff.cli.epochs import described, shown
 from onnx_autodiff.cli.export import write_tuned
-from onnx_autodiff.cli.introduction import introduce, introduce_ranks
+from onnx_autodiff.cli.introduction import introduce, introduce_ranks, introduce_resumption
 from onnx_autodiff.cli.tracing import run_traced
 from onnx_autodiff.cli.train import Request, Stopped
 from onnx_autodiff.cli.verdict import announce, require_pass
@@ -26,21 +26,29 @@ from onnx_autodiff.compiler.files.staging import handling, require_writable, sta
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.adapting.export import export_model
 from onnx_autodiff.passes.job import Job
-from onnx_autodiff.runtime.arrays import Arrays, array_files, read_arrays
+from onnx_autodiff.passes.steps.evaluation import forward_job
+from onnx_autodiff.runtime.arrays import Arrays, array_files, open_arrays
 from onnx_autodiff.runtime.check import check_files
 from onnx_autodiff.runtime.checkpoint import FILE_NAME
+from onnx_autodiff.runtime.checkpoint_folder import held_folder
 from onnx_autodiff.runtime.data import Dataset, match_data
 from onnx_autodiff.runtime.default_loss import default_loss
-from onnx_autodiff.runtime.fit import Run
+from onnx_autodiff.runtime.fit import Diverged, Run
+from onnx_autodiff.runtime.hidden_probabilities import correct_losses
 from onnx_autodiff.runtime.history import Log
-from onnx_autodiff.runtime.launch import Launcher, choose_batch_size
+from onnx_autodiff.runtime.identity import identify, with_plan
+from onnx_autodiff.runtime.launch import Launcher, choose_batch_size, fills_last_batch, needs_microbatches
+from onnx_autodiff.runtime.layout import Layout, find_layout
 from onnx_autodiff.runtime.microbatches import split_batch
+from onnx_autodiff.runtime.mixing import mixing_warnings
 from onnx_autodiff.runtime.plot import plot_history, require_plotting
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.report import Report, quoted
-from onnx_autodiff.runtime.resume import Checkpoints, identify, prepare_folder
+from onnx_autodiff.runtime.resume import Record, Saved, blame_checkpoint, load_run, resumed_options
 from onnx_autodiff.runtime.schedule import Plan
 from onnx_autodiff.runtime.session import find_provider
+from onnx_autodiff.runtime.updates import count_updates, migrate_state, review_updates
+from onnx_autodiff.runtime.validation import review_scores
 from onnx_autodiff.training.update import Recipe
 
 
@@ -51,8 +59,8 @@ def tune(console: Console, request: Request, options: Options, ranks: Ranks) -> 
     if request.plot is not None and ranks.is_first:
         require_plotting(request.plot)
     # SIGTERM would otherwise leave the scratch folder behind.
-    with handling(lambda number, _: sys.exit(128 + number), [signal.SIGTERM]):
-        tuning = _Tuning(console, request, replace(options, replicated=ranks.size > 1), ranks)
+    with handling(lambda number, _: sys.exit(128 + number), [signal.SIGTERM]), contextlib.ExitStack() as held:
+        tuning = _Tuning(console, request, options, ranks, held)
         with tempfile.TemporaryDirectory(prefix="autodiff-train-", ignore_cleanup_errors=True) as scratch:
             run = tuning.prepare(Path(scratch))
         tuning.train(run)
@@ -61,19 +69,21 @@ def tune(console: Console, request: Request, options: Options, ranks: Ranks) -> 
 
 
 class _Tuning:
-    def __init__(self, console: Console, request: Request, options: Options, ranks: Ranks) -> None:
+    def __init__(
+        self, console: Console, request: Request, options: Options, ranks: Ranks, held: contextlib.ExitStack
+    ) -> None:
         self.console, self.request, self.options, self.ranks = console, request, options, ranks
         self.warnings: list[str] = []
         self.report: Report | None = None
-        self.identity: dict[str, Any] = {}
+        self.choice: dict[str, Any] = {}
         source = load_model(request.model)
         self.model_files = source.files
         self.arrays = {
-            path: read_arrays(path) for path in (request.data, request.validate) if path is not None
+            path: open_arrays(path) for path in (request.data, request.validate) if path is not None
         }
         self.inputs = [*source.files, *(file for path in self.arrays for file in array_files(path))]
         if request.checkpoint is not None and ranks.is_first:
-            prepare_folder(request.checkpoint, resume=request.resume)
+            held.enter_context(held_folder(request.checkpoint, resume=request.resume))
         self._require_writable()
         if not (options.loss or options.of):
             loss = default_loss(request.data, self.arrays[request.data], source.model, options.new_head)
@@ -81,52 +91,75 @@ class _Tuning:
             self.options = replace(options, loss=(loss,) if loss else ())
 
     def prepare(self, scratch: Path) -> Run:
-        request, ranks, job = self.request, self.ranks, self._compiled()
-        data = {path: match_data(path, arrays, job) for path, arrays in self.arrays.items()}
-        self._warn(*(warning for dataset in data.values() for warning in dataset.warnings))
-        plan = self._plan(data[request.data])
-        self.identity = identify(self.model_files, self.options, plan)
-        self._require_same_job(plan, data.values())
-        folder = request.checkpoint if ranks.is_first else None
-        checkpoints = Checkpoints(folder, self.identity, plan) if folder else None
-        saved = ranks.first_of(checkpoints.load() if checkpoints and request.resume else None)
-        self._warn(*introduce(self.console, request, job, plan, saved))
-        shares = split_batch(plan.rows(0), ranks.size, data[request.data].fixed_batch)
-        if ranks.size > 1:
-            self._warn(*introduce_ranks(self.console, job, plan, ranks.size, len(shares)))
-        if ranks.is_first and not request.no_check and (saved is None or saved.history.steps < plan.steps):
-            self._check(job, data[request.data].batch(shares[0].rows), scratch)
-        launcher = Launcher(scratch, request.threads or ranks.threads, request.provider, ranks)
-        run = launcher.run(job, data[request.data], plan)
-        self._warn(*job.warnings)
-        run.checkpoints = checkpoints
-        if request.validate is not None:
-            run.validator = launcher.validator(job, data[request.validate], plan.batch_size)
+        request, ranks = self.request, self.ranks
+        layout = find_layout(forward_job(load_model(request.model), self.options), self.arrays[request.data])
+        self._warn(*layout.warnings)
+        identity = identify(self.model_files, self.options)
+        saved = ranks.first_of(self._saved() if ranks.is_first else None)
         if saved is not None:
-            run.restore(saved)
+            saved.require_same_run(identity)
+            self.options = resumed_options(load_model(request.model), self.options, saved)
+        batch_size = choose_batch_size(request.batch_size, layout)
+        job = self._compiled(replicated=needs_microbatches(batch_size, layout, ranks.size))
+        datasets = {path: match_data(path, arrays, job, layout) for path, arrays in self.arrays.items()}
+        self._warn(*(warning for dataset in datasets.values() for warning in dataset.warnings))
+        data, held_out = datasets[request.data], datasets[request.validate] if request.validate else None
+        plan = self._plan(job, data, layout)
+        record = Record(
+            with_plan(identity, plan), plan.epochs, list(job.manifest.applied), data.fingerprint()
+        )
+        record = record.validated(held_out, saved)
+        self._require_same_job(record)
+        if saved is not None:
+            saved.require_same_run(record.run)
+            saved.require_same_data(request.data, data)
+        parts = split_batch(plan.rows(0), ranks.size, data.fixed_batch)
+        first = data.batch(parts[0].rows)
+        losses, notes = correct_losses(job, first, scratch)
+        if notes:
+            self._warn(*notes)
+            job = self._compiled(replicated=job.options.replicated, loss=losses)
+        self.choice = {"left_out": job.selection.left_out, "doubtful": job.selection.doubtful}
+        self._warn(*introduce(self.console, job, plan, data))
+        if saved is not None:
+            self._warn(*introduce_resumption(self.console, saved, record, plan))
+        if ranks.size > 1:
+            self._warn(*introduce_ranks(self.console, job, plan, ranks.size, len(parts)))
+        if ranks.is_first and not request.no_check and (saved is None or saved.steps < plan.steps):
+            self._check(job, first, scratch)
+        launcher = Launcher(scratch, request.threads or ranks.threads, request.provider, ranks)
+        run = launcher.run(job, data, plan, record, self._warn)
+        self._warn(*job.warnings)
+        if held_out is not None:
+            run.validator = launcher.validator(job, held_out, plan.batch_size)
+        if saved is not None:
+            run.restore(replace(saved, state=migrate_state(job.manifest, saved.state, run.state)))
         run.rehearse()
         if ranks.is_first:
+            self._warn(*mixing_warnings(job, run.stepper))
             export_model(load_model(request.model), self.options, dict(run.state))  # Better to fail now.
+            run.folder = request.checkpoint
             run.log = Log(request.log, run.history) if request.log else None
         return run
 
     def train(self, run: Run) -> None:
-        with shown(self.console, run.history, run.plan) as (on_step, on_epoch):
+        with self._rescuing(run), shown(self.console, run.history, run.plan) as (on_step, on_epoch):
             number = run.fit(on_step, on_epoch)
-        if number is None:
-            return
-        if run.checkpoints is None and run.history.steps and self.ranks.is_first:
-            run.checkpoints = Checkpoints(self._spare_folder(), self.identity, run.plan)
-            run.save()
-        self.ranks.meet()  # The others wait, however long saving takes.
-        message = f"Interrupted after step {run.history.steps:,} of {run.plan.steps:,}."
-        if run.checkpoints is not None and run.saved_step is not None:
-            message += f" To go on, run it again with --checkpoint '{run.checkpoints.folder}' --resume."
-        raise Stopped(message, number)
+        if number is not None:
+            way_on = self._rescue(run)
+            self.ranks.meet()  # The others wait, however long saving takes.
+            raise Stopped(
+                f"Interrupted after step {run.history.steps:,} of {run.plan.steps:,}.{way_on}", number
+            )
 
     def finish(self, run: Run) -> None:
-        request, history, state = self.request, run.history, run.weights_or_diverged()
-        written = write_tuned(load_model(request.model), self.options, state, request.output, self.inputs)
+        request, history, state = self.request, run.history, run.result()
+        self._warn(*review_updates(run.stepper.manifest, state), *review_scores(history.scores))
+        with self._rescuing(run):
+            written = write_tuned(load_model(request.model), self.options, state, request.output, self.inputs)
+        applied, skipped = count_updates(run.stepper.manifest, state)
+        if skipped:
+            self.console.note("Updates", f"{applied:,} applied, {skipped:,} skipped")
         if request.plot is not None:
             with staged([request.plot], inputs=self.inputs) as drafts:
                 plot_history(history, f"{request.model.name} on {request.data.name}", drafts[request.plot])
@@ -141,12 +174,47 @@ class _Tuning:
                 "files": list(map(str, written)),
                 "steps": history.steps,
                 "epochs": history.epochs,
+                "updates": applied,
+                "skipped_updates": skipped,
                 "loss": history.mean_loss(history.epochs),
                 "validation": [x if math.isfinite(x["loss"]) else x | {"loss": None} for x in scores],
+                **self.choice,
                 "warnings": self.warnings,
                 "check": self.report and asdict(self.report),
             }
         )
+
+    @contextlib.contextmanager
+    def _rescuing(self, run: Run) -> Iterator[None]:
+        """Whatever goes wrong, the work so far is saved, and the message says where."""
+        try:
+            yield
+        except Diverged:
+            raise
+        except AutodiffError as error:
+            raise AutodiffError(f"{error}{self._rescue(run)}") from error
+        except BaseException:
+            if way_on := self._rescue(run):
+                self.console.warn(way_on.strip())
+            raise
+
+    def _rescue(self, run: Run) -> str:
+        """Returns how to go on, as a sentence to append."""
+        run.rescue(self.request.output)
+        if run.folder is not None and run.saved_step is not None and (run.folder / FILE_NAME).exists():
+            return (
+                f" The run is saved up to step {run.saved_step:,}. "
+                f"To go on, run it again with --checkpoint '{run.folder}' --resume."
+            )
+        return " No checkpoint could be written." if run.history.steps and self.ranks.is_first else ""
+
+    def _saved(self) -> Saved | None:
+        folder = self.request.checkpoint
+        if folder is None or not self.request.resume:
+            return None
+        if (saved := load_run(folder)) is None:
+            self._warn(f"There is no checkpoint in '{folder}' yet, so this starts afresh.")
+        return saved
 
     def _require_writable(self) -> None:
         request = self.request
@@ -157,8 +225,8 @@ class _Tuning:
         extras = request.log, request.plot, request.checkpoint and request.checkpoint / FILE_NAME
         require_writable([request.output, data_path(request.output), *filter(None, extras)], self.inputs)
 
-    def _require_same_job(self, plan: Plan, datasets: Iterable[Dataset]) -> None:
-        ours = self.identity | {"epochs": plan.epochs, "data": [data.fingerprint() for data in datasets]}
+    def _require_same_job(self, record: Record) -> None:
+        ours = record.run | {"epochs": record.epochs, "data": [record.data, record.validation]}
         theirs = self.ranks.first_of(ours)
         if differing := [key for key in theirs | ours if ours.get(key) != theirs.get(key)]:
             raise AutodiffError(
@@ -166,25 +234,29 @@ class _Tuning:
                 "Give every rank the same command, the same model and the whole of the data."
             )
 
-    def _compiled(self) -> Job:
-        job = run_traced(self.console, self.request.model, self.options, verbose=False, dump=None)
+    def _compiled(self, **changes: Any) -> Job:
+        options = replace(self.options, **changes)
+        job = run_traced(self.console, self.request.model, options, verbose=False, dump=None)
         if fed := [value.name for value in job.selection.wrt if not value.is_initializer()]:
             raise AutodiffError(
                 f"'{fed[0]}' is an input, so a tuned model could not keep it. Take it out of --wrt, "
                 "or compile the model with --optimizer and run it through Trainer."
             )
+        if options.resumed_state:
+            blame_checkpoint(job)
         self.inputs += job.source.files
         self._require_writable()  # Loss and gradient files are inputs too.
         return job
 
-    def _plan(self, data: Dataset) -> Plan:
+    def _plan(self, job: Job, data: Dataset, layout: Layout) -> Plan:
         request, options = self.request, self.options
+        batch_size = choose_batch_size(request.batch_size, layout)
         return Plan(
             data.examples,
-            choose_batch_size(request.batch_size, data, self.ranks.size),
+            batch_size,
             request.epochs,
             request.seed,
-            full_batches=data.fixed_batch is not None,
+            full_batches=fills_last_batch(job, batch_size, layout, self.ranks.size),
             peak_rate=Recipe.parse(str(options.optimizer)).settings["lr"],
             accumulate=options.accumulate,
             warmup=request.warmup,
@@ -203,14 +275,6 @@ class _Tuning:
             )
         require_pass(self.report, strict=self.request.strict, consequence=" Nothing was trained.")
         announce(self.console, self.report)
-
-    def _spare_folder(self) -> Path:
-        """Where an interrupted run that has no --checkpoint is saved all the same."""
-        suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-        folders = (Path(f"{self.request.output}.checkpoint{suffix}") for suffix in suffixes)
-        folder = next(folder for folder in folders if not folder.exists())
-        prepare_folder(folder, resume=False)
-        return folder
 
     def _warn(self, *messages: str) -> None:
         for message in messages:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ import safetensors.numpy
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.runtime.arrays import Arrays, read_arrays
+from onnx_autodiff.runtime.arrays import open_arrays
+from onnx_autodiff.runtime.stored import AnyArray
 
 FILE_NAME = "checkpoint.safetensors"
 KEY = "autodiff.checkpoint"
@@ -29,10 +30,29 @@ def state_file(path: str | os.PathLike[str]) -> Path:
     return Path(path, FILE_NAME) if os.path.isfile(Path(path, FILE_NAME)) else Path(path)
 
 
-def read_state(path: str | os.PathLike[str]) -> Arrays:
+def read_state(path: str | os.PathLike[str]) -> Mapping[str, Array]:
     """The arrays of a checkpoint, of a folder that holds one, or of a file of plain arrays."""
     read_record(path)
-    return {name: array for name, array in read_arrays(state_file(path)).items() if name != CURVE}
+    return _ReadOnDemand({name: x for name, x in open_arrays(state_file(path)).items() if name != CURVE})
+
+
+class _ReadOnDemand(Mapping[str, Array]):
+    """Most of a state is the optimizer's, which an export never asks for."""
+
+    def __init__(self, arrays: Mapping[str, AnyArray]) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, name: str) -> Array:
+        return np.asarray(self._arrays[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
 
 
 def read_record(path: str | os.PathLike[str]) -> dict[str, Any] | None:

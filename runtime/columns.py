@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -14,27 +15,67 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import is_op
 from onnx_autodiff.compiler.shapes.facts import Array, facts_of
+from onnx_autodiff.runtime.stored import AnyArray, chunks, take
 
-_CHUNK_BYTES = 2**24  # The data may be larger than memory.
 _ROUNDING = 1e-5
 _RESHAPING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 # Which entries are wrong, and why.
 Fault = tuple[Callable[[Array], Array], str]
+Shape = tuple[int, ...]
+# For some examples, and their shape: 0 at the entries that a mask leaves out.
+Counted = Callable[[Array, Shape], Array]
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class Column:
-    array: Array
+    array: AnyArray
     dtype: np.dtype[Any]
+    # Where the examples lie in the array, and in the input. An input for one example may have no such axis.
+    stored_axis: int = 0
+    fed_axis: int | None = 0
+    # The CRC-32 of the examples, in the input's type.
+    checksum: int = 0
+
+    @property
+    def example_shape(self) -> Shape:
+        return _without(self.array.shape, self.stored_axis)
 
     def take(self, rows: Array) -> Array:
         """A scalar is the same for every batch."""
-        return np.asarray(self.array[rows] if self.array.ndim else self.array, self.dtype, order="C")
+        if not self.array.ndim:
+            return np.asarray(self.array, self.dtype)
+        batch = take(self.array, rows, self.stored_axis)
+        if self.fed_axis != self.stored_axis:
+            batch = batch[0] if self.fed_axis is None else np.moveaxis(batch, self.stored_axis, self.fed_axis)
+        with np.errstate(invalid="ignore", over="ignore"):  # Behind a loss's mask there may be anything.
+            return np.asarray(batch, self.dtype, order="C")
 
 
-def fit_column(subject: str, array: Array, port: ir.Value, loss: Mapping[str, Any] | None) -> Column:
-    """`subject` names the array in messages. `loss` describes what reads it, if it is a target."""
+def zero_column(port: ir.Value, examples: int, axis: int) -> Column:
+    """For an input whose other sizes are all fixed."""
+    assert port.shape is not None
+    assert port.dtype is not None
+    sizes = [size for index, size in enumerate(port.shape) if index != axis and isinstance(size, int)]
+    zeros = np.broadcast_to(np.zeros((), port.dtype.numpy()), (examples, *sizes))
+    return Column(zeros, zeros.dtype, fed_axis=axis)
+
+
+def fit_column(
+    subject: str,
+    array: AnyArray,
+    port: ir.Value,
+    loss: Mapping[str, Any] | None,
+    *,
+    axis: int,
+    singly: bool,
+    counted: Counted,
+) -> Column:
+    """`subject` names the array in messages. `loss` describes what reads it, if it is a target.
+
+    `axis` is the input's batch axis, and `singly` says that the model takes one example at a time.
+    """
     if not isinstance(port.type, ir.TensorType) or port.type.dtype == ir.DataType.STRING:
         raise AutodiffError(
             f"The input '{port.name}' is {port.type}, and train feeds only arrays of numbers."
@@ -43,8 +84,12 @@ def fit_column(subject: str, array: Array, port: ir.Value, loss: Mapping[str, An
         advice = "Number the classes from 0" if loss is not None else "Turn it into real numbers"
         raise AutodiffError(f"{subject} holds {array.dtype.name} values, not real numbers. {advice}.")
     dtype = port.type.dtype.numpy()
+    column = Column(array, dtype)
     if port.shape is not None:
-        array = _reshaped(subject, array, port.shape, loss)
+        wanted = [size if isinstance(size, int) and size >= 0 else None for size in port.shape]
+        if (reading := next(_readings(array.shape, wanted, loss, axis, singly), None)) is None:
+            raise AutodiffError(f"{subject} {_misfit(array.shape, port.shape, wanted, loss, axis)}")
+        column = Column(array.reshape(reading[0]), dtype, *reading[1:])
     # In an additive mask or a log-probability, minus infinity has a meaning.
     is_log = re.search("mask|bias", str(port.name), re.I) or (loss or {}).get("holds") == "log-probabilities"
     faults = [
@@ -52,50 +97,65 @@ def fit_column(subject: str, array: Array, port: ir.Value, loss: Mapping[str, An
         *_loss_faults(loss or {}),
         *_table_faults(port),
     ]
-    _scan(subject, np.atleast_1d(array), faults)
-    return Column(array, dtype)
+    return replace(column, checksum=_scan(subject, column, faults, counted))
 
 
-def _reshaped(subject: str, array: Array, shape: ir.Shape, loss: Mapping[str, Any] | None) -> Array:
-    wanted = [size if isinstance(size, int) and size >= 0 else None for size in shape]
-    if not wanted:
-        if array.size != 1:
-            raise AutodiffError(f"{subject} has shape {list(array.shape)}, and the model takes one number.")
-        return array.reshape(())
-    if not array.ndim:
-        raise AutodiffError(f"{subject} is one number, and the model takes {shape}. Give one row an example.")
-    candidates = [array, *([array[:, None]] if array.ndim == 1 and wanted[1:] == [1] else [])]
+def _readings(
+    shape: Shape, wanted: list[int | None], loss: Mapping[str, Any] | None, axis: int, singly: bool
+) -> Iterator[tuple[Shape, int, int | None]]:
+    """The ways in which an array fits its input, best first: as which shape, and with which batch axes."""
+    if not wanted and math.prod(shape) == 1:
+        yield (), 0, 0
+    if not shape:
+        return
+    example = _without(wanted, axis)
+    shapes = [shape, *([(*shape, 1)] if len(shape) == 1 and example == (1,) else [])]
     if loss is not None:
-        candidates += [array.squeeze(axis) for axis in (-1, 1) if array.ndim > 1 and array.shape[axis] == 1]
-        candidates += [np.expand_dims(array, axis) for axis in (-1, 1) if wanted[1:] and wanted[axis] == 1]
-    for candidate in candidates:
-        if _fits(candidate.shape, wanted):
-            return candidate
-    raise AutodiffError(
-        f"{subject} has shape {list(array.shape)}, and the model takes {shape}. "
-        f"{_shape_advice(array, wanted, loss)}"
-    )
+        shapes += [_without(shape, i) for i in (len(shape) - 1, 1) if len(shape) > 1 and shape[i] == 1]
+        shapes += [(*shape, 1)] if example[-1:] == (1,) else []
+        shapes += [(shape[0], 1, *shape[1:])] if example[:1] == (1,) else []
+    yield from ((x, 0, axis) for x in shapes if wanted and _fits(x[1:], example))
+    if 0 < axis < len(shape) and _fits(_without(shape, axis), example):
+        yield shape, axis, axis
+    yield from ((x, 0, None) for x in shapes if singly and _fits(x[1:], wanted))
+
+
+def _without(sizes: Sequence[Item], axis: int) -> tuple[Item, ...]:
+    return (*sizes[:axis], *sizes[axis + 1 :])
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
-    return len(shape) == len(wanted) and all(
-        w in (n, None) for n, w in zip(shape[1:], wanted[1:], strict=True)
+    return len(shape) == len(wanted) and all(w in (n, None) for n, w in zip(shape, wanted, strict=True))
+
+
+def _misfit(
+    shape: Shape, declared: ir.Shape, wanted: Sequence[int | None], loss: Mapping[str, Any] | None, axis: int
+) -> str:
+    if not wanted:
+        return f"has shape {list(shape)}, and the model takes one number."
+    if not shape:
+        return f"is one number, and the model takes {declared}. Give one row an example."
+    advice = (
+        f"Examples lie along axis 0 or {axis}, and the other axes must match."
+        if axis
+        else _shape_advice(shape, wanted[1:], loss)
     )
+    return f"has shape {list(shape)}, and the model takes {declared}. {advice}"
 
 
-def _shape_advice(array: Array, wanted: Sequence[int | None], loss: Mapping[str, Any] | None) -> str:
-    last = array.ndim - 1
-    if loss is not None and last == len(wanted) and array.shape[-1] == loss.get("classes"):
+def _shape_advice(shape: Shape, example: Sequence[int | None], loss: Mapping[str, Any] | None) -> str:
+    last = len(shape) - 1
+    if loss is not None and last == len(example) + 1 and shape[-1] == loss.get("classes"):
         return "For one-hot or soft labels add soft=true to --loss, or save their argmax."
     if last > 1:
         moves = {"last": (0, last, *range(1, last)), "first": (0, *range(2, last + 1), 1)}
         for place, order in moves.items():
-            if _fits(array.transpose(order).shape, wanted):
+            if _fits([shape[axis] for axis in order[1:]], example):
                 return f"Its channels seem to come {place}: save array.transpose{order}."
-    for axis in 1, array.ndim:
-        if array.ndim > 1 and _fits(np.expand_dims(array, axis).shape, wanted):
+    for axis in 1, len(shape):
+        if last and _fits((*shape[1:axis], 1, *shape[axis:]), example):
             return f"It lacks the axis for channels: save numpy.expand_dims(array, {axis})."
-    if loss is not None and array.ndim < len(wanted):
+    if loss is not None and last < len(example):
         return "Check that --loss suits these labels."
     return "Examples lie along axis 0, and the other axes must match."
 
@@ -149,14 +209,20 @@ def _beyond(rows: int, table: str) -> Fault:
     )
 
 
-def _scan(subject: str, array: Array, faults: Sequence[Fault]) -> None:
-    stride = max(1, _CHUNK_BYTES * len(array) // max(array.nbytes, 1))
-    for start in range(0, len(array), stride):
-        chunk = array[start : start + stride]
+def _scan(subject: str, column: Column, faults: Sequence[Fault], counted: Counted) -> int:
+    """Returns the checksum."""
+    checksum = 0
+    for start, chunk in chunks(column.array.reshape(column.array.shape or (1,)), column.stored_axis):
         for is_wrong, reason in faults:
             with np.errstate(all="ignore"):
                 wrong = is_wrong(chunk)
-            if wrong.any():
+            if (
+                wrong.any()
+                and (wrong := wrong & (counted(start + np.arange(len(chunk)), chunk.shape) != 0)).any()
+            ):
                 place = np.unravel_index(wrong.argmax(), wrong.shape)
                 value = "NaN" if chunk[place] != chunk[place] else str(chunk[place])
                 raise AutodiffError(f"{subject} has {value} in example {start + place[0]}. {reason}.")
+        with np.errstate(invalid="ignore", over="ignore"):
+            checksum = zlib.crc32(np.ascontiguousarray(chunk, column.dtype).view(np.uint8).data, checksum)
+    return checksum

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import difflib
-import zlib
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,13 +15,15 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.job import Job
-from onnx_autodiff.runtime.arrays import Arrays
-from onnx_autodiff.runtime.columns import Column, fit_column
+from onnx_autodiff.runtime.arrays import IN_MEMORY_BYTES, ArrayFile, Arrays
+from onnx_autodiff.runtime.columns import Column, Shape, fit_column, zero_column
+from onnx_autodiff.runtime.layout import Layout
 from onnx_autodiff.runtime.report import listing, quoted
+from onnx_autodiff.runtime.stored import AnyArray, take
+from onnx_autodiff.runtime.target_data import class_indices, counted_entries, target_doubts
 
 # Each of these may stand for the only target.
 LABEL_KEYS = ("labels", "label", "y", "targets", "target")
-_SAMPLED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -30,17 +33,20 @@ class Dataset:
     # The batch size that the model insists on, if it does.
     fixed_batch: int | None
     warnings: list[str]
+    # The inputs that the data lacks, and that are fed zeros.
+    zeroed: list[str]
+    require_unchanged: Callable[[], None]
 
     def batch(self, rows: Array) -> Arrays:
+        self.require_unchanged()
         return {name: column.take(rows) for name, column in self.columns.items()}
 
-    def fingerprint(self) -> list[int]:
-        """Checksums of rows from all over the data, which may be too large to read."""
-        rows = np.unique(np.linspace(0, self.examples - 1, _SAMPLED_ROWS, dtype=int))
-        return [self.examples, *(zlib.crc32(array.tobytes()) for array in self.batch(rows).values())]
+    def fingerprint(self) -> dict[str, int]:
+        """A checksum of all that each input is fed. It does not depend on the file's name or format."""
+        return {name: column.checksum for name, column in self.columns.items() if name not in self.zeroed}
 
 
-def match_data(path: Path, arrays: Arrays, job: Job) -> Dataset:
+def match_data(path: Path, arrays: Mapping[str, AnyArray], job: Job, layout: Layout) -> Dataset:
     """Everything that can be wrong with `arrays`, which came from `path`, is an error here."""
     manifest = job.manifest
     ports = {
@@ -50,29 +56,84 @@ def match_data(path: Path, arrays: Arrays, job: Job) -> Dataset:
         and (port.name in arrays or not port.is_initializer())
     }
     targets = [name for name, port in ports.items() if port in job.loss_tensors]
-    keys = _keys(path, arrays, ports, list(manifest.targets.values()) or targets)
+    axes = {name: layout.axes.get(name, 0) for name in ports}
+    zeroed = [x for x in layout.states if x not in arrays and _has_fixed_examples(ports[x], axes[x])]
+    keys = _keys(
+        path, arrays, [x for x in ports if x not in zeroed], list(manifest.targets.values()) or targets
+    )
+    subjects = {name: f"The array '{key}' in '{path}'" for name, key in keys.items()}
     columns, warnings = {}, []
     for name, key in keys.items():
-        subject, loss = f"The array '{key}' in '{path}'", manifest.losses.get(name, {})
-        columns[name] = fit_column(subject, arrays[key], ports[name], loss if name in targets else None)
+        subject, array, loss = subjects[name], arrays[key], manifest.losses.get(name, {})
+        if loss.get("labels"):
+            array, notes = class_indices(subject, np.asarray(array), loss)
+            warnings += notes
+        columns[name] = fit_column(
+            subject,
+            array,
+            ports[name],
+            loss if name in targets else None,
+            axis=axes[name],
+            singly=layout.fixed_batch == 1,
+            counted=functools.partial(_counted, loss, arrays),
+        )
+        if axes[name] and _reads_both_ways(columns[name], axes[name]):
+            warnings.append(f"{subject} could have its examples on axis 0 or {axes[name]}. Axis 0 is taken.")
         if arrays[key].dtype == np.uint8 and columns[name].dtype.kind == "f" and name not in targets:
             warnings.append(f"{subject} holds bytes, which are fed unscaled. The model may expect 0 to 1.")
     named = {keys[name]: _named_sizes(ports[name], column) for name, column in columns.items()}
     _match_named_sizes(path, named, [keys[name] for name in targets])
     if unused := [key for key in arrays if key not in keys.values()]:
         warnings.append(f"The model has no input for {quoted(unused)} in '{path}'.")
-    lengths = {keys[name]: len(column.array) for name, column in columns.items() if column.array.ndim}
-    return Dataset(columns, _common_length(path, lengths), _fixed_batch(ports), warnings)
+    lengths = {keys[name]: x.array.shape[x.stored_axis] for name, x in columns.items() if x.array.ndim}
+    examples = _common_length(path, lengths)
+    for name in targets:
+        warnings += _doubts(subjects[name], columns[name], manifest.losses.get(name, {}), arrays, examples)
+    columns |= {name: zero_column(ports[name], examples, axes[name]) for name in zeroed}
+    watch = arrays.require_unchanged if isinstance(arrays, ArrayFile) else lambda: None
+    return Dataset(columns, examples, layout.fixed_batch, warnings, zeroed, watch)
 
 
-def label_key(path: Path, arrays: Arrays, inputs: Collection[str]) -> str | None:
+def _counted(loss: Mapping[str, Any], arrays: Mapping[str, AnyArray], rows: Array, shape: Shape) -> Array:
+    if len(shape) != len(loss.get("axes", ())):
+        return np.array(True)
+    return counted_entries(loss, _mask_rows(loss, arrays, rows), shape)
+
+
+def _doubts(
+    subject: str, target: Column, loss: Mapping[str, Any], arrays: Mapping[str, AnyArray], examples: int
+) -> list[str]:
+    """About a target's values, from as many examples as fit in memory."""
+    if target.fed_axis != 0:
+        return []
+    rows = np.arange(0, examples, 1 + target.array.nbytes // IN_MEMORY_BYTES)
+    return target_doubts(subject, target.take(rows), loss, _mask_rows(loss, arrays, rows))
+
+
+def _mask_rows(loss: Mapping[str, Any], arrays: Mapping[str, AnyArray], rows: Array) -> Arrays:
+    """The loss's mask for these examples, if the data has it."""
+    mask = arrays.get(loss.get("mask", ""))
+    return (
+        {loss["mask"]: take(mask, rows, 0)} if mask is not None and mask.ndim and len(mask) > rows[-1] else {}
+    )
+
+
+def _has_fixed_examples(port: ir.Value, axis: int) -> bool:
+    return all(isinstance(size, int) and size >= 0 for i, size in enumerate(port.shape or ()) if i != axis)
+
+
+def _reads_both_ways(column: Column, axis: int) -> bool:
+    return not column.stored_axis and column.array.shape[0] == column.array.shape[axis] > 1
+
+
+def label_key(path: Path, arrays: Collection[str], inputs: Collection[str]) -> str | None:
     found = [key for key in LABEL_KEYS if key in arrays and key not in inputs]
     if len(found) > 1:
         raise AutodiffError(f"'{path}' holds {quoted(found)}, and each could be the labels. Keep one.")
     return found[0] if found else None
 
 
-def _keys(path: Path, arrays: Arrays, inputs: Collection[str], targets: list[str]) -> dict[str, str]:
+def _keys(path: Path, arrays: Collection[str], inputs: Collection[str], targets: list[str]) -> dict[str, str]:
     """The name of each input's array."""
     keys = {name: name for name in inputs}
     if len(targets) == 1 and targets[0] not in arrays:
@@ -91,7 +152,8 @@ def _keys(path: Path, arrays: Arrays, inputs: Collection[str], targets: list[str
 
 
 def _named_sizes(port: ir.Value, column: Column) -> dict[str, int]:
-    pairs = list(zip(port.shape or (), column.array.shape, strict=False))[1:]
+    dims = [dim for axis, dim in enumerate(port.shape or ()) if axis != column.fed_axis]
+    pairs = zip(dims, column.example_shape, strict=False)
     return {str(dim.value): size for dim, size in pairs if isinstance(dim, ir.SymbolicDim) and dim.value}
 
 
@@ -119,15 +181,3 @@ def _common_length(path: Path, lengths: Mapping[str, int]) -> int:
     if not any(lengths.values()):
         raise AutodiffError(f"'{path}' holds no examples for the model's inputs. They lie along axis 0.")
     return max(lengths.values())
-
-
-def _fixed_batch(ports: Mapping[str, ir.Value]) -> int | None:
-    first = {name: port.shape[0] for name, port in ports.items() if port.shape}
-    sizes = {name: size for name, size in first.items() if isinstance(size, int) and size > 0}
-    if len(set(sizes.values())) > 1:
-        found = listing([f"'{name}' has {size}" for name, size in sizes.items()])
-        raise AutodiffError(
-            f"train puts examples along axis 0, but the model's inputs differ there: {found}. "
-            "Compile it with --optimizer, and feed it through Trainer."
-        )
-    return next(iter(sizes.values()), None)

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
-from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.steps.class_labels import declared_labels, unzipped
-from onnx_autodiff.runtime.arrays import Arrays
 from onnx_autodiff.runtime.data import label_key
 from onnx_autodiff.runtime.report import quoted
+from onnx_autodiff.runtime.stored import AnyArray
 
 
-def default_loss(path: Path, arrays: Arrays, model: ir.Model, new_head: int | None) -> str | None:
+def default_loss(
+    path: Path, arrays: Mapping[str, AnyArray], model: ir.Model, new_head: int | None
+) -> str | None:
     """None if the model's only float output is a scalar, and so a loss already."""
     graph = model.graph
     # A ZipMap's input is seldom declared, and is always float.
@@ -59,7 +61,7 @@ def _is_float(value: ir.Value) -> bool:
     return value.dtype is not None and value.dtype.is_floating_point()
 
 
-def _suited(labels: Array, sizes: list[int | None]) -> str | None:
+def _suited(labels: AnyArray, sizes: list[int | None]) -> str | None:
     if labels.dtype.kind not in "biuf" or not labels.ndim or not labels.size:
         return None
     one_each = math.prod(labels.shape[1:]) == 1

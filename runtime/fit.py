@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import signal
 import time
 from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -15,12 +17,15 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.staging import STOP_SIGNALS, handling
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.arrays import Arrays
-from onnx_autodiff.runtime.history import History, Log
+from onnx_autodiff.runtime.checkpoint import FILE_NAME
+from onnx_autodiff.runtime.checkpoint_folder import spare_folders
+from onnx_autodiff.runtime.history import History, Log, Score
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.report import quoted
-from onnx_autodiff.runtime.resume import Checkpoints, Saved
+from onnx_autodiff.runtime.resume import Record, Saved, save_run
 from onnx_autodiff.runtime.schedule import Plan
 from onnx_autodiff.runtime.stepper import Stepper
+from onnx_autodiff.runtime.stored import FileChanged
 from onnx_autodiff.runtime.validation import Validator
 
 CHECKPOINT_SECONDS = 300.0
@@ -33,16 +38,25 @@ class Diverged(AutodiffError):
 
 @dataclass
 class Run:
-    """Every rank has one. Only the first is given checkpoints and a log."""
+    """Every rank has one. Only the first is given a checkpoint folder and a log."""
 
     stepper: Stepper
     history: History
     ranks: Ranks
+    record: Record
+    # The state that TUNED gets: the trained weights and the running statistics.
+    weights: list[str]
+    # From a state and a learning rate, the state with its open accumulation window applied.
+    close_window: Callable[[Arrays, float], Arrays]
+    warn: Callable[[str], None]
     validator: Validator | None = None
-    checkpoints: Checkpoints | None = None
+    folder: Path | None = None
     log: Log | None = None
     # The step that the checkpoint on disk has reached.
     saved_step: int | None = None
+    # A step that fails may leave the state half updated.
+    _is_sound: bool = True
+    _has_warned: bool = False
     _signals: list[int] = field(default_factory=list)
     _saved_at: float = field(default_factory=time.monotonic)
     _logged_at: float = field(default_factory=time.monotonic)
@@ -62,7 +76,13 @@ class Run:
                 "`autodiff export` can still read its weights."
             )
         self.state.update(saved.state)
-        self.history, self.saved_step = saved.history, saved.history.steps
+        self.history = History(self.plan.steps_per_epoch, saved.rates, saved.losses, saved.scores)
+        self.saved_step = saved.steps
+        if saved.record.validation not in (None, self.record.validation):
+            self.history.scores = {}
+            self.warn("The checkpoint was validated on other data, so its earlier scores are left out.")
+        elif self._ends_within_a_window:
+            self.history.scores = self._scores_before_the_end()
 
     def rehearse(self) -> None:
         """Try the short batch now. A model may declare a free batch size, and still rely on one."""
@@ -92,30 +112,83 @@ class Run:
                     self._write_log()
                 self._step()
                 on_step()
-            if received and self.saved_step != history.steps:
-                self.save()
         return received or None
 
-    def weights_or_diverged(self) -> Arrays:
-        """The whole state, if its weights are finite."""
+    def result(self) -> Arrays:
+        """The state for validation and for TUNED. At the end of the run, a last, short window is applied."""
         state = dict(self.state)
-        if broken := [name for name in self.stepper.manifest.applied if not np.isfinite(state[name]).all()]:
-            raise self._diverged(f"Step {self.history.steps:,} left {quoted(broken)} with NaN or infinity")
+        if self._ends_within_a_window:
+            state = self.close_window(state, self.plan.learning_rate(self.history.steps - 1))
+        self._examine(state)
         return state
 
     def save(self) -> None:
         self._saved_at = time.monotonic()
-        if self.checkpoints is None:
+        if self.folder is not None:
+            self._save_in(self.folder)
+
+    def rescue(self, output: Path) -> None:
+        """Save what has been done, in a spare folder if need be. `folder` and `saved_step` then say where."""
+        if not (self.history.steps and self._is_sound and self.ranks.is_first):
             return
-        state = self.weights_or_diverged()
-        # Under a loss scale, accumulated gradients may overflow for a few steps and do no harm.
-        if all(np.isfinite(array).all() for array in state.values()):
-            self.checkpoints.save(state, self.history)
-            self.saved_step = self.history.steps
+        if self.folder and self.saved_step == self.history.steps and (self.folder / FILE_NAME).exists():
+            return
+        for folder in itertools.chain(filter(None, [self.folder]), spare_folders(output)):
+            with contextlib.suppress(AutodiffError):
+                self._save_in(folder)
+                return
+            if folder != self.folder:
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
+
+    @property
+    def _ends_within_a_window(self) -> bool:
+        return self.history.steps >= self.plan.steps and self.history.steps % self.plan.accumulate != 0
+
+    def _scores_before_the_end(self) -> dict[int, Score]:
+        steps, history = self.history.steps, self.history
+        return {epoch: x for epoch, x in history.scores.items() if epoch * history.steps_per_epoch < steps}
+
+    def _save_in(self, folder: Path) -> None:
+        history, state = self.history, dict(self.state)
+        self._examine(state)
+        if self._ends_within_a_window:  # The last score is that of other weights than the checkpoint's.
+            history = replace(history, scores=self._scores_before_the_end())
+        save_run(folder, self.record, state, history)
+        self.folder, self.saved_step = folder, history.steps
+
+    def _examine(self, state: Arrays) -> None:
+        """Raises where the weights are spoilt, or will be by the next update."""
+        roles = self.stepper.manifest.update
+        sums = {
+            x
+            for slots in roles["slots"].values()
+            for role, x in slots.items()
+            if role.startswith("accumulated")
+        }
+        # Under a loss scale, accumulated gradients may overflow. That only skips an update.
+        harmless = sums if "loss_scale" in roles["scalars"] else ()
+        odd = [name for name, x in state.items() if name not in harmless and not np.isfinite(x).all()]
+        fatal = [name for name in odd if name in self.weights] or [
+            name for name in odd if name in sums or np.isnan(state[name]).any()
+        ]
+        if fatal:
+            raise self._diverged(f"Step {self.history.steps:,} left {quoted(fatal)} with NaN or infinity")
+        if odd and not self._has_warned:
+            self._has_warned = True
+            self.warn(
+                f"By step {self.history.steps:,}, a huge gradient has made the optimizer's {quoted(odd)} "
+                "infinite, so some weights have stopped learning. Look for outliers in the data, "
+                "or start again with --clip-norm."
+            )
 
     def _step(self) -> None:
         step = self.history.steps
-        loss = self.stepper.take(step)
+        try:
+            loss = self.stepper.take(step)
+        except BaseException as error:
+            self._is_sound = isinstance(error, FileChanged)
+            raise
         if not math.isfinite(loss):
             epoch = self.history.epochs + 1
             raise self._diverged(f"The loss is not finite ({loss}) at step {step + 1:,}, in epoch {epoch}")
@@ -126,7 +199,7 @@ class Run:
         history = self.history
         is_new = self.saved_step != history.steps
         if self.validator is not None and history.epochs not in history.scores:
-            score = self.validator.score(self.weights_or_diverged(), stopped=lambda: bool(self._signals))
+            score = self.validator.score(self.result(), stopped=lambda: bool(self._signals))
             if score is not None:
                 history.scores[history.epochs], is_new = score, True
         if history.steps and is_new:
@@ -139,9 +212,12 @@ class Run:
             self.log.catch_up()
 
     def _diverged(self, finding: str) -> Diverged:
-        kept = ""
-        if self.checkpoints is not None and self.saved_step is not None:
-            kept = f" The checkpoint in '{self.checkpoints.folder}' is kept, from step {self.saved_step:,}."
+        self._is_sound = False
+        if self.folder is None or self.saved_step is None:
+            return Diverged(
+                f"{finding}. Lower the optimizer's lr, add --clip-norm or --warmup, or scale the data."
+            )
         return Diverged(
-            f"{finding}. Lower the optimizer's lr, add --clip-norm or --warmup, or scale the data.{kept}"
+            f"{finding}. The checkpoint in '{self.folder}' is kept, from step {self.saved_step:,}. "
+            "Go on from it with --resume and a lower lr or --clip-norm, or scale the data and start again."
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,28 +18,41 @@ from onnx_autodiff.passes.steps.evaluation import build_evaluation
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.fit import Run
 from onnx_autodiff.runtime.history import History
+from onnx_autodiff.runtime.layout import Layout
 from onnx_autodiff.runtime.parallel import SharedStepper
 from onnx_autodiff.runtime.ranks import Ranks
+from onnx_autodiff.runtime.resume import Record
 from onnx_autodiff.runtime.schedule import Plan
 from onnx_autodiff.runtime.session import Session
 from onnx_autodiff.runtime.stepper import Stepper
 from onnx_autodiff.runtime.trainer import Trainer
+from onnx_autodiff.runtime.updates import LastWindow
 from onnx_autodiff.runtime.validation import Validator
 
 DEFAULT_BATCH_SIZE = 32
 
 
-def choose_batch_size(asked: int | None, data: Dataset, ranks: int) -> int:
-    fixed = data.fixed_batch
-    if fixed is None or asked is None:
-        return asked or fixed or DEFAULT_BATCH_SIZE
-    if asked != fixed and (ranks == 1 or asked % fixed):
-        advice = "Use --accumulate for larger updates" if ranks == 1 else "Give a multiple of it"
+def choose_batch_size(asked: int | None, layout: Layout) -> int:
+    return asked or layout.fixed_batch or DEFAULT_BATCH_SIZE
+
+
+def needs_microbatches(batch_size: int, layout: Layout, ranks: int) -> bool:
+    """Whether a step gathers the gradients of several runs, and so needs a separate update model."""
+    return ranks > 1 or layout.fixed_batch not in (None, batch_size)
+
+
+def fills_last_batch(job: Job, batch_size: int, layout: Layout, ranks: int) -> bool:
+    """Micro-batches make up any batch exactly, but batch statistics need whole ones."""
+    fixed = layout.fixed_batch
+    if fixed is None or batch_size == fixed:
+        return fixed is not None
+    if job.statistics and (ranks == 1 or batch_size % fixed):
         raise AutodiffError(
-            f"The model's batch size is fixed at {fixed}, so --batch-size cannot be {asked}. "
-            f"{advice}, or export the model with a dynamic batch axis."
+            f"The model's batch size is fixed at {fixed}, so its BatchNormalization cannot take the "
+            f"statistics of {batch_size} examples. Use --batch-norm frozen, or export the model with a "
+            "dynamic batch axis."
         )
-    return asked
+    return bool(job.statistics)
 
 
 @dataclass(frozen=True)
@@ -50,16 +63,20 @@ class Launcher:
     provider: str | None
     ranks: Ranks
 
-    def run(self, job: Job, data: Dataset, plan: Plan) -> Run:
-        """This uses up `job.model`, which keeps only the outputs that training reads."""
-        return Run(self._stepper(job, data, plan), History(plan.steps_per_epoch), self.ranks)
+    def run(self, job: Job, data: Dataset, plan: Plan, record: Record, warn: Callable[[str], None]) -> Run:
+        """Like `stepper`, this uses up `job.model`."""
+        weights = [*job.manifest.applied, *(str(x.name) for x in job.statistics)]
+        close_window = LastWindow(job).applied
+        stepper, history = self.stepper(job, data, plan), History(plan.steps_per_epoch)
+        return Run(stepper, history, self.ranks, record, weights, close_window, warn)
 
     def validator(self, job: Job, data: Dataset, batch_size: int) -> Validator:
         evaluation = build_evaluation(load_model(job.source.files[0]), job.options, job.manifest.state)
         session = self._session(job, evaluation.model, "evaluation")
         return Validator(session, evaluation, data, data.fixed_batch or batch_size, self.ranks)
 
-    def _stepper(self, job: Job, data: Dataset, plan: Plan) -> Stepper:
+    def stepper(self, job: Job, data: Dataset, plan: Plan) -> Stepper:
+        """This uses up `job.model`, which keeps only the outputs that training reads."""
         manifest, keys = job.manifest, key_draws(job)
         if job.update_model is None:
             _keep_outputs(job.model, {manifest.loss, *manifest.state.values()})

@@ -1,162 +1,119 @@
-"""A run's checkpoint folder: what identifies the run, saving it, and taking it up again."""
+"""Saving a run, and taking it up again."""
 
 from __future__ import annotations
 
-import hashlib
-import json
-import os
-import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.options import Options, flag
+from onnx_autodiff.compiler.files.load import Source
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.steps.evaluation import forward_job
 from onnx_autodiff.runtime.arrays import Arrays, read_arrays
 from onnx_autodiff.runtime.checkpoint import CURVE, FILE_NAME, read_record, write_checkpoint
+from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.history import History, Score
-from onnx_autodiff.runtime.schedule import Plan
-from onnx_autodiff.training.lora import Lora
-from onnx_autodiff.training.update import Recipe
-
-# These change how a step is computed, and not what.
-_NEUTRAL = ("allow_unused", "stitch", "save", "recompute", "tune", "memory_budget", "replicated")
-# These decide what the saved weights mean.
-_SHAPING = ("lora", "new_head", "tie", "untie")
+from onnx_autodiff.runtime.identity import Identity, differences
+from onnx_autodiff.runtime.report import quoted
+from onnx_autodiff.training.lora import SUFFIXES
 
 
-def identify(model_files: Sequence[Path], options: Options, plan: Plan) -> dict[str, Any]:
-    """What must be equal for a run to go on. Not the compiled graph: a later release may emit another."""
-    defaults = Options()
-    names = [option.name for option in fields(Options) if option.name not in _NEUTRAL]
-    given = {
-        name: getattr(options, name) for name in names if getattr(options, name) != getattr(defaults, name)
-    }
-    if options.loss:
-        given["loss"] = list(map(_by_content, options.loss))
-    if options.gradient:
-        given["gradient"] = {name: _digest(file) for name, file in options.gradient.items()}
-    given["optimizer"] = _spelt_alike(str(options.optimizer))
-    given |= {name: getattr(plan, name) for name in ("examples", "batch_size", "seed", "warmup", "schedule")}
-    given["model"] = _digest(*model_files)
-    identity: dict[str, Any] = json.loads(json.dumps(given))
-    return identity
+@dataclass(frozen=True)
+class Record:
+    """What a checkpoint says about its run, apart from how far it has come."""
+
+    run: Identity
+    # The length that the run was to have.
+    epochs: int
+    # Release 0.1.0 recorded none of these: the trained weights in order, and the data's fingerprints.
+    weights: list[str] | None = None
+    data: dict[str, int] | None = None
+    validation: dict[str, int] | None = None
+
+    def validated(self, data: Dataset | None, saved: Saved | None) -> Record:
+        """With the fingerprint of the data that the scores are measured on."""
+        earlier = None if saved is None else saved.record.validation
+        return replace(self, validation=earlier if data is None else data.fingerprint())
 
 
-def _digest(*files: str | Path) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        with open(path, "rb") as file:
-            hashlib.file_digest(file, lambda: digest)
-    return digest.hexdigest()
-
-
-def _by_content(loss: str) -> str:
-    """A loss file may move, but not change."""
-    files = [path for path in (loss, loss.rpartition(",")[0]) if "." in path and os.path.isfile(path)]
-    return loss.replace(files[0], _digest(files[0])) if files else loss
-
-
-def _spelt_alike(optimizer: str) -> str:
-    recipe = Recipe.parse(optimizer)
-    defaults = Recipe.parse(recipe.name).settings
-    changed = [f"{key}={value}" for key, value in sorted(recipe.settings.items()) if value != defaults[key]]
-    return ",".join([recipe.name, *changed])
+def save_run(folder: Path, record: Record, state: Arrays, history: History) -> None:
+    curve = np.array([history.rates, history.losses], np.float64).T
+    scores = [{"epoch": epoch} | asdict(score) for epoch, score in history.scores.items()]
+    write_checkpoint(
+        folder, state | {CURVE: curve}, asdict(record) | {"step": history.steps, "scores": scores}
+    )
 
 
 @dataclass(frozen=True)
 class Saved:
-    state: Arrays
-    history: History
-    # The length that the run was to have.
-    epochs: int
-
-
-@dataclass(frozen=True)
-class Checkpoints:
     folder: Path
-    identity: Mapping[str, Any]
-    plan: Plan
+    record: Record
+    state: Arrays
+    rates: list[float]
+    losses: list[float]
+    scores: dict[int, Score]
 
-    def save(self, state: Arrays, history: History) -> None:
-        curve = np.array([history.rates, history.losses], np.float64).T
-        scores = [{"epoch": epoch} | asdict(score) for epoch, score in history.scores.items()]
-        record = {"run": self.identity, "step": history.steps, "epochs": self.plan.epochs, "scores": scores}
-        write_checkpoint(self.folder, state | {CURVE: curve}, record)
+    @property
+    def steps(self) -> int:
+        return len(self.losses)
 
-    def load(self) -> Saved | None:
-        file = self.folder / FILE_NAME
-        if not file.exists():
-            return None
-        record = read_record(file) or {}
-        try:
-            self._require_same_run(dict(record["run"]))
-            state = read_arrays(file)
-            rates, losses = state.pop(CURVE).T.tolist()
-            scores = {x["epoch"]: Score(x["loss"], x["accuracy"]) for x in record["scores"]}
-            return Saved(state, History(self.plan.steps_per_epoch, rates, losses, scores), record["epochs"])
-        except (KeyError, TypeError, ValueError) as error:
-            raise self._damaged() from error
+    def require_same_run(self, identity: Identity) -> None:
+        if found := differences(self.record.run, identity):
+            raise self._foreign("; ".join(found))
 
-    def _damaged(self) -> AutodiffError:
-        return AutodiffError(
-            f"'{self.folder / FILE_NAME}' is damaged, or is no checkpoint. Remove it to start afresh."
-        )
-
-    def _require_same_run(self, theirs: Mapping[str, Any]) -> None:
-        ours = self.identity
-        differing = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
-        if differing:
-            found = "; ".join(_difference(key, theirs.get(key), ours.get(key)) for key in differing)
-            raise AutodiffError(
-                f"The checkpoint in '{self.folder}' belongs to another run: {found}. "
-                "Repeat that run's command, or give --checkpoint another folder."
+    def require_same_data(self, path: Path, data: Dataset) -> None:
+        then, now = self.record.data, data.fingerprint()
+        if then is not None and (names := [x for x in now | then if now.get(x) != then.get(x)]):
+            raise self._foreign(
+                f"it was trained on other data than '{path}', which differs in {quoted(names)}"
             )
 
-
-def _difference(key: str, then: Any, now: Any) -> str:
-    def shown(value: Any) -> str:
-        return "not given" if value is None else " ".join(value) if isinstance(value, list) else str(value)
-
-    if key == "model":
-        return "it trained another model"
-    subject = "the number of examples" if key == "examples" else flag(key)
-    return f"{subject} was {shown(then)}, and is {shown(now)}"
-
-
-def require_same_shaping(state: Path, options: Options) -> None:
-    """Refuse to export a checkpoint under other flags than its run's. Plain arrays carry no record."""
-    run = (read_record(state) or {}).get("run")
-    if not isinstance(run, dict):
-        return
-    ours = json.loads(json.dumps({key: getattr(options, key) or None for key in _SHAPING}))
-    if differing := [key for key in _SHAPING if _meaning(key, run.get(key)) != _meaning(key, ours[key])]:
-        found = "; ".join(_difference(key, run.get(key), ours[key]) for key in differing)
-        raise AutodiffError(
-            f"The checkpoint '{state}' was trained with other flags: {found}. Repeat its flags."
+    def _foreign(self, finding: str) -> AutodiffError:
+        return AutodiffError(
+            f"The checkpoint in '{self.folder}' belongs to another run: {finding}. "
+            "Repeat that run's command, or give --checkpoint another folder."
         )
 
 
-def _meaning(key: str, value: Any) -> object:
-    """A flag's value, whatever its order and whichever defaults it spells out."""
-    if key == "lora" and isinstance(value, str):
-        lora = Lora.parse(value)
-        return lora.rank, lora.scale, set(lora.targets)
-    return set(map(str, value)) if isinstance(value, list) else value
-
-
-def prepare_folder(folder: Path, *, resume: bool) -> None:
+def load_run(folder: Path) -> Saved | None:
+    file = folder / FILE_NAME
+    if not file.exists():
+        return None
+    found: Mapping[str, Any] = read_record(file) or {}
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
+        run = dict(found["run"], optimizer=found["run"]["optimizer"])
+        record = Record(run, found["epochs"], *map(found.get, ("weights", "data", "validation")))
+        state = read_arrays(file)
+        rates, losses = state.pop(CURVE).T.tolist()
+        scores = {x["epoch"]: Score(x["loss"], x["accuracy"]) for x in found["scores"]}
+    except (KeyError, TypeError, ValueError) as error:
         raise AutodiffError(
-            f"Cannot keep checkpoints in '{folder}': {error.strerror}. Give --checkpoint a writable folder."
+            f"'{file}' is damaged, or is no checkpoint. Remove it to start afresh."
         ) from error
-    if not resume and (folder / FILE_NAME).exists():
-        raise AutodiffError(
-            f"'{folder}' holds a checkpoint already. Add --resume to go on from it, or name another folder."
-        )
+    return Saved(folder, record, state, rates, losses, scores)
+
+
+def resumed_options(source: Source, options: Options, saved: Saved) -> Options:
+    """Options that train the weights that `saved` was training, whichever the defaults would choose."""
+    options = replace(options, resumed_state=tuple(saved.state))
+    adapters = [name for name in saved.state if name.endswith(SUFFIXES)] if options.lora else []
+    job = forward_job(source, replace(options, wrt=(*options.wrt, *adapters)))
+    trained = saved.record.weights or _weights_in(saved.state, job)
+    added = [str(x.name) for x in (*job.head, *job.adapters)]
+    return replace(options, wrt=tuple(trained), freeze=tuple(name for name in added if name not in trained))
+
+
+def blame_checkpoint(job: Job) -> None:
+    """Reword why weights are left out, since the --wrt of `resumed_options` is not the user's."""
+    left_out = job.selection.left_out
+    left_out |= {name: "not trained in the checkpoint" for name, x in left_out.items() if x == "not in --wrt"}
+
+
+def _weights_in(state: Arrays, job: Job) -> list[str]:
+    weights = job.model.graph.initializers
+    return [name for name, x in weights.items() if name in state and x not in job.statistics]

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.shapes.facts import Array
 
 
@@ -20,20 +19,13 @@ class Plan:
     batch_size: int
     epochs: int
     seed: int = 0
-    # A model with a fixed batch size cannot take a short batch.
+    # Whether a short last batch is filled up, for a model that takes only whole ones.
     full_batches: bool = False
     peak_rate: float = 1.0
     accumulate: int = 1
     # A number of updates or, below 1, a share of them all.
     warmup: float = 0.0
     schedule: str = "constant"
-
-    def __post_init__(self) -> None:
-        if self.steps and not self.updates:
-            raise AutodiffError(
-                f"--accumulate {self.accumulate} would never update in a run of {self.steps} steps. "
-                "Lower it, or raise --epochs."
-            )
 
     @property
     def steps_per_epoch(self) -> int:
@@ -45,7 +37,8 @@ class Plan:
 
     @property
     def updates(self) -> int:
-        return self.steps // self.accumulate
+        """The last window may be short."""
+        return math.ceil(self.steps / self.accumulate)
 
     @property
     def depends_on_length(self) -> bool:

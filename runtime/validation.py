@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
-from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.steps.evaluation import Evaluation
+from onnx_autodiff.passes.steps.evaluation import Evaluation, Term
 from onnx_autodiff.runtime.arrays import Arrays
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.history import Score
+from onnx_autodiff.runtime.microbatches import Microbatch, split_batch
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.session import Session
 
@@ -26,28 +27,47 @@ class Validator:
     ranks: Ranks
 
     def score(self, state: Arrays, stopped: Callable[[], bool]) -> Score | None:
-        """The means over the whole data, whose batches the ranks share. None if it was `stopped` first."""
-        names, ranks, totals = self.evaluation, self.ranks, np.zeros(4)
-        for number, (rows, share) in islice(enumerate(self._batches()), ranks.rank, None, ranks.size):
+        """What the whole data would give as one batch. The ranks share it. None if it was `stopped` first."""
+        names, ranks = self.evaluation, self.ranks
+        # A numerator and a denominator for each term, and then for the accuracy.
+        totals = np.zeros((len(names.terms) + 1, 2))
+        for number, (rows, factor) in islice(enumerate(self._batches()), ranks.rank, None, ranks.size):
             if stopped():
                 break
             outputs = self.session.run(state | self.data.batch(rows) | names.keys.feeds(number))
-            found = {name: value.item() for name, value in outputs.items()}
-            weight = len(rows) if names.weight is None else found[names.weight]
-            right, counted = (sum(found[pair[side]] for pair in names.accuracy) for side in (0, 1))
-            totals += share * np.array([found[names.loss] * weight, weight, right, counted])
+            found = {name: float(value.item()) for name, value in outputs.items()}
+            accuracy = [sum(found[pair[side]] for pair in names.accuracy) for side in (0, 1)]
+            totals += factor * np.array([*(_weighed(x, found, len(rows)) for x in names.terms), accuracy])
         if ranks.highest(stopped()):
             return None
         ranks.add_up(totals)
-        loss, weight, right, counted = totals.tolist()
-        return Score(loss / weight if weight else 0.0, right / counted if counted else None)
+        *losses, (right, counted) = totals.tolist()
+        pairs = zip(names.terms, losses, strict=True)
+        loss = sum(total if term.is_sum else total / (weight or 1) for term, (total, weight) in pairs)
+        return Score(loss, right / counted if counted else None)
 
-    def _batches(self) -> Iterator[tuple[Array, float]]:
-        """Rows, and how much they count. A fixed batch takes each left-over example alone, repeated."""
-        size = self.batch_size
-        for start in range(0, self.data.examples, size):
-            rows = np.arange(start, min(start + size, self.data.examples))
-            if len(rows) == size or self.data.fixed_batch is None:
-                yield rows, 1.0
-            else:
-                yield from ((np.full(size, row), 1 / size) for row in rows)
+    def _batches(self) -> Iterator[Microbatch]:
+        for start in range(0, self.data.examples, self.batch_size):
+            rows = np.arange(start, min(start + self.batch_size, self.data.examples))
+            yield from split_batch(rows, 1, self.data.fixed_batch)
+
+
+def _weighed(term: Term, found: Mapping[str, float], examples: int) -> list[float]:
+    weight = 1 if term.is_sum else examples if term.divisor is None else found[term.divisor]
+    return [found[term.value] * weight if weight else 0, weight]  # A mean over nothing may be NaN.
+
+
+def review_scores(scores: Mapping[int, Score]) -> list[str]:
+    """A warning if validation ends worse than it began."""
+    if len(scores) < 2 or (last := scores[max(scores)].loss) <= (first := scores[min(scores)].loss):
+        return []
+    if math.isnan(first):
+        return []
+    best = min(scores, key=lambda epoch: (math.isnan(scores[epoch].loss), scores[epoch].loss))
+    advice = (
+        "Lower the optimizer's lr" if best == min(scores) else f"It was best after epoch {best}. Stop there"
+    )
+    return [
+        f"Validation ends worse than it began: its loss went from {first:#.4g} to {last:#.4g}. "
+        f"{advice}, or check that the two files hold the same kind of data."
+    ]

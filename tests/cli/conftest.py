@@ -6,6 +6,7 @@ import onnx
 import pytest
 from support import parse
 
+from onnx_autodiff import Trainer
 from onnx_autodiff.cli.main import main
 
 LAYER = """layer (float[N, 2] x) => (float[N, 2] y)
@@ -41,3 +42,20 @@ def autodiff(tmp_path, monkeypatch, capsys):
 def files():
     """The names in the current folder, apart from the source model."""
     return lambda: sorted(path.name for path in Path().iterdir() if path.name != "model.onnx")
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Arranges for something to happen during a later call of `Trainer.step`. The first is a rehearsal."""
+
+    def arrange(step, action):
+        calls, original = iter(range(10**6)), Trainer.step
+
+        def spy(trainer, batch):
+            if next(calls) == step:
+                action(trainer)
+            return original(trainer, batch)
+
+        monkeypatch.setattr(Trainer, "step", spy)
+
+    return arrange

@@ -8,7 +8,6 @@ import onnx
 import pytest
 from support import names, normal, parse, run
 
-from onnx_autodiff import Trainer
 from onnx_autodiff.runtime.checkpoint import read_record, read_state
 
 X = normal(22, 4)
@@ -36,23 +35,6 @@ def train(autodiff):
         "train model.onnx --data data.npz -o tuned.onnx --optimizer adamw,lr=0.1 --batch-size 8 --threads 1"
     )
     return lambda flags="", check="--no-check": autodiff(*f"{usual} {flags} {check}".split())
-
-
-@pytest.fixture
-def at_step(monkeypatch):
-    """Arranges for something to happen during a later call of `Trainer.step`. The first is a rehearsal."""
-
-    def arrange(step, action):
-        calls, original = iter(range(10**6)), Trainer.step
-
-        def spy(trainer, batch):
-            if next(calls) == step:
-                action(trainer)
-            return original(trainer, batch)
-
-        monkeypatch.setattr(Trainer, "step", spy)
-
-    return arrange
 
 
 def measured(path):
@@ -108,7 +90,6 @@ def test_a_fixed_batch_size_is_kept_and_validated_exactly(train):
     done = train("--validate data.npz --json")
     weight = onnx.numpy_helper.to_array(onnx.load("tuned.onnx").graph.initializer[0])
     assert done.json["validation"][-1] == {"epoch": 1} | scored(X @ weight)
-    assert "fixed at 8" in train("--batch-size 4").err
 
 
 def test_a_hidden_batch_size_is_found_before_training(train, files):
@@ -169,7 +150,7 @@ def test_a_checkpoint_serves_only_its_own_run(train):
     same = "--loss cross-entropy --optimizer adamw,eps=1e-8,lr=1e-1 --stitch recompute-minimal"
     assert train(f"{resume} {same}").status == 0
     assert "--batch-size was 8, and is 4" in train(f"{resume} --batch-size 4").err
-    assert "--clip-norm was not given" in train(f"{resume} --clip-norm 1").err
+    assert "--optimizer was adamw, and is adam" in train(f"{resume} --optimizer adam,lr=0.1").err
     save_model(PLAIN, seed=1)
     assert "another model" in train(resume).err
     Path("saved/checkpoint.safetensors").write_bytes(b"cut short")
@@ -187,7 +168,6 @@ def test_a_checkpoint_serves_only_its_own_run(train):
         ("--log data.npz", 1, "overwrite the input"),
         ("--checkpoint data.npz", 1, "writable folder"),
         ("--validate absent.npz", 1, "absent.npz"),
-        ("--accumulate 4", 1, "never update"),
         ("--wrt x", 1, "is an input"),
     ],
 )

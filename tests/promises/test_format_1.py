@@ -12,6 +12,7 @@ from support import manifest, run
 
 from onnx_autodiff import Trainer, check
 from onnx_autodiff.cli.main import main
+from onnx_autodiff.runtime.checkpoint import read_state
 
 SHAPING = "--lora rank=2,alpha=4 --new-head 3"
 RESUME = (
@@ -66,3 +67,17 @@ def test_a_resumed_run_ends_where_an_unbroken_one_did(capsys, epochs):
     assert [score["epoch"] for score in json.loads(printed.out)["validation"]] == [0, 1, 2]
     rows = csv.DictReader(Path("log.csv").read_text().splitlines())
     assert sum(bool(row["loss"]) for row in rows) == 3 * epochs
+
+
+@pytest.mark.parametrize("name", ["tables", "adapters", "window", "towers", "float16"])
+def test_a_run_goes_on_with_the_weights_and_the_state_that_it_had(monkeypatch, name):
+    monkeypatch.chdir("runs")
+    flags = json.loads(Path("flags.json").read_text())[name]
+    before = set(read_state(name))
+    assert (
+        main(f"train {name}/model.onnx {flags} -o tuned.onnx --checkpoint {name} --resume --epochs 2".split())
+        == 0
+    )
+    assert before <= set(read_state(name))
+    found = run(onnx.load("tuned.onnx"), {"x": np.load("data.npz")["x"]})["y"]
+    np.testing.assert_allclose(found, np.load("expected.npz")[name], atol=2e-3 if name == "float16" else 1e-5)

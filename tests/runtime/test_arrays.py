@@ -1,4 +1,5 @@
-import mmap
+import os
+import tracemalloc
 
 import numpy as np
 import onnx_ir as ir
@@ -6,8 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from onnx_autodiff import AutodiffError
-from onnx_autodiff.runtime.arrays import read_arrays
+from onnx_autodiff.runtime.arrays import open_arrays, read_arrays
 from onnx_autodiff.runtime.checkpoint import FILE_NAME, read_record, read_state, write_checkpoint
+from onnx_autodiff.runtime.stored import FileChanged, take
 
 ARRAYS = {
     "x": np.arange(12.0).reshape(3, 4),
@@ -30,18 +32,77 @@ FORMATS = {
 }
 
 
-def is_mapped(array):
-    return isinstance(getattr(array.base, "obj", array.base), mmap.mmap)
+@pytest.fixture
+def _all_large(monkeypatch):
+    monkeypatch.setattr("onnx_autodiff.runtime.arrays.IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr("onnx_autodiff.runtime.arrays.CHUNK_BYTES", 2**14)
+    monkeypatch.setattr("onnx_autodiff.runtime.stored.CHUNK_BYTES", 2**14)
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_is_read_and_mapped_unless_compressed(tmp_path, name):
+def test_each_format_is_read(tmp_path, name):
     FORMATS[name](tmp_path / name, ARRAYS)
     found = read_arrays(tmp_path / name)
     assert found.keys() == ARRAYS.keys()
     for key, array in ARRAYS.items():
         np.testing.assert_array_equal(found[key], array, strict=True)
-    assert is_mapped(found["x"]) == (name != "packed.npz")
+
+
+@pytest.mark.usefixtures("_all_large")
+@pytest.mark.parametrize(("name", "order"), [*((name, "C") for name in FORMATS), ("data.npz", "F")])
+def test_large_arrays_are_read_in_pieces(tmp_path, name, order):
+    x = np.arange(2.0**18).reshape(64, 64, 64).copy(order)
+    FORMATS[name](tmp_path / name, {"x": x})
+    tracemalloc.start()
+    found, rows = open_arrays(tmp_path / name)["x"], np.array([7, 8, 63, 0, 7])
+    pieces, highest = [take(found, rows, axis) for axis in (0, 1)], np.max(found)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_equal([*pieces, highest], [x[rows], x[:, rows], x.max()])
+    assert peak < x.nbytes / 2
+
+
+@pytest.mark.usefixtures("_all_large")
+@pytest.mark.parametrize("rows", [1, 3], ids=["shorter", "as long"])
+@pytest.mark.parametrize("name", ["data.npz", "data.safetensors", "folder"])
+def test_a_file_that_is_written_while_it_is_open_is_an_error(tmp_path, name, rows):
+    file, other = (
+        tmp_path / x / "x.npy" if name == "folder" else tmp_path / x for x in (name, f"new.{name}")
+    )
+    FORMATS[name](tmp_path / name, {"x": ARRAYS["x"]})
+    FORMATS[name](tmp_path / f"new.{name}", {"x": -ARRAYS["x"][:rows]})
+    os.utime(file, (0, 0))
+    found = open_arrays(tmp_path / name)["x"]
+    file.write_bytes(other.read_bytes())
+    with pytest.raises(FileChanged, match=f"{file.name}' was changed"):
+        take(found, np.array([2]), 0)
+
+
+@pytest.mark.parametrize("name", ["data.npz", "packed.npz"])
+def test_a_flipped_bit_fails_the_crc(tmp_path, name):
+    FORMATS[name](tmp_path / name, {"x": np.random.default_rng(0).integers(0, 256, 10**5, np.uint8)})
+    content = bytearray((tmp_path / name).read_bytes())
+    content[50_000] ^= 1
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(AutodiffError, match="CRC"):
+        open_arrays(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["data.safetensors", "DATA.SafeTensors", "no suffix"])
+def test_a_safetensors_file_may_begin_like_a_zip_archive(tmp_path, name):
+    header = b'{"x":{"dtype":"U8","shape":[2],"data_offsets":[0,2]}}'.ljust(int.from_bytes(b"PK", "little"))
+    (tmp_path / name).write_bytes(len(header).to_bytes(8, "little") + header + bytes([4, 2]))
+    assert read_arrays(tmp_path / name)["x"].tolist() == [4, 2]
+
+
+def test_the_suffix_chooses_the_reader_in_any_case(tmp_path):
+    np.savez(tmp_path / "data.npz", **ARRAYS)
+    assert read_arrays((tmp_path / "data.npz").rename(tmp_path / "upper.NPZ")).keys() == ARRAYS.keys()
+    with pytest.raises(AutodiffError, match="suffix of its format"):
+        read_arrays((tmp_path / "upper.NPZ").rename(tmp_path / "data.safetensors"))
+    np.save(tmp_path / "x.npy", ARRAYS["x"])
+    (tmp_path / "x.npy").rename(tmp_path / "y.NPY")
+    assert list(read_arrays(tmp_path)) == ["y"]
 
 
 def test_other_layouts_keep_their_values(tmp_path):
@@ -74,7 +135,7 @@ def test_a_checkpoint_is_found_in_its_folder_and_clears_a_dead_draft(tmp_path):
     write_checkpoint(tmp_path, ARRAYS, {"step": 3})
     assert [path.name for path in tmp_path.iterdir()] == [FILE_NAME]
     assert read_record(tmp_path) == {"format": 1, "step": 3}
-    np.testing.assert_equal(read_state(tmp_path), ARRAYS)
+    np.testing.assert_equal(dict(read_state(tmp_path)), ARRAYS)
 
 
 def test_a_failed_write_keeps_the_old_checkpoint(tmp_path, monkeypatch):

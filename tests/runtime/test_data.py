@@ -12,6 +12,7 @@ from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.pipeline import run_passes
 from onnx_autodiff.runtime.data import match_data
 from onnx_autodiff.runtime.default_loss import default_loss
+from onnx_autodiff.runtime.layout import Layout
 
 MODEL = """g (float[N, 3, 2, 2] image, int32[N] token, float heat) => (float[N, 3] out)
 <float[2, 3] table = {1, 2, 3, 4, 5, 6}, int64[2] axes = {2, 3}>
@@ -30,7 +31,7 @@ def compiled(loss, text=MODEL):
 
 def matched(changes, loss="cross-entropy"):
     arrays = {name: array for name, array in (GOOD | changes).items() if array is not None}
-    return match_data(Path("data.npz"), arrays, compiled(loss))
+    return match_data(Path("data.npz"), arrays, compiled(loss), Layout())
 
 
 def spoilt(array, value):
@@ -85,7 +86,7 @@ def test_a_fault_names_the_array_and_the_cause(changes, words):
 def test_a_target_must_be_as_long_as_its_sequence():
     text = "g (float[N, T] x) => (float[N, T] out) <float[1] w = {1.23}> { out = Mul(x, w) }"
     with pytest.raises(AutodiffError, match=r"'y'.* 4 along the axis 'T', but 'x' has 5"):
-        match_data(Path("data.npz"), {"x": normal(2, 5), "y": normal(2, 4)}, compiled("mse", text))
+        match_data(Path("data.npz"), {"x": normal(2, 5), "y": normal(2, 4)}, compiled("mse", text), Layout())
 
 
 def test_binary_labels_may_be_integers_but_not_signs():

@@ -9,6 +9,7 @@ from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.pipeline import run_passes
 from onnx_autodiff.runtime.data import match_data
 from onnx_autodiff.runtime.launch import Launcher
+from onnx_autodiff.runtime.layout import Layout
 from onnx_autodiff.runtime.mixing import mixing_warnings
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.schedule import Plan
@@ -34,9 +35,10 @@ def warnings_of(folder, body, batch="N", dtype="float32", examples=64, **keyword
         load_model(source), Options.parse(**{"loss": "mse"} | keywords, optimizer="sgd", replicated=True)
     )
     list(run_passes(job))
-    data = match_data("data", {"x": normal(examples, 4), "y_target": normal(examples, 3)}, job)
-    run = Launcher(folder, 1, None, FirstOfTwo()).run(job, data, Plan(examples, examples, 1))
-    return mixing_warnings(job, run.stepper)
+    layout = Layout(fixed_batch=None if batch == "N" else batch)
+    data = match_data("data", {"x": normal(examples, 4), "y_target": normal(examples, 3)}, job, layout)
+    stepper = Launcher(folder, 1, None, FirstOfTwo()).stepper(job, data, Plan(examples, examples, 1))
+    return mixing_warnings(job, stepper)
 
 
 @pytest.mark.parametrize(

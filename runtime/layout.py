@@ -1,0 +1,131 @@
+"""Where each input of a model takes its examples, and how many at a time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.graphs import describe, is_op
+from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.compiler.shapes.sizes import Sizes, name_of
+from onnx_autodiff.passes.annotate import annotate
+from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.steps.axes import RECURRENT, initial_states, sequences_first
+from onnx_autodiff.runtime.report import listing
+
+_STATE_NAME = re.compile(r"state|hidden|cell|memory|(?<![a-z])[hc](x|n|in)?(?![a-z])", re.IGNORECASE)
+_BATCH_NAME = re.compile(r"batch|^(n|b|bs|bsz)$", re.IGNORECASE)
+_TIME_NAME = re.compile(r"time|seq|step|frame|len|^[tls]$", re.IGNORECASE)
+_WAY_OUT = "Export it with the batch first, or compile it with --optimizer and feed it through Trainer."
+
+
+@dataclass(frozen=True)
+class Layout:
+    # The inputs whose batch is not on axis 0, each with its axis.
+    axes: dict[str, int] = field(default_factory=dict)
+    # The recurrent states. One that the data lacks is zero.
+    states: Collection[str] = ()
+    # The batch size that the model insists on, if it does.
+    fixed_batch: int | None = None
+    warnings: Sequence[str] = ()
+
+
+def find_layout(job: Job, given: Collection[str]) -> Layout:
+    """From a forward `job`, which this uses up. `given` names the data's arrays."""
+    graph = job.model.graph
+    if job.model.functions:
+        opset = job.model.opset_imports[""]
+        InlinePass(lambda function: function.opset_imports.get("", opset) == opset)(job.model)
+        annotate(job)
+    ports = [x for x in graph.inputs if _shape(x) and (x.name in given or not x.is_initializer())]
+    axes = {port: axis for port, axis in initial_states(graph).items() if port in ports}
+    states = list(axes)
+    inputs = [port for port in ports if port not in axes and port not in job.loss_tensors]
+    if (leader := min(inputs, key=_unlike_a_batch, default=None)) is not None:
+        for port in ports:
+            if port not in axes and (axis := _declared_axis(port, leader)):
+                axes[port] = axis
+                states += [port] if port in inputs and _is_carried(port, graph) else []
+    sizes = {port: _shape(port)[axes.get(port, 0)] for port in ports}
+    fixed = {port: size for port, size in sizes.items() if isinstance(size, int) and size > 0}
+    warnings = _time_major(graph, [port for port in inputs if port not in axes])
+    warnings += [
+        f"'{port.name}' has its batch on axis {axes[port]}, so the examples are fed along that axis."
+        for port in inputs
+        if port in axes and port not in states
+    ]
+    # Beside an input for one example, the others may lack the axis.
+    if leader in fixed and fixed[leader] == 1:
+        fixed = {leader: 1}
+    if len(set(fixed.values())) > 1:
+        found = listing([f"'{port.name}' has {size}" for port, size in fixed.items()])
+        raise AutodiffError(
+            f"train puts examples along axis 0, but the model's inputs differ there: {found}. {_WAY_OUT}"
+        )
+    return Layout(
+        {str(port.name): axis for port, axis in axes.items() if axis},
+        [str(port.name) for port in states],
+        next(iter(fixed.values()), None),
+        warnings,
+    )
+
+
+def _shape(port: ir.Value) -> Sizes:
+    return facts_of(port).shape or ()
+
+
+def _unlike_a_batch(port: ir.Value) -> tuple[bool, bool]:
+    return isinstance(_shape(port)[0], int), bool(_STATE_NAME.search(str(port.name)))
+
+
+def _declared_axis(port: ir.Value, leader: ir.Value) -> int:
+    """The batch axis of an input whose axis 0 has another size than that of `leader`, which is a batch."""
+    shape, (batch, *others) = _shape(port), _shape(leader)
+    if shape[0] == batch or not isinstance(shape[0], int):
+        return 0
+    if batch in shape[1:]:
+        # Equal numbers may be chance, unless there is an axis of features behind them.
+        axis = shape.index(batch)
+        return axis if not isinstance(batch, int) or axis == 1 < len(shape) - 1 else 0
+    dynamic = [axis for axis, size in enumerate(shape) if not isinstance(size, int) and size not in others]
+    return 1 if dynamic == [1] and len(shape) > 2 else 0
+
+
+def _is_carried(port: ir.Value, graph: ir.Graph) -> bool:
+    """Whether it is named like a state, or an output has its shape."""
+    return bool(_STATE_NAME.search(str(port.name))) or _shape(port) in map(_shape, graph.outputs)
+
+
+def _time_major(graph: ir.Graph, inputs: list[ir.Value]) -> list[str]:
+    """Warnings, or an error where a recurrent layer leaves no doubt."""
+    readers, warnings = sequences_first(graph), []
+    for port in inputs:
+        first, second, *_ = (name_of(size) or "" for size in (*_shape(port), 1))
+        axis = f"axis 0 of '{port.name}'" + (f" ('{first}')" if first else "")
+        if (node := readers.get(port)) is not None:
+            finding = f"{describe(node)} takes it for a sequence, so examples would affect each other"
+        elif _are_time_and_batch(first, second):
+            finding = f"axis 1 is named '{second}'"
+        else:
+            continue
+        is_certain = is_op(node, *RECURRENT)
+        message = (
+            f"The model {'is' if is_certain else 'seems'} time-major: train puts examples along {axis}, "
+            f"but {finding}. {_WAY_OUT}"
+        )
+        if is_certain:
+            raise AutodiffError(message)
+        warnings.append(message)
+    return warnings
+
+
+def _are_time_and_batch(first: str, second: str) -> bool:
+    """By their names. A lone letter could stand for anything, unless the other name is telling too."""
+    if _BATCH_NAME.search(first):
+        return False
+    return "batch" in second.lower() or bool(_BATCH_NAME.search(second) and _TIME_NAME.search(first))
