@@ -90,8 +90,8 @@ def no_derivative(*names: str, reason: str) -> None:
     """Declare operators whose gradient is zero, with a warning that gives `reason`."""
 
     def nothing(site: Any, gs: Any, *inputs: Expr | None, **_: Any) -> Grads:
-        for x in inputs:
-            site.hold(x, reason)
+        if any(site.needs(x) for x in inputs):
+            site.context.warn(f"{site.node.op_type} passes no gradient back: {reason}", site.node)
         yield from ()
 
     vjp(*names, many=True, reason=reason)(nothing)

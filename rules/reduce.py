@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from onnx_autodiff.compiler.expr import Expr, prod, widened
+from onnx_autodiff.compiler.expr import INT64, Expr, prod, widened
 from onnx_autodiff.compiler.guards import strong_zero
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
@@ -72,8 +72,14 @@ def reduction(*names: str, **traits: Any) -> Callable[[Formula], Formula]:
 def _reduced_axes(x: Expr, axes: Expr | None, noop_with_empty_axes: int) -> list[int] | Expr | None:
     if axes is None or axes.facts.shape == (0,):
         return [] if noop_with_empty_axes else None
-    if axes.ints is None or x.facts.rank is None:
+    if x.facts.rank is None or (axes.ints is None and axes.facts.shape == (1,)):
         return axes
+    if axes.ints is None:
+        # onnxruntime lets an axis be listed twice, as in [0, -1] for a vector.
+        listed = x.op.ScatterElements(
+            x.op.full([x.rank], 0, INT64), axes, x.op.full(axes.shape_tensor, 1, INT64)
+        )
+        return x.op.NonZero(listed).reshape([-1])
     return sorted({axis % x.rank for axis in axes.ints}) if x.rank else []
 
 

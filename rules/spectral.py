@@ -93,6 +93,8 @@ def stft(
 ) -> Expr:
     # PyTorch exports a real signal without its last axis, and onnxruntime takes that.
     signal = signal.unsqueeze(2) if signal.rank == 2 else signal
+    if window is not None and window.rank != 1:
+        raise Unsupported(f"its window has rank {window.rank}, and should be a vector")
     step, total = _number(frame_step), signal.shape[1]
     length = (
         window.shape[0] if window is not None else total if frame_length is None else _number(frame_length)

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import onnx
 from onnx import helper
-from sampling import Sample, spread, table
+from sampling import Fixed, Sample, spread, table
 from support import DOMAINS, parse, run
 
 from onnx_autodiff.runtime.isolation import run_isolated
@@ -21,8 +21,18 @@ GLUE = [
     Sample("s = Shape<end=1>(a)  t = Concat<axis=0>(s, rest)  y = Reshape(a, t)", a=(2, 3, 2), rest=[-1]),
     Sample("s = Shape<end=1>(a)  half = Div(s, two)  y = Slice(a, half, s)", a=(4, 3), two=[2]),
 ]
+SELECTIONS = [
+    Sample("y = Clip(a, low, high)", a=(2, 3), low=Fixed(-0.7), high=Fixed(0.6)),
+    Sample("y = Max(a, b)", a=(2, 3), b=(1,)),
+    Sample("t = Sin(a)  y = Min(t, b)", a=(2, 3), b=(1,)),
+    Sample("m = ReduceMax(a, last)  y = Mul(a, m)", a=(2, 3), last=[-1]),
+    Sample("y = ReduceMin<keepdims=0>(a)", a=(2, 3)),
+    Sample("r = Relu(a)  s = Mul(r, r)  t = ReduceSum(s, last)  y = Sqrt(t)", a=(2, 3), last=[-1]),
+]
 # onnxruntime lets empty tensors through these, whether or not their shapes make sense.
 LAX_WHEN_EMPTY = {"AveragePool", "ConcatFromSequence", "DFT", "LayerNormalization", "LpPool", "MaxPool"}
+# onnxruntime cannot run the Scan of no steps that these would become.
+RECURRENT = {"GRU", "LSTM", "RNN"}
 
 
 @functools.cache
@@ -36,14 +46,18 @@ class Composition:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.dynamic = self.random.choice([None, "unrelated", "equal"])
+        self.dtype = self.random.choice([np.float32, np.float32, np.float16])
+        # Flat inputs, like an empty background, are mostly one value. They sit on kinks and ties.
+        self.background = self.random.choice([None, None, None, 0, 0.5])
         first = self.random.choice(rows())
         self.opset = first.opset
         self.nodes, self.feeds, self.constants, self.results = [], {}, {}, {}
         self.wrt, self.sized = [], set()
-        later = [self.random.choice(self.random.choice([rows(), rows(), GLUE])) for _ in range(4)]
-        for index, row in enumerate([first, *later]):
+        later = [self.random.choice(self.random.choice([rows(), rows(), GLUE, SELECTIONS])) for _ in range(4)]
+        for index, row in enumerate([first, *later, self.random.choice(SELECTIONS)]):
             # Nothing holds these operators' inputs to their coefficients: onnxruntime just reads on.
-            rigid = "ai.onnx.ml" in row.body
+            # And a real inverse DFT of another number of bins is refused, since runtimes disagree on it.
+            rigid = "ai.onnx.ml" in row.body or "onesided=1, inverse=1" in row.body
             any(self.add(row, f"r{index}_", daring) for daring in ([0] if rigid else [1, 0.8, 0.6, 0.3, 0]))
 
     def add(self, row, prefix, daring):
@@ -54,17 +68,17 @@ class Composition:
         self.nodes += graph.node
         self.results |= {n: None for node in graph.node for n in node.output if n.startswith(prefix + "y")}
         accepted = self.evaluate()
-        if accepted and row.operators & LAX_WHEN_EMPTY:
+        if accepted and row.operators & (LAX_WHEN_EMPTY | RECURRENT):
             known = self.feeds | self.results
-            accepted = all(
-                known[n].size for node in graph.node for n in [*node.input, *node.output] if n in known
-            )
+            touched = [*names.values(), *(name for node in graph.node for name in node.output)]
+            accepted = all(known[name].size for name in touched if name in known)
         if not accepted:
             vars(self).update(before)
         return accepted
 
     def operand(self, row, name, own, daring):
         value = row.values[name]
+        value = value.astype(self.dtype) if value.dtype == np.float32 else value
         if name not in row.wrt:
             fed = self.dynamic and name not in row.constant and self.random.random() < 0.5
             (self.feeds if fed else self.constants)[own] = value
@@ -72,12 +86,16 @@ class Composition:
             return own
         if name in row.sized:
             self.sized.add(own)
-        elif value.dtype == np.float32 and self.random.random() < daring:
-            earlier = [n for n, v in self.results.items() if v.dtype == np.float32] + self.wrt[-1:]
+        elif value.dtype == self.dtype and self.random.random() < daring:
+            earlier = [n for n, v in self.results.items() if v.dtype == self.dtype] + self.wrt[-1:]
             if earlier and self.random.random() < 0.7:
                 return self.random.choice(earlier)
             low, high = value.min(initial=1), value.max(initial=1)
             value = spread(*self.other_shape(value.shape), low=low, high=high + 0.1, seed=len(self.feeds))
+            value = value.astype(self.dtype)
+        if self.background is not None:
+            value = value.copy()
+            value.flat[: value.size * 3 // 4] = self.background
         self.feeds[own] = value
         self.wrt.append(own)
         return own
