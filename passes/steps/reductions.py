@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
+from onnx_autodiff.compiler.shapes.axes import nominal
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Symbol
 from onnx_autodiff.rules.wholes import number_in
@@ -48,17 +49,18 @@ class Reductions:
             return _counted_labels(node, *map(self.op.wrap, others))
         if is_op(node, "Div") and self.is_sum(first) and others[0] not in self.trained:
             count = self._unguarded(others[0])
-            if self.is_sum(count) or facts_of(self._last_step(count)).entries == [self.batch]:
+            entries = facts_of(self._last_step(count)).entries or ()
+            if self.is_sum(count) or [*map(nominal, entries)] == [nominal(self.batch)]:
                 return self.op.wrap(count)
         return None
 
     def _spans_batch(self, value: ir.Value) -> bool:
         """Otherwise the examples are already reduced, or it is a penalty that every replica has."""
-        shape = facts_of(value).shape or ()
-        if not isinstance(self.batch, Symbol):
-            return shape[:1] == (self.batch,)
+        shape, batch = tuple(map(nominal, facts_of(value).shape or ())), nominal(self.batch)
+        if not isinstance(batch, Symbol):
+            return shape[:1] == (batch,)
         atoms = {atom for size in shape if isinstance(size, Symbol) for term in size.terms for atom in term}
-        return all(atoms.issuperset(term) for term in self.batch.terms)
+        return all(atoms.issuperset(term) for term in batch.terms)
 
     def _last_step(self, value: ir.Value) -> ir.Value:
         """The value behind the nodes that only pass a scalar on, or multiply it by a shared number."""
