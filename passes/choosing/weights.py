@@ -95,7 +95,8 @@ def _doubt(x: Evidence, kind: str | None) -> str | None:
         return f"it looks like {kind}"
     if x.is_called_parameter:
         return None
-    if role.becomes_an_angle(x.value, x.functions):
+    is_flat = sum(size > 1 for size in x.tensor.shape.numpy()) <= 2
+    if is_flat and role.becomes_an_angle(x.value, x.functions):
         return "it may hold fixed frequencies"
     if x.in_a_layer or _is_embedding(x) or x.roles == {role.INITIAL} or x.examine(is_noisy):
         return None
