@@ -196,6 +196,10 @@ def lrn(
 
 def _channel_mean(x: Expr, size: int, before: int) -> Expr:
     """The mean of `size` channels, of which `before` precede each. Missing ones count as zeros."""
-    planes = x.reshape([x.shape[0], 1, x.shape[1], prod(x.shape[2:])])
+    op, (batch, channels), places = x.op, x.shape[:2], prod(x.shape[2:])
+    # onnxruntime pools an empty tensor only if its first axis is the empty one.
+    planes = x.reshape(
+        [batch * op.minimum(channels * places, 1), 1, *(op.maximum(n, 1) for n in (channels, places))]
+    )
     pads = [before, 0, size - 1 - before, 0]
-    return x.op.AveragePool(planes, kernel_shape=[size, 1], pads=pads, count_include_pad=1).reshape_as(x)
+    return op.AveragePool(planes, kernel_shape=[size, 1], pads=pads, count_include_pad=1).reshape_as(x)

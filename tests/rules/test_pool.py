@@ -56,3 +56,9 @@ def test_other_precisions(operator, dtype, want):
 def test_an_empty_batch(operator):
     found = gradient_of_sum(f"y = {operator}<kernel_shape=[2]>(x)", np.zeros((0, 2, 3), np.float32))
     assert found.shape == (0, 2, 3)
+
+
+def test_lrn_of_an_empty_image():
+    source = parse("g (float[2, 4, H, 2] x) => (float[2, 4, H, 2] y) { y = LRN<size=3>(x) }")
+    x = np.zeros((2, 4, 0, 2), np.float32)
+    assert gradients(compile_model(source), {"x": x}, {"y": x})["x"].shape == x.shape
