@@ -15,6 +15,7 @@ import numpy as np
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import operands
 from onnx_autodiff.compiler.replicas import differing_values
+from onnx_autodiff.compiler.shapes.axes import nominal
 from onnx_autodiff.compiler.shapes.facts import HALF_TYPES, Array, facts_of
 from onnx_autodiff.compiler.shapes.sizes import Symbol
 from onnx_autodiff.passes.job import Job
@@ -91,13 +92,13 @@ def _norm(arrays: Iterable[Array | None]) -> float:
 def _suspect(job: Job) -> str | None:
     """The first tensor that has the batch on two axes, or that has lost it and is spread over it again."""
     data = job.data_inputs
-    batch = {shape[0] for x in data if (shape := facts_of(x).shape) and isinstance(shape[0], Symbol)}
+    batch = {nominal(shape[0]) for x in data if (shape := facts_of(x).shape) and isinstance(shape[0], Symbol)}
     differing = differing_values(job.model, data)
     for node in job.model.graph:
         for y in node.outputs:
             if y.name == job.manifest.loss:
                 return None
-            axes = sum(size in batch for size in facts_of(y).shape or ())
+            axes = sum(nominal(size) in batch for size in facts_of(y).shape or ())
             if axes > 1:
                 return y.name
             for x in operands(node) if axes else ():
