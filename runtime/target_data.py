@@ -19,7 +19,7 @@ _SAMPLED_ENTRIES = 2**22
 
 def class_indices(subject: str, array: Array, loss: Entry) -> tuple[Array, list[str]]:
     """`array` with the model's own class labels replaced by their positions, and any warning."""
-    if not (declared := loss.get("labels")) or array.dtype.kind not in "biufSU":
+    if not (declared := loss.get("labels")) or array.dtype.kind not in "biufOSU":
         return array, []
     found, inverse = np.unique(array, return_inverse=True)
     labels = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in found.tolist()]
