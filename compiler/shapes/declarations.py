@@ -13,16 +13,18 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import is_op
 from onnx_autodiff.compiler.shapes.facts import Facts, declared, facts_of, with_symbolic_data
-from onnx_autodiff.compiler.shapes.operators import ARITHMETIC, UNARY
+from onnx_autodiff.compiler.shapes.operators import ARITHMETIC, REDUCTIONS, UNARY
 from onnx_autodiff.compiler.shapes.sizes import unknown
 
 ELEMENTWISE = (*UNARY.split(), *ARITHMETIC.split(), "Cast", "CastLike", "Identity", "Pow", "Where")
 # Their gradients work at any rank, or they have none.
 _AT_ANY_RANK = (
     *ELEMENTWISE,
-    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape", "Size"),
-    *("Dropout", "Expand", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Softmax", "LogSoftmax"),
-    *("ReduceMean", "ReduceSum"),
+    *REDUCTIONS.split(),
+    *("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape", "Size"),
+    *("Concat", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
+    *("CumSum", "Dropout", "LayerNormalization", "LogSoftmax", "LpNormalization", "Softmax", "TopK"),
+    *("Transpose", "Unsqueeze"),
 )
 
 

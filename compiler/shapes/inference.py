@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import is_op, operator_name, subgraphs
 from onnx_autodiff.compiler.ports import Body, bodies, scan_layout
-from onnx_autodiff.compiler.shapes import contents, sizes, spatial  # noqa: F401  (it registers rules)
+from onnx_autodiff.compiler.shapes import classical, contents, sizes, spatial  # noqa: F401  (for rules)
 from onnx_autodiff.compiler.shapes.axes import are_equal, axes_of, facts_of_input
 from onnx_autodiff.compiler.shapes.declarations import completed, of_unknown_operator
 from onnx_autodiff.compiler.shapes.facts import (

@@ -27,6 +27,10 @@ UNARY = (
     "Sqrt Tan Tanh"
 )
 ARITHMETIC = "Add And Div Max Mean Min Mod Mul Or PRelu Sub Sum Xor"
+REDUCTIONS = (
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
+    "ReduceSumSquare"
+)
 
 
 def shape_rule(names: str) -> Callable[[ShapeRule], ShapeRule]:
@@ -259,10 +263,7 @@ def tile(x: Facts, repeats: Facts) -> Inferred:
     return tuple(size * as_dimension(count) for size, count in zip(x.shape, repeats.entries, strict=True))
 
 
-@shape_rule(
-    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
-    "ReduceSumSquare"
-)
+@shape_rule(REDUCTIONS)
 def reduce(
     x: Facts, axes: Facts | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Inferred:
@@ -285,18 +286,6 @@ def matmul(a: Facts, b: Facts) -> Inferred:
         return None
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]]) or ()
     return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
-
-
-@shape_rule("ai.onnx.ml::TreeEnsembleClassifier ai.onnx.ml::SVMClassifier")
-def classifier(x: Facts, *, classlabels_strings: Sequence[str] = (), **_: Any) -> Inferred:
-    rows = x.shape[0] if x.shape and len(x.shape) == 2 else unknown()
-    label = ir.DataType.STRING if classlabels_strings else ir.DataType.INT64
-    return [Facts(label, (rows,)), Facts(ir.DataType.FLOAT, (rows, unknown()))]
-
-
-@shape_rule("ai.onnx.ml::TreeEnsembleRegressor ai.onnx.ml::SVMRegressor")
-def regressor(x: Facts, *, n_targets: int = 1, **_: Any) -> Inferred:
-    return [Facts(ir.DataType.FLOAT, (x.shape[0] if x.shape and len(x.shape) == 2 else unknown(), n_targets))]
 
 
 @shape_rule("Gemm")

@@ -1,8 +1,8 @@
-"""Respells the pools for which onnx infers another size than onnxruntime computes.
+"""Respells the pools, and the ConvTranspose, for which onnx infers another size than onnxruntime computes.
 
 With `ceil_mode`, the kernel drops a last window that would start in the padding, which onnx counts before
-opset 22. It also works out SAME padding without the dilations. Yet onnxruntime folds Shape nodes and plans
-its buffers by onnx's inference.
+opset 22. It also works out SAME padding without the dilations, and with the output padding. Yet onnxruntime
+folds Shape nodes and plans its buffers by onnx's inference.
 """
 
 from __future__ import annotations
@@ -21,13 +21,62 @@ from onnx_autodiff.compiler.shapes.fallback import ask_onnx
 from onnx_autodiff.compiler.shapes.spatial import same_pool_padding
 from onnx_autodiff.passes.job import Job
 
+_FIRST_OPSET_THAT_DROPS = 22
+
 
 def respell_pools(job: Job) -> None:
     for node in job.nodes:
-        if is_op(node, "AveragePool", "LpPool", "MaxPool"):
-            inferred = ask_onnx(node, input_facts(node), job.model.opset_imports[""])
-            if inferred and inferred[0].contradicts(facts_of(node.outputs[0])):
-                _respell(Builder(job.context), node)
+        if not is_op(node, "AveragePool", "ConvTranspose", "LpPool", "MaxPool"):
+            continue
+        inferred = ask_onnx(node, input_facts(node), job.model.opset_imports[""])
+        is_disputed = inferred is not None and inferred[0].contradicts(facts_of(node.outputs[0]))
+        if is_op(node, "ConvTranspose"):
+            if is_disputed:
+                _spell_out_trimming(node)
+        elif is_disputed:
+            _respell(Builder(job.context), node)
+        elif node.attributes.get_int("ceil_mode") and job.model.opset_imports[""] < _FIRST_OPSET_THAT_DROPS:
+            _round_down(node)
+
+
+def _per_axis(node: ir.Node, rank: int) -> list[Sequence[int]]:
+    return [node.attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations")]
+
+
+def _round_down(node: ir.Node) -> None:
+    """For sizes that a runtime may learn after us: pad as far as a last window can overhang.
+
+    An average that counts its padding can only do so where that takes no more of it.
+    """
+    attributes, kernel = node.attributes, node.attributes.get_ints("kernel_shape", ())
+    pads, rank = attributes.get_ints("pads", ()), len(kernel)
+    strides, dilations = _per_axis(node, rank)
+    if len(pads) != 2 * rank or len(strides) != rank or set(dilations) != {1}:
+        return
+    axes = list(zip(pads[rank:], strides, kernel, strict=True))
+    ends = [min(after + stride - 1, width - 1) for after, stride, width in axes]
+    may_drop = any(after + stride > width for after, stride, width in axes)
+    keeps_counts = not attributes.get_int("count_include_pad") or ends == list(pads[rank:])
+    if may_drop and keeps_counts and attributes.get_string("auto_pad", "NOTSET") == "NOTSET":
+        del attributes["ceil_mode"]
+        attributes["pads"] = ir.AttrInt64s("pads", [*pads[:rank], *ends])
+
+
+def _spell_out_trimming(node: ir.Node) -> None:
+    """SAME padding as the `pads` that onnxruntime works out for it."""
+    attributes, weight = node.attributes, facts_of(operands(node)[1]).static_shape
+    auto_pad = attributes.get_string("auto_pad", "NOTSET")
+    if weight is None or "output_shape" in attributes or not auto_pad.startswith("SAME"):
+        return
+    kernel = weight[2:]
+    extras = attributes.get_ints("output_padding", [0] * len(kernel))
+    axes = zip(kernel, *_per_axis(node, len(kernel)), extras, strict=True)
+    totals = [max((width - 1) * dilation + 1 + extra - stride, 0) for width, stride, dilation, extra in axes]
+    smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    del attributes["auto_pad"]
+    attributes["pads"] = ir.AttrInt64s(
+        "pads", smaller + larger if auto_pad == "SAME_UPPER" else larger + smaller
+    )
 
 
 def _respell(op: Builder, node: ir.Node) -> None:
@@ -35,7 +84,7 @@ def _respell(op: Builder, node: ir.Node) -> None:
     attributes, shape = node.attributes, facts_of(operands(node)[0]).shape or ()
     kernel, auto_pad = attributes.get_ints("kernel_shape", ()), attributes.get_string("auto_pad", "NOTSET")
     rank, counts = len(kernel), (facts_of(node.outputs[0]).shape or ())[2:]
-    strides, dilations = (attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations"))
+    strides, dilations = _per_axis(node, rank)
     pads = list(attributes.get_ints("pads", ()) if auto_pad == "NOTSET" else ()) or [0] * 2 * rank
     rounds_up = False
     for i, (size, count) in enumerate(zip(shape[2:], counts, strict=True)):

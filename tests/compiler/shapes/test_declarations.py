@@ -29,6 +29,11 @@ STALE = {
     "a scalar": ("float", "", "p = ReduceSum(x, one)  s = Squeeze(p)  t = Sigmoid(s)  y = Mul(t, k)"),
     "a vector": ("float[3]", ", float[3] s, float[3] t", f"{SQUEEZED}  t = MatMul(s, w)  y = Tanh(t)"),
     "a matrix": ("float[N, 3]", ", float[N, 3] s", f"{SQUEEZED}  t = Mul(s, k)  y = Softmax(t)"),
+    "a last axis": (
+        "float[6]",
+        ", float[3] s, float[3] t",
+        f"{SQUEEZED}  t = LpNormalization(s)  y = Concat<axis=-1>(s, t)",
+    ),
     "a mean": ("float", ", float[3] s", f"{SQUEEZED}  t = Mul(s, s)  y = ReduceMean<keepdims=0>(t)"),
     "the result of an If": ("float[3]", ", float[3] s", f"{FIRST_AXIS_SQUEEZED}  y = Mul(s, k)"),
     "a loop's ports": ("float[1, 3]", "", LOOP),
@@ -61,7 +66,7 @@ def test_the_seed_of_a_declared_scalar_stays_optional():
 
 
 def test_a_declared_rank_serves_a_rule_that_needs_one():
-    source = source_of("float[N, 6]", ", float[N, 3] s", f"{SQUEEZED}  y = Concat<axis=1>(s, x)")
+    source = source_of("float[3, 3]", ", float[N, 3] s", f"{SQUEEZED}  t = Transpose(x)  y = MatMul(t, s)")
     assert_gradients_match(source, compile_model(source), feeds_of(4), directions=1)
 
 

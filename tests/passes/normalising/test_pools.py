@@ -1,7 +1,7 @@
 import onnx
 import pytest
 from sampling import spread
-from support import assert_gradients_match, compile_model, parse
+from support import LOCAL, assert_gradients_match, compile_model, parse
 
 from onnx_autodiff import AutodiffError
 
@@ -42,3 +42,18 @@ def test_indices_that_a_crop_would_change_are_refused():
     source = source_of(f"p, at = MaxPool<{SKIPPING}>(x)  f = Cast<to=1>(at)  y = Mul(p, f)", (4, 5))
     with pytest.raises(AutodiffError, match="indices of node 'MaxPool_0'"):
         compile_model(source)
+
+
+@pytest.mark.parametrize("padding", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_padding_with_an_output_padding(padding):
+    body = f"""w = Constant<value = float[2, 1, 4] {{1, 2, 3, 4, -1, 0, 2, 1}}>()
+        p = ConvTranspose<strides=[2], output_padding=[1], auto_pad="{padding}">(x, w)  y = Sin(p)"""
+    source = source_of(body, (4,))
+    assert_gradients_match(source, compile_model(source, wrt="x"), {"x": spread(1, 2, 4)}, directions=1)
+
+
+def test_a_function_that_pools_two_sizes():
+    """onnxruntime inlines it, and then infers sizes that are dynamic to us."""
+    source = parse(f"""g (float[1, 1, 5, 5] x) => (float[1, 1, ?, ?] y) {{ h = local.F(x)  y = local.F(h) }}
+        {LOCAL} F (a) => (b) {{ p = AveragePool<{HALVING}, count_include_pad=1>(a)  b = Tanh(p) }}""")
+    assert_gradients_match(source, compile_model(source), {"x": spread(1, 1, 5, 5)}, directions=1)
