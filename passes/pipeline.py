@@ -18,7 +18,7 @@ from onnx_autodiff.passes.adapting.head import attach_head
 from onnx_autodiff.passes.adapting.modes import set_modes
 from onnx_autodiff.passes.adapting.statistics import carry_statistics, separate_statistics, spell_out_norms
 from onnx_autodiff.passes.adapting.tying import find_accidents, tie_weights
-from onnx_autodiff.passes.annotate import annotate
+from onnx_autodiff.passes.annotate import annotate, settle_axes
 from onnx_autodiff.passes.choosing.selection import select
 from onnx_autodiff.passes.cleanup import clean_up
 from onnx_autodiff.passes.gradient_nodes import expand_gradient_nodes
@@ -68,6 +68,7 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "selection": select,
     "accidents": find_accidents,
     "objective": choose_objective,
+    "named axes": settle_axes,
     "replica shares": weigh_replicas,
     "frozen norms": fold_norms,
     "image layout": lay_out_images,
