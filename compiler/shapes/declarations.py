@@ -16,11 +16,9 @@ from onnx_autodiff.compiler.shapes.facts import Facts, declared, facts_of, with_
 from onnx_autodiff.compiler.shapes.operators import ARITHMETIC, REDUCTIONS, UNARY
 from onnx_autodiff.compiler.shapes.sizes import unknown
 
-ELEMENTWISE = (*UNARY.split(), *ARITHMETIC.split(), "Cast", "CastLike", "Identity", "Pow", "Where")
 # Their gradients work at any rank, or they have none.
 _AT_ANY_RANK = (
-    *ELEMENTWISE,
-    *REDUCTIONS.split(),
+    *f"{UNARY} {ARITHMETIC} {REDUCTIONS} Cast CastLike Identity Pow Where".split(),
     *("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape", "Size"),
     *("Concat", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
     *("CumSum", "Dropout", "LayerNormalization", "LogSoftmax", "LpNormalization", "Softmax", "TopK"),

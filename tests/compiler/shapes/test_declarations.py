@@ -80,10 +80,17 @@ def test_the_traced_batch_of_an_operator_without_a_schema():
 
 @pytest.mark.parametrize(
     ("name", "facts"),
-    [("a scalar", "float[N]"), ("a vector", "float[?]"), ("the result of an If", "float[?]")],
+    [("a scalar", "float[N]"), ("a vector", "float[N, 3]"), ("the result of an If", "float[?]")],
 )
 def test_fixing_a_rank(name, facts):
     job = Job(load_model(source_of(*STALE[name])), Options.parse())
     annotate(job)
     y = Builder(job.context).wrap(job.model.graph.outputs[0])
     assert str(with_fixed_rank(y).facts) == facts
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_loss_keeps_the_batch_that_was_squeezed(batch):
+    compiled = compile_model(source_of(*STALE["a matrix"]), wrt="k", loss="cross-entropy")
+    results = run(compiled, feeds_of(batch) | {"y_target": np.zeros(batch, np.int64)})
+    assert results["loss"] == pytest.approx(-np.log(results["y"][..., 0]).mean(), rel=1e-5)
