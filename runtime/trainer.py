@@ -25,6 +25,9 @@ from onnx_autodiff.runtime.report import quoted
 from onnx_autodiff.runtime.session import Session
 from onnx_autodiff.runtime.state import Carrier, State, is_static
 
+# A full collection takes a tenth of a second or more.
+_WORTH_COLLECTING = 2**20
+
 
 class Trainer:
     """Runs a training model, a ModelProto or a path, and carries its state from one step to the next.
@@ -41,12 +44,15 @@ class Trainer:
     ) -> None:
         if threads is not None and not (isinstance(threads, int | np.integer) and 0 < threads < 2**16):
             raise UsageError(f"threads takes a positive whole number, not {threads!r}.")
-        self._open(model, int(threads or 0), provider)
+        weight_bytes = self._open(model, int(threads or 0), provider)
         # A loaded model is full of reference cycles, which would keep its copy of the weights alive.
-        gc.collect()
+        if weight_bytes > _WORTH_COLLECTING:
+            gc.collect()
 
-    def _open(self, model: Model, threads: int, provider: str | None) -> None:
+    def _open(self, model: Model, threads: int, provider: str | None) -> int:
+        """Returns the bytes of the model's weights."""
         loaded = load_model(model).model
+        weight_bytes = sum(tensor.nbytes for _, tensor in loaded.graph.initializers.tensor_items())
         manifest = Manifest.from_metadata(loaded.metadata_props)
         ports = {str(port.name): port for port in loaded.graph.inputs}
         if manifest.reduce and any(port.name == manifest.loss for port in loaded.graph.outputs):
@@ -69,6 +75,7 @@ class Trainer:
         self._defaults = {name: stored[name] for name in fed if name in stored}
         self._required = [name for name, port in fed.items() if not port.is_initializer()]
         self._ports = [_without_default(port) for port in fed.values()]
+        return weight_bytes
 
     @property
     def state(self) -> MutableMapping[str, Array]:
