@@ -21,7 +21,11 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_FLAT = _names("Bernoulli Ceil EyeLike Floor Hardmax RandomNormalLike RandomUniformLike Round Sign")
+_FLAT = _names(
+    """Bernoulli BitCast Ceil EyeLike Floor Hardmax MelWeightMatrix Multinomial RandomNormalLike
+    RandomUniformLike Round Sign ai.onnx.ml::Binarizer ai.onnx.ml::LabelEncoder ai.onnx.ml::OneHotEncoder
+    ai.onnx.ml::TreeEnsemble ai.onnx.ml::TreeEnsembleClassifier ai.onnx.ml::TreeEnsembleRegressor"""
+)
 _LINEAR = _names(
     """Add AveragePool Cast CenterCropPad Col2Im Compress Concat ConcatFromSequence CumSum
     DepthToSpace Expand Flatten Gather GatherElements GatherND GlobalAveragePool Identity Mean Neg Optional

@@ -1,0 +1,179 @@
+"""Mutation testing of the numerical check: break each rule in turn, and count the faults that it catches.
+
+A mutant is one row of the sample table, compiled with one contribution of one rule, or the result of one
+decomposition, multiplied by a wrong factor. It is caught if the check fails. Prints a Markdown table.
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnx
+
+from onnx_autodiff import differentiate
+from onnx_autodiff.compiler import context, flow, registry, reverse
+from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.graphs import operator_name
+from onnx_autodiff.runtime.numerics.examination import Request, examine
+
+sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "tests")]
+
+from mutation_rows import ROWS
+from sampling import table
+from support import manifest, normal, runner
+
+FACTORS = {"sign": -1.0, "scale": 1.1}
+# A mutant that moves no result by more than this share of its norm is the same model.
+EQUIVALENT = 1e-5
+
+
+@dataclass
+class Mutator:
+    """Lists the places that one compilation passes, and breaks the first visit to `target`."""
+
+    target: str | None = None
+    factor: float = 1.0
+    places: list[str] = field(default_factory=list)
+    reached: set[str] = field(default_factory=set)
+
+    def compile(self, source: onnx.ModelProto, row) -> onnx.ModelProto:
+        matchers = {name: [self._watched(x) for x in found] for name, found in registry.MATCHERS.items()}
+        with (
+            mock.patch.object(reverse, "call", self._rule),
+            mock.patch.object(context.Context, "decompose", self._decomposition(context.Context.decompose)),
+            mock.patch.dict(registry.MATCHERS, matchers),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return differentiate(source, wrt=row.wrt, **row.options)
+
+    def _visit(self, place: str, value):
+        if place in self.places:  # Two wrong signs in a row would cancel.
+            return value
+        self.places.append(place)
+        return multiplied(value, self.factor) if place == self.target else value
+
+    def _rule(self, function, arguments, keywords):
+        site = arguments[0]
+        is_call = site.node.op_identifier() in site.context.model.functions
+        operator = context.CALL if is_call else operator_name(site.node)
+        self.reached.add(f"rule {operator}")
+        for number, (x, result) in enumerate(registry.call(function, arguments, keywords), 1):
+            place = f"{operator}: {function.__name__} #{number}"
+            if not site.needs(x):
+                yield x, result
+            elif isinstance(result, registry.Selected):
+                yield x, result._replace(gradient=self._visit(place, result.gradient))
+            else:
+                yield x, self._visit(place, result)
+
+    def _decomposition(self, original):
+        def decompose(compilation, op, node, inputs):
+            results = original(compilation, op, node, inputs)
+            for index, y in enumerate(results or ()):
+                self.reached.add(f"decomposition {operator_name(node)}")
+                if y is not None and y.dtype.is_floating_point():
+                    results[index] = self._visit(f"{operator_name(node)}: decomposition #{index + 1}", y)
+            return results
+
+        return decompose
+
+    def _watched(self, matcher):
+        def match(node):
+            if (whole := matcher(node)) is not None:
+                self.reached.add(f"pattern {matcher.__name__}")
+            return whole
+
+        return match
+
+
+def multiplied(x: Expr, factor: float) -> Expr:
+    """A tensor, an optional one, or each tensor of a sequence, times `factor`."""
+    op = x.op
+    if not x.facts.containers:
+        return x * factor
+    if x.facts.containers[0] == "optional":
+        return op.Optional(multiplied(op.OptionalGetElement(x), factor))
+
+    def step(index, states):
+        return [op.SequenceInsert(states[0], op.SequenceAt(x, index) * factor)], []
+
+    return flow.loop(op, op.SequenceLength(x), [op.SequenceEmpty(dtype=x.dtype)], step, [x.facts])[0][0]
+
+
+def registered() -> set[str]:
+    """Every rule that gives a gradient, every decomposition and every pattern."""
+    rules = {f"rule {name}" for name, rule in registry.RULES.items() if rule.reason is None}
+    patterns = {f"pattern {x.__name__}" for found in registry.MATCHERS.values() for x in found}
+    return rules | patterns | {f"decomposition {name}" for name in registry.DECOMPOSITIONS}
+
+
+def status(model: onnx.ModelProto, source: onnx.ModelProto, inputs: dict | None) -> str:
+    """What a compile's check says, in this process."""
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(source, path := Path(folder, "source.onnx"))
+        return examine(Request(model, path, None, inputs, False), Path(folder), lambda *_: None).status
+
+
+def difference(mutant: onnx.ModelProto, right: dict, feeds: dict) -> float:
+    """The largest change in an output or a gradient, as a share of its norm."""
+    found = runner(mutant)(feeds)
+    floats = (name for name, x in right.items() if np.asarray(x).dtype.kind == "f")
+    return max(np.linalg.norm(found[x] - right[x]) / (np.linalg.norm(right[x]) + 1e-3) for x in floats)
+
+
+def mutants(row, reached: set[str]) -> Iterator[tuple[str, str, str]]:
+    """The place, the kind of fault and the outcome of each mutant of one row."""
+    source, survey = row.model(dynamic=False), Mutator()
+    right = survey.compile(source, row)
+    reached |= survey.reached
+    given = {name: row.values[name] for name in row.wrt}
+    # As a user would: on made-up inputs, unless the right model needs its own.
+    inputs = None if (verdict := status(right, source, None)) == "passed" else given
+    if inputs is not None:
+        yield "", "made-up inputs", verdict
+        verdict = status(right, source, inputs)
+    yield "", "none", verdict
+    outputs = runner(source)(given)
+    seeds = {port: normal(*outputs[y].shape).astype(outputs[y].dtype) for y, port in manifest(right)["seeds"].items()}
+    results = runner(right)(given | seeds)
+    for place in survey.places:
+        for kind, factor in FACTORS.items():
+            mutant = Mutator(place, factor).compile(source, row)
+            outcome = status(mutant, source, inputs)
+            if outcome != "failed" and difference(mutant, results, given | seeds) <= EQUIVALENT:
+                outcome = "equivalent"
+            yield place, kind, outcome
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Returns 1 if a mutant slipped through, or a right model failed."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="only the rows whose 'family: text' matches")
+    pattern = parser.parse_args(arguments).pattern
+    counts, reached, faults = Counter(), set(), 0
+    for family, rows in (table() | {"patterns": ROWS}).items():
+        for row in (row for row in rows if re.search(pattern, f"{family}: {row}")):
+            for place, kind, outcome in mutants(row, reached):
+                counts[kind, outcome] += 1
+                if outcome not in (("failed", "equivalent") if place else ("passed",)):
+                    faults += bool(place) or outcome == "failed"
+                    print(f"{outcome}: {kind} {place} in {family}: {row}", file=sys.stderr, flush=True)
+    print("| Fault | Models | Equivalent | Failed | Inconclusive | Passed |\n|---|---|---|---|---|---|")
+    for kind in *FACTORS, "none":
+        cells = [counts[kind, x] for x in ("equivalent", "failed", "inconclusive", "passed")]
+        print(f"| {kind} | {sum(cells)} | {' | '.join(map(str, cells))} |")
+    if not pattern:
+        print(f"\nReached by no row: {', '.join(sorted(registered() - reached)) or 'nothing'}.")
+    return int(faults > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
