@@ -104,7 +104,9 @@ class Comparison:
         rounding = _ROUNDING * self._objective.sensitivity({name: self._anywhere(name)})
         allowed = TOLERANCE * size + rounding
         verdict, worst = "passed", 0.0
-        for make in self._along_claim, *[self._anywhere] * _RANDOM_DIRECTIONS:
+        directions = [self._along_claim, *[self._anywhere] * _RANDOM_DIRECTIONS]
+        # A claim that is only rounding has no scale to test. One direction shows if it should be more.
+        for make in directions if size > rounding else directions[-1:]:
             gap, doubt, measured = self._gap(name, make(name), allowed)
             error = _share(gap, max(size, abs(measured)))
             if gap > allowed + doubt:
