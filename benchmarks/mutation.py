@@ -24,7 +24,7 @@ from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import operator_name
 from onnx_autodiff.runtime.numerics.examination import Request, examine
 
-sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "tests")]
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from mutation_rows import ROWS
 from sampling import table
@@ -142,7 +142,10 @@ def mutants(row, reached: set[str]) -> Iterator[tuple[str, str, str]]:
         verdict = status(right, source, inputs)
     yield "", "none", verdict
     outputs = runner(source)(given)
-    seeds = {port: normal(*outputs[y].shape).astype(outputs[y].dtype) for y, port in manifest(right)["seeds"].items()}
+    seeds = {
+        port: normal(*outputs[y].shape).astype(outputs[y].dtype)
+        for y, port in manifest(right)["seeds"].items()
+    }
     results = runner(right)(given | seeds)
     for place in survey.places:
         for kind, factor in FACTORS.items():

@@ -78,10 +78,10 @@ def _made_up_state(
     # A small scale, so that this run does not overflow by itself.
     scalars |= {"loss_scale": 2.0, "loss_scale_streak": STEPS_BEFORE_DOUBLING - 1}
     state: Values = {name: scalars[role] for role, name in recipe["scalars"].items() if role in scalars}
-    # In a window, the earlier runs make the mean large, and a small share keeps it small.
-    share = 1.7 * min(gain, 1.0) if any(windows(manifest)) else 1.0
+    # The parts of a loss must have equal shares of their window, and that of an uncounted part is 1.
+    share, more = (1.0, 0.0) if None in recipe["counts"] else (1.7 * min(gain, 1.0), 0.4)
     for count, unit, surplus in windows(manifest):
-        state |= {unit: outputs[count] / share, surplus: 0.4}
+        state |= {unit: outputs[count] / share, surplus: more}
     state = {name: np.asarray(value, subject.fed(name, feeds).dtype) for name, value in state.items()}
     if recipe["accumulate"] == 1:
         state[steps.GAIN] = np.array(np.inf if overflow else gain, np.float32)

@@ -42,6 +42,7 @@ STEPS = [
         {"accumulate": 4, "eps": 0.02, "clip_norm": 6},
     ),
     (DENSE, "adamax", {"accumulate": 2, "loss": ["cross-entropy", "mse"]}, {"beta2": 0.99}),
+    (DENSE, "sgd", {"accumulate": 2, "clip_norm": 1, "loss": ["mse", "l1,reduction=sum"]}, {"clip_norm": 2}),
     (DENSE, "adagrad,lr_decay=0.1,initial_accumulator_value=0.1", {}, {"lr_decay": 0.0}),
     (DENSE, "rmsprop,centered,momentum=0.5", {}, {"alpha": 0.98}),
     (DENSE, "adadelta", {}, {"rho": 0.8}),
@@ -50,7 +51,7 @@ STEPS = [
     (TABLE, "sgd", {"accumulate": 2}, {"maximize": True}),
     (HALF, "adamw", {}, {"weight_decay": 0.0}),
     (HALF, "sgd", {"accumulate": 3, "clip_norm": 1}, {"clip_norm": 2}),
-    (BRANCHED, "adamw", {}, {"weight_decay": 0.0}),
+    (BRANCHED, "adamw", {}, {"reached": {}}),
     (BRANCHED, "adam", {"accumulate": 3}, {"beta1": 0.8}),
 ]
 
