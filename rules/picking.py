@@ -7,6 +7,7 @@ because onnxruntime scatters entry by entry.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -55,13 +56,14 @@ class Line:
 
     def readers(self, tap_step: int, window_step: int) -> Array:
         """The offsets of the first tap that reads each entry, of the second and so on, as `[turns, size]`."""
-        found = np.full((self.positions.size, self.size), _NOWHERE)
-        turns = np.zeros(self.size, int)
-        for tap, window in np.argwhere(self.inside):
-            entry = self.positions[tap, window]
-            found[turns[entry], entry] = tap * tap_step + window * window_step
-            turns[entry] += 1
-        return found[: max(turns.max(), 1)]
+        taps, windows = np.nonzero(self.inside)
+        order = np.argsort(self.positions[taps, windows], kind="stable")
+        taps, windows = taps[order], windows[order]
+        entries = self.positions[taps, windows]
+        turns = np.arange(len(entries)) - np.searchsorted(entries, entries)
+        found = np.full((turns.max(initial=0) + 1, self.size), _NOWHERE)
+        found[turns, entries] = taps * tap_step + windows * window_step
+        return found
 
 
 def pick(x: Expr, down: Line, across: Line) -> Expr:
@@ -122,10 +124,14 @@ def _largest_gradient(s: Site, g: Expr, x: Expr, *, down: Line, across: Line) ->
     """The first of equal entries takes it all, as in MaxPool."""
     # A tap outside stands in for the nearest entry, which its window covers anyway.
     down, across = (Line(line.size, line.positions.clip(0, line.size - 1)) for line in (down, across))
-    shares = []
     # Gathered again and not saved. Counted from the end, or onnxruntime would merge these with the originals.
-    for table in _tables(s.op, down.offsets(across.size), across.offsets(1))[:-1]:
-        wins = x.take(table - down.size * across.size).equals(s.y)
+    tables = _tables(s.op, down.offsets(across.size), across.offsets(1))
+    taps = [x.take(table - down.size * across.size) for table in tables]
+    # Taps are compared with one another, since a recomputed `x` may differ from the saved result.
+    best_later = list(itertools.accumulate(taps[:0:-1], s.op.Max))[::-1]
+    shares = []
+    for tap, rival in zip(taps, best_later, strict=False):
+        wins = tap >= rival
         shares.append(s.keep(g, wins))
         g = s.keep(g, ~wins) if s.unbounded else g - shares[-1]
     yield x, _put_back([*shares, g], down, across)

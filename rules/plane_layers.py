@@ -12,6 +12,7 @@ import numpy as np
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.rules.picking import Line, largest, pick
 from onnx_autodiff.rules.planes import Planes, known, per_channel
+from onnx_autodiff.rules.ties import exact_where, may_tie
 from onnx_autodiff.rules.windows import Axis, Windows
 from onnx_autodiff.rules.winograd import best_tile, by_tiles
 
@@ -25,6 +26,10 @@ _FEWEST_FILTERS = 16
 _MOST_COPIES = 9 / 4
 # A band's work for each entry grows with the height of the image.
 _TALLEST_BAND = 64
+# Bands and pools take nodes, and a pass over memory, for each tap along an axis.
+_MOST_TAPS = 15
+# The file holds the place of each tap of each window along an axis. Beyond this, the layer stays as it is.
+_LONGEST_TABLE = 2**13
 
 
 def line_of(axis: Axis) -> Line:
@@ -32,23 +37,40 @@ def line_of(axis: Axis) -> Line:
     return Line(known(axis.size), taps[:, None] + starts + known(axis.skipped - axis.before))
 
 
+def _has_short_tables(windows: Windows) -> bool:
+    return all(max(known(x.kernel) * known(x.count), known(x.size)) <= _LONGEST_TABLE for x in windows)
+
+
 def best_form(batch: int, channels: int, filters: int, group: int, windows: Windows) -> Form | None:
     """How to write this convolution, or None if it is best left to the runtime's own kernel."""
+    if not _has_short_tables(windows):
+        return None
     down, across = map(line_of, windows)
     places, depth = down.count * across.count, channels // group * down.taps * across.taps
     if places * depth * filters < _FEWEST_PRODUCTS or filters < _FEWEST_FILTERS:
         return None
     if group > 1:
-        if not group == channels == filters or down.size > _TALLEST_BAND or not across.inside.any(1).all():
+        small = max(down.size, down.count) <= _TALLEST_BAND and across.taps <= _MOST_TAPS
+        if not (group == channels == filters and small and across.inside.any(1).all()):
             return None
         return lambda x, w, bias, _: by_bands(x, w, down, across, windows.strides[1]).plus(bias)
     plain = windows.kernel == [3, 3] and windows.strides == windows.dilations == [1, 1]
+    plain = plain and all(line.inside[1].all() for line in (down, across))
     if plain and channels >= _FEWEST_FILTERS and (tile := best_tile(batch, down.count, across.count)):
-        return lambda x, w, bias, _: by_tiles(x, w, down, across, tile).plus(bias)
+        return lambda x, w, bias, _: by_winograd(windows, tile, x, w).plus(bias)
     images = max(channels * down.size * across.size, filters * places)
     if places * depth > _MOST_COPIES * images and batch * places > filters:
         return functools.partial(by_kernel, windows)
     return functools.partial(by_columns, down, across)
+
+
+def by_winograd(windows: Windows, tile: int, x: Planes, w: Expr) -> Planes:
+    """The gradients are always Winograd's. So is the result, unless its rounding could break a tie."""
+    down, across = map(line_of, windows)
+    y = by_tiles(x, w, down, across, tile)
+    return y.holding(
+        exact_where(may_tie(x, w), lambda: by_kernel(windows, x, w, None, True).matrix, y.matrix)
+    )
 
 
 def by_kernel(windows: Windows, x: Planes, w: Expr, bias: Expr | None, channels_last: bool) -> Planes:
@@ -117,6 +139,8 @@ def _split(x: Expr, count: int, axis: int) -> list[Expr]:
 
 def max_pool(x: Planes, windows: Windows) -> Planes | None:
     """Along the rows and then down the columns, which finds the same first winner in fewer steps."""
+    if not _has_short_tables(windows) or max(map(known, windows.kernel)) > _MOST_TAPS:
+        return None
     down, across = map(line_of, windows)
     if max(windows.dilations) > 1 or not all(line.inside.any(0).all() for line in (down, across)):
         return None
