@@ -10,6 +10,7 @@ from onnx_autodiff.compiler.graphs import is_op
 from onnx_autodiff.compiler.registry import Grads, Rule, Whole, decomposition, vjp, whole
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.site import Site
+from onnx_autodiff.rules.blocks import block_length
 from onnx_autodiff.rules.norm import channel_sum, per_channel
 from onnx_autodiff.rules.wholes import Trace
 
@@ -43,11 +44,13 @@ def frozen_batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Grads:
-    inverse = s.op.Reciprocal(s.op.Sqrt(variance + epsilon)).cast(g.dtype)
-    gain = scale.cast(g.dtype) * inverse
-    total = channel_sum(g)
-    g_scale = (channel_sum(g * x) - mean.cast(g.dtype) * total) * inverse
-    yield x, g * per_channel(gain, x)
+    wide = widened(g)
+    inverse = s.op.Reciprocal(s.op.Sqrt(variance.cast(wide.dtype) + epsilon))
+    gain = scale.cast(wide.dtype) * inverse
+    total = channel_sum(wide)
+    # Centred before the sum, which would otherwise cancel against a large mean.
+    g_scale = channel_sum(wide * (widened(x) - per_channel(mean, wide))) * inverse
+    yield x, (wide * per_channel(gain, wide)).cast(x.dtype)
     yield scale, g_scale.cast(scale.dtype)
     yield bias, total.cast(bias.dtype)
     yield mean, -(total * gain).cast(mean.dtype)
@@ -91,10 +94,11 @@ def _count(x: Expr) -> Expr:
 
 
 def _channel_dot(a: Expr, b: Expr) -> Expr:
-    if a.rank == 3 and a.shape[0] == 1:
-        # Each channel is one long run, and a matrix product sums it without writing the terms.
-        rows = [a.shape[1], 1, a.shape[2]]
-        return (a.reshape(rows) @ b.reshape(rows).mT).reshape([a.shape[1]])
+    if a.rank == 3 and a.shape[0] == 1 and (block := block_length(a.op.size_of(a.shape[2]))):
+        # Each channel is one long run, and a matrix product sums its blocks without writing the terms.
+        channels, blocks = a.shape[1], a.shape[2] // block
+        dots = a.reshape([channels * blocks, 1, block]) @ b.reshape([channels * blocks, block, 1])
+        return dots.reshape([channels, blocks]).sum(1)
     return channel_sum(a * b)
 
 

@@ -1,7 +1,8 @@
-"""Sums the rows of a tensor by a product with ones, as for a bias's gradient.
+"""Makes the sums that the compiler added accurate and fast: batch statistics, and a bias's gradient.
 
-onnxruntime's ReduceSum has a fast kernel for this only from some size on, which grows with the number of
-threads. Below it, the product is 3 to 40 times as fast, and above it still a little faster.
+onnxruntime's ReduceSum keeps one running sum, or one for each vector lane, so a long sum is taken in blocks.
+It has a fast kernel for the rows of a tensor only from some size on, which grows with the number of threads.
+Below it, a product with ones is 3 to 40 times as fast, and above it still a little faster.
 """
 
 from __future__ import annotations
@@ -11,30 +12,59 @@ import math
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr, prod
+from onnx_autodiff.compiler.expr import Dim, Expr, prod
 from onnx_autodiff.compiler.graphs import operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.compiler.shapes.sizes import Size, product, roughly
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.tuning.rewriting import rewrite
+from onnx_autodiff.rules.blocks import LONGEST_RUN, block_length
 
 # With fewer columns, the extra nodes cost more than they save.
 _FEWEST_COLUMNS = 16
 
 
 def multiply_column_sums(job: Job) -> None:
-    if job.options.tune == "cpu":
-        rewrite(job, _by_ones, "ReduceSum")
+    rewrite(job, _tuned_sum, "ReduceSum")
 
 
-def _by_ones(op: Builder, node: ir.Node) -> Expr | None:
+def _tuned_sum(op: Builder, node: ir.Node) -> Expr | None:
     x, *given = map(op.wrap, operands(node))
-    axes, result = given[0].ints if given else None, facts_of(node.outputs[0]).static_shape
-    if not axes or result is None or x.facts.shape is None or x.facts.dtype != ir.DataType.FLOAT:
+    axes, shape = given[0].ints if given else None, x.facts.shape
+    if not axes or shape is None or x.facts.dtype != ir.DataType.FLOAT:
         return None
-    columns = math.prod(result)
-    if sorted(axes) != list(range(len(axes))) or columns < _FEWEST_COLUMNS:
+    axes = sorted(axis % x.rank for axis in axes)
+    terms, result = product(shape[axis] for axis in axes), facts_of(node.outputs[0]).static_shape
+    if axes == list(range(len(axes))) and result and math.prod(result) and op.context.options.tune == "cpu":
+        if terms == 1 or (_is_short(terms) and math.prod(result) < _FEWEST_COLUMNS):
+            return None
+        return _column_sums(x, prod(x.shape[: len(axes)]), math.prod(result)).reshape(result)
+    if axes != list(range(axes[0], axes[-1] + 1)) or (block := _first_block(terms)) is None:
         return None
-    rows = prod(x.shape[: len(axes)])
-    return (
-        None if rows == 1 else (op.full([1, rows], 1, x.dtype) @ x.reshape([rows, columns])).reshape(result)
-    )
+    before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
+    blocks = prod(x.shape[axis] for axis in axes) // block
+    # A last axis of 1 would put ReduceSum on a slow path.
+    columns = [prod(after)] if prod(after) != 1 else []
+    sums = x.reshape([prod(before) * blocks, block, *columns]).sum(1)
+    ones = [1] * len(axes) if node.attributes.get_int("keepdims", 1) else []
+    return sums.reshape([prod(before), blocks, *columns]).sum(1).reshape([*before, *ones, *after])
+
+
+def _is_short(terms: Size) -> bool:
+    return isinstance(terms, int) and terms <= LONGEST_RUN
+
+
+def _first_block(terms: Size) -> int | None:
+    block = block_length(terms) if roughly(terms) > LONGEST_RUN else None
+    return None if block == terms else block
+
+
+def _column_sums(x: Expr, rows: Dim, columns: int) -> Expr:
+    op = x.op
+    while block := _first_block(op.size_of(rows)):
+        rows = rows // block
+        x = op.full([1, block], 1, x.dtype) @ x.reshape([block, rows * columns])
+    # onnxruntime multiplies one row in one running sum, and two rows in blocks.
+    copies = 1 if _is_short(op.size_of(rows)) else 2
+    sums = op.full([copies, rows], 1, x.dtype) @ x.reshape([rows, columns])
+    return sums if copies == 1 else sums.take(0)
