@@ -75,9 +75,10 @@ def by_convolution(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
         grouped = x.reshape([batch, group, channels // group, *spatial])
         images = grouped.transpose([2, 1, 0, *range(3, grouped.rank)])
         images = images.reshape([channels // group, group * batch, *spatial])
-    sums = windows.convolve(
-        images, g.move_axis(1, 0), strides=windows.dilations, dilations=windows.strides, group=group
-    )
+    # Through a Reshape, or onnxruntime takes a Pad that made `g` for the image's, and then fails to load.
+    flat = g.reshape([*g.shape[:2], 1, 1, 1, prod(g.shape[2:])]).move_axis(1, 0)
+    kernel = flat.reshape([g.shape[1], batch, *g.shape[2:]])
+    sums = windows.convolve(images, kernel, strides=windows.dilations, dilations=windows.strides, group=group)
     # Entries that no window reached leave room for taps that the kernel does not have.
     return crop(sums, [0] * len(windows), windows.kernel).move_axis(1, 0)
 
