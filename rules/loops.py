@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler import flow
 from onnx_autodiff.compiler.activity import gradient_facts
 from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Dim, Expr
+from onnx_autodiff.compiler.expr import END, Dim, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.ports import loop_body, scan_layout
 from onnx_autodiff.compiler.registry import Grads, vjp
@@ -21,9 +22,12 @@ from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.compiler.summation import add, zeros
 from onnx_autodiff.rules.index import scatter_add
+from onnx_autodiff.rules.loop_reads import take_out_reads
 from onnx_autodiff.rules.loop_weights import weight_gradient, weight_products
 from onnx_autodiff.rules.nesting import shape_inside, tasks
-from onnx_autodiff.rules.tapes import Stack, Tape, can_be_stacked, tape
+from onnx_autodiff.rules.pieces import Entries, dense
+from onnx_autodiff.rules.tapes import Stack, Tape, appended, can_be_stacked, empty_list, joined, tape
+from onnx_autodiff.rules.windows import with_rank
 
 
 @vjp("Loop", many=True)
@@ -50,6 +54,9 @@ def scan(s: Site, gs: Sequence[Expr | None], *inputs: Expr, **attributes: Any) -
     stacks = [x for x in back.tapes.values() if isinstance(x, Stack)]
     first = (stacks or list(back.scanned.values()))[0]
     trips = s.op.Shape(first.tensor).take(first.axis)
+    if back.ragged:
+        yield from back.gradients(*_scan_by_loop(s, back, trips), trips)
+        return
     stacks = stacks or [Stack(s.op.full([trips], -math.inf, ir.DataType.FLOAT))]
 
     def step(states: list[Expr], slices: list[Expr]) -> flow.Step:
@@ -66,9 +73,27 @@ def scan(s: Site, gs: Sequence[Expr | None], *inputs: Expr, **attributes: Any) -
         [x.tensor for x in stacks],
         step,
         inputs=[(x.axis, 1 - x.direction) for x in stacks],
-        outputs=[(x.axis, 1 - x.direction) for x in written] + [(0, 0)] * 2 * len(back.deferred),
+        outputs=[(x.axis, 1 - x.direction) for x in written]
+        + [(0, 0)] * 2 * (len(back.deferred) + len(back.even)),
     )
     yield from back.gradients(*results, trips)
+
+
+def _scan_by_loop(s: Site, back: Reversal, trips: Expr) -> tuple[list[Expr], list[Expr]]:
+    """The same results from a Loop, because a Scan cannot carry a sequence."""
+    last, stacks = trips - 1, {port: x for port, x in back.tapes.items() if isinstance(x, Stack)}
+
+    def step(index: Expr, states: list[Expr]) -> flow.Step:
+        return back.step(
+            states, {port: x(index if x.direction else last - index) for port, x in stacks.items()}
+        )
+
+    finals, stacked = flow.loop(s.op, trips, back.initial, step, back.carried_facts)
+    for i, (_, inner) in enumerate(back.task.body.inputs):
+        x = back.scanned[inner]
+        ordered = stacked[i] if x.direction else stacked[i].slice(0, -1, -END, -1)
+        stacked[i] = with_rank(ordered, x.tensor.rank).move_axis(0, x.axis)
+    return finals, stacked
 
 
 class Reversal:
@@ -77,6 +102,7 @@ class Reversal:
     It carries the gradients of the carried values, a running total for each capture, and each forward value
     that is simply what the iteration after it started with. It stacks the gradients of scanned inputs, and
     the gradient and other operand of each lookup and weight product, which are finished after the loop.
+    Other reads of a capture give lists of entries, which it stacks or, if their lengths vary, collects.
     """
 
     def __init__(self, s: Site, gs: Sequence[Expr | None]) -> None:
@@ -99,6 +125,7 @@ class Reversal:
             for g, state in zip(starts, self.task.body.carried, strict=True)
         ]
         self.initial += [zeros(s.read(value)) for value in self.captured]
+        self.initial += [empty_list(s.op, _dtype(x)) for part in self.ragged for x in part.vectors]
         self._connect(seeds)
 
     def _grow(self) -> None:
@@ -113,8 +140,10 @@ class Reversal:
         self.backward = backward = grow(
             context, graph, wrt, task.of, stopped=found, sparse=[*captured, *results]
         )
-        self.captured = [value for value in captured if value in backward.gradients]
         op = Builder(context, backward.graph, prefix=f"{self.s.node.name}/grad")
+        parts = take_out_reads(op, backward, captured)
+        self.even, self.ragged = ([part for part in parts if part.is_even == kind] for kind in (True, False))
+        self.captured = [value for value in captured if value in backward.gradients]
         self.deferred = {
             node: op.copy(op.wrap(backward.port(operands(node)[int(node in lookups)]))).value
             for node in (*lookups, *products)
@@ -181,11 +210,13 @@ class Reversal:
     @property
     def carried_facts(self) -> list[Facts]:
         currents = [gradient_facts(state.current) for state in self.task.body.carried]
-        return [*currents, *map(gradient_facts, self.captured), *map(facts_of, self.handed_back.values())]
+        lists = [Facts(_dtype(x), containers=("sequence",)) for part in self.ragged for x in part.vectors]
+        handed_back = map(facts_of, self.handed_back.values())
+        return [*currents, *map(gradient_facts, self.captured), *lists, *handed_back]
 
     def step(self, states: list[Expr], taped: Mapping[ir.Value, Expr]) -> flow.Step:
         op, carried = self.s.op, self.task.body.carried
-        gs, totals, later = _cut(states, len(carried), len(self.captured))
+        gs, totals, lists, later = _cut(states, len(carried), len(self.captured), 2 * len(self.ragged))
         connections = self.fixed | dict(taped) | dict(zip(self.backward.seeds, gs, strict=False))
         connections |= dict(zip(self.handed_back, later, strict=True))
         found = splice(op, self.backward, connections)
@@ -194,17 +225,24 @@ class Reversal:
             add([total, found[x]], f"{x.name}/GradSum")
             for total, x in zip(totals, self.captured, strict=True)
         ]
+        following += map(appended, lists, (found[x] for part in self.ragged for x in part.vectors))
         following += [connections[port] for port in self.handed_back.values()]
         stacked = [found[inner] for _, inner in self.task.body.inputs]
         stacked += [x for node, at in self.deferred.items() for x in (found[node.outputs[0]], op.wrap(at))]
-        return following, stacked
+        return following, [*stacked, *(found[x] for part in self.even for x in part.vectors)]
 
     def gradients(self, finals: list[Expr], stacks: list[Expr], trips: Dim) -> Grads:
         s, body = self.s, self.task.body
         outers = [*(state.initial for state in body.carried), *self.captured]
         yield from zip(map(s.read, outers), finals, strict=False)
         yield from zip((self.scanned[inner].tensor for _, inner in body.inputs), stacks, strict=False)
-        pairs = iter(stacks[len(body.inputs) :])
+        _, deferred, even = _cut(stacks, len(body.inputs), 2 * len(self.deferred))
+        lists = _cut(finals, len(outers), 2 * len(self.ragged))[1]
+        vectors = iter([*(x.reshape([-1]) for x in even), *map(joined, lists)])
+        for part, *pair in zip([*self.even, *self.ragged], vectors, vectors, strict=True):
+            x = s.read(part.capture)
+            yield x, dense([Entries(*pair)], x.shape)
+        pairs = iter(deferred)
         for node, g, other in zip(self.deferred, pairs, pairs, strict=True):
             if not is_op(node, "Gather"):
                 weight = s.read(operands(node)[1])
@@ -217,5 +255,12 @@ class Reversal:
             yield table, scatter_add(table, indices, g.move_axis(0, axis), axis)
 
 
-def _cut(items: list[Expr], first: int, second: int) -> tuple[list[Expr], list[Expr], list[Expr]]:
-    return items[:first], items[first : first + second], items[first + second :]
+def _dtype(value: ir.Value) -> ir.DataType:
+    dtype = facts_of(value).dtype
+    assert dtype is not None
+    return dtype
+
+
+def _cut(items: list[Expr], *lengths: int) -> list[list[Expr]]:
+    """Runs of these lengths, and then the rest."""
+    return [items[a:b] for a, b in itertools.pairwise([0, *itertools.accumulate(lengths), len(items)])]

@@ -15,8 +15,12 @@ from onnx_autodiff.compiler.graphs import is_op, rewire
 from onnx_autodiff.compiler.ports import loop_body, scan_layout
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, record
 from onnx_autodiff.compiler.shapes.inference import entered_at, stacked
+from onnx_autodiff.compiler.shapes.sizes import unknown
 from onnx_autodiff.compiler.site import Site
-from onnx_autodiff.rules.nesting import editing, output_index
+from onnx_autodiff.rules.nesting import editing, output_index, shape_inside
+
+# On a SequenceInsert of `appended`, until the loop is cut into chunks.
+APPENDS = "autodiff.appends"
 
 
 @dataclass(frozen=True)
@@ -55,10 +59,44 @@ def tape(s: Site, value: ir.Value) -> Tape:
     if value not in listed:
         listed[value] = _add_list(s, value)
     entries, bounds = s.read(listed[value][0]), listed[value][1]
+    if _is_ragged(value):
+        shapes = tape(s, shape_inside(s.context, body.graph, value))
+        assert isinstance(shapes, Stack)
+        return _ragged_tape(joined(entries), shapes.tensor)
     if bounds is None:
         return lambda iteration: s.op.SequenceAt(entries, iteration)
     spans = tape(s, bounds)
     return lambda iteration: _part_of(entries, spans(iteration))
+
+
+def _is_ragged(value: ir.Value) -> bool:
+    """Whether `value` keeps its rank, so that its shapes can be stacked beside its flattened entries."""
+    return not facts_of(value).containers and facts_of(value).shape is not None
+
+
+def _ragged_tape(flat: Expr, shapes: Expr) -> Tape:
+    lengths = shapes.reduce("ReduceProd", 1)
+    ends = flat.op.CumSum(lengths, 0)
+    starts = ends - lengths
+    return lambda i: flat.slice(0, starts.take(i), ends.take(i)).reshape(shapes.take(i))
+
+
+def empty_list(op: Builder, dtype: ir.DataType) -> Expr:
+    """A sequence for a Loop to carry, which collects vectors of any lengths. Only `joined` may read it."""
+    return op.SequenceConstruct(op.full([0], 0, dtype))
+
+
+def appended(vectors: Expr, x: Expr) -> Expr:
+    longer = x.op.SequenceInsert(vectors, x.reshape([-1]))
+    node = longer.value.producer()
+    assert node is not None
+    node.metadata_props[APPENDS] = "true"
+    return longer
+
+
+def joined(vectors: Expr) -> Expr:
+    flat = vectors.op.ConcatFromSequence(vectors, axis=0)
+    return flat.op.known_as(flat, Facts(vectors.dtype, (unknown(),)))
 
 
 def _is_state(s: Site, value: ir.Value) -> bool:
@@ -89,14 +127,14 @@ def _add_list(s: Site, value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
         after = _extended(op, before, x, 0, op.SequenceLength(x))
         bounds = op.pack([op.SequenceLength(before), op.SequenceLength(x)]).value
     else:
-        after = op.SequenceInsert(before, x)
+        after = appended(before, x) if _is_ragged(value) else op.SequenceInsert(before, x)
     body.graph.inputs.append(flow.declare_numbers(before.value, facts))
     flow.add_output(op, after)
     body.graph.outputs.insert(1 + count, body.graph.outputs.pop())
 
     outer = Builder(s.context, prefix=f"{node.name}/saved")
     empty, final = (
-        outer.SequenceEmpty(dtype=x.dtype),
+        empty_list(outer, x.dtype) if _is_ragged(value) else outer.SequenceEmpty(dtype=x.dtype),
         ir.Value(name=s.context.names.fresh(f"{node.name}/tape")),
     )
     record(final, facts)
