@@ -46,6 +46,8 @@ from onnx_autodiff.passes.supplied import supply_gradients
 from onnx_autodiff.passes.tuning.column_sums import multiply_column_sums
 from onnx_autodiff.passes.tuning.fold_norms import fold_norms
 from onnx_autodiff.passes.tuning.image_layout import lay_out_images
+from onnx_autodiff.passes.tuning.joining import join_pieces
+from onnx_autodiff.passes.tuning.long_loops import chunk_long_loops
 from onnx_autodiff.passes.tuning.products import tune_products
 from onnx_autodiff.passes.tuning.scalars import raise_scalars
 from onnx_autodiff.passes.tuning.schedule import allow_in_place, order_results
@@ -78,6 +80,8 @@ PASSES: dict[str, Callable[[Job], None]] = {
     "backward growth and summation": grow_backward,
     "update plan": plan_update,
     "stitching": stitch_backward,
+    "joined pieces": join_pieces,
+    "long loops": chunk_long_loops,
     "optimizer": attach_optimizer,
     "state": expose_state,
     "update model": split_step,

@@ -30,7 +30,12 @@ def zero_pad(x: Expr, margins: Mapping[int, tuple[Dim, Dim]]) -> Expr:
     """`x` with zeros before and after it, by axis."""
     by_axis = {axis % x.rank: pair for axis, pair in margins.items()}
     pads = [by_axis.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(x.rank)]
-    return x.op.Pad(x, pads) if any(x.op.size_of(pad) != 0 for pad in pads) else x
+    if all(x.op.size_of(pad) == 0 for pad in pads):
+        return x
+    padded = x.op.Pad(x, pads)
+    if (node := padded.value.producer()) is not None:
+        node.meta["adds zeros"] = x.facts.shape  # It crops nothing, so a sum of many can be one node.
+    return padded
 
 
 def scatter_elements(base: Expr, indices: Expr, updates: Expr, axis: int, reduction: str = "add") -> Expr:
@@ -94,6 +99,13 @@ def addressed_rows(op: Builder, x: Expr, indices: Expr, batch_dims: int = 0) -> 
     # Where the tuples' length is only known at run time, each entry is a row.
     split = batch_dims + depth if isinstance(depth, int) else x.rank
     leading, trailing = x.shape[:split], x.shape[split:]
+    if isinstance(depth, int) and depth and indices.facts.shape is not None:
+        # By arithmetic, because numbering all rows in each step of a loop would take quadratic time.
+        batches, sizes = prod(leading[:batch_dims]), leading[batch_dims:]
+        tuples = indices.reshape([batches, prod(indices.shape[batch_dims:-1]), depth]) % op.pack(sizes)
+        rows = (tuples * op.pack(prod(sizes[i + 1 :]) for i in range(depth))).sum(2)
+        rows = rows + (op.arange(batches) * prod(sizes)).unsqueeze(1) if batch_dims else rows
+        return [prod(leading), prod(trailing)], rows.reshape([-1])
     numbers = op.arange(prod(leading)).reshape(leading)
     return [prod(leading), prod(trailing)], op.GatherND(numbers, indices, batch_dims=batch_dims).reshape([-1])
 
