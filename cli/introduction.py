@@ -29,9 +29,15 @@ def introduce(console: Console, job: Job, plan: Plan, data: Dataset) -> list[str
         console.note("Batches", f"The model takes {data.fixed_batch:,} at a time, so each is run in parts")
     if data.zeroed:
         console.note("State", f"{quoted(data.zeroed)} is not in the data, so each example starts from zeros")
+    warnings = []
+    if job.statistics and plan.batch_size == 1:
+        warnings.append(
+            "BatchNormalization takes its statistics from one example at a time, which may leave the layers "
+            "before it no gradient. Use a larger --batch-size, or --batch-norm frozen."
+        )
     if plan.warmup > plan.updates:
-        return [f"The run has {counted(plan.updates, 'update')}, so it ends within its --warmup."]
-    return []
+        warnings.append(f"The run has {counted(plan.updates, 'update')}, so it ends within its --warmup.")
+    return warnings
 
 
 def introduce_resumption(console: Console, saved: Saved, record: Record, plan: Plan) -> list[str]:

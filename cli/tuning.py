@@ -47,8 +47,7 @@ from onnx_autodiff.runtime.report import Report, quoted
 from onnx_autodiff.runtime.resume import Record, Saved, blame_checkpoint, load_run, resumed_options
 from onnx_autodiff.runtime.schedule import Plan
 from onnx_autodiff.runtime.session import find_provider
-from onnx_autodiff.runtime.updates import count_updates, migrate_state, review_updates
-from onnx_autodiff.runtime.validation import review_scores
+from onnx_autodiff.runtime.updates import count_updates, migrate_state
 from onnx_autodiff.training.update import Recipe
 
 
@@ -154,7 +153,7 @@ class _Tuning:
 
     def finish(self, run: Run) -> None:
         request, history, state = self.request, run.history, run.result()
-        self._warn(*review_updates(run.stepper.manifest, state), *review_scores(history.scores))
+        self._warn(*run.review(state))
         with self._rescuing(run):
             written = write_tuned(load_model(request.model), self.options, state, request.output, self.inputs)
         applied, skipped = count_updates(run.stepper.manifest, state)

@@ -7,7 +7,8 @@ import itertools
 import math
 import signal
 import time
-from collections.abc import Callable, MutableMapping
+import zlib
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -26,7 +27,8 @@ from onnx_autodiff.runtime.resume import Record, Saved, save_run
 from onnx_autodiff.runtime.schedule import Plan
 from onnx_autodiff.runtime.stepper import Stepper
 from onnx_autodiff.runtime.stored import FileChanged
-from onnx_autodiff.runtime.validation import Validator
+from onnx_autodiff.runtime.updates import review_updates
+from onnx_autodiff.runtime.validation import Validator, review_scores
 
 CHECKPOINT_SECONDS = 300.0
 _LOG_SECONDS = 1.0
@@ -60,6 +62,9 @@ class Run:
     _signals: list[int] = field(default_factory=list)
     _saved_at: float = field(default_factory=time.monotonic)
     _logged_at: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self._untrained = self._checksums(self.state)
 
     @property
     def plan(self) -> Plan:
@@ -122,6 +127,16 @@ class Run:
         self._examine(state)
         return state
 
+    def review(self, result: Arrays) -> list[str]:
+        """Warnings about a finished run. It is an error if no update was applied."""
+        warnings = review_updates(self.stepper.manifest, result)
+        if self._checksums(result) == self._untrained:
+            warnings.append(
+                "No weight has changed. The gradients are zero, or the steps too small for the weights' "
+                "type: check the labels, and the optimizer's lr."
+            )
+        return warnings + review_scores(self.history.scores)
+
     def save(self) -> None:
         self._saved_at = time.monotonic()
         if self.folder is not None:
@@ -144,6 +159,9 @@ class Run:
     @property
     def _ends_within_a_window(self) -> bool:
         return self.history.steps >= self.plan.steps and self.history.steps % self.plan.accumulate != 0
+
+    def _checksums(self, state: Mapping[str, Array]) -> list[int]:
+        return [zlib.crc32(state[name].tobytes()) for name in self.stepper.manifest.applied]
 
     def _scores_before_the_end(self) -> dict[int, Score]:
         steps, history = self.history.steps, self.history

@@ -53,8 +53,8 @@ def find_layout(job: Job, given: Collection[str]) -> Layout:
                 states += [port] if port in inputs and _is_carried(port, graph) else []
     sizes = {port: _shape(port)[axes.get(port, 0)] for port in ports}
     fixed = {port: size for port, size in sizes.items() if isinstance(size, int) and size > 0}
-    warnings = _time_major(graph, [port for port in inputs if port not in axes])
-    warnings += [
+    doubts = _time_major(graph, [port for port in inputs if port not in axes])
+    moved = [
         f"'{port.name}' has its batch on axis {axes[port]}, so the examples are fed along that axis."
         for port in inputs
         if port in axes and port not in states
@@ -65,13 +65,14 @@ def find_layout(job: Job, given: Collection[str]) -> Layout:
     if len(set(fixed.values())) > 1:
         found = listing([f"'{port.name}' has {size}" for port, size in fixed.items()])
         raise AutodiffError(
-            f"train puts examples along axis 0, but the model's inputs differ there: {found}. {_WAY_OUT}"
+            f"train puts examples along axis 0, but the model's inputs differ there: {found}. "
+            + next(iter(doubts), _WAY_OUT)
         )
     return Layout(
         {str(port.name): axis for port, axis in axes.items() if axis},
         [str(port.name) for port in states],
         next(iter(fixed.values()), None),
-        warnings,
+        doubts + moved,
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -31,9 +31,10 @@ def sequences_first(graph: ir.Graph) -> dict[ir.Value, ir.Node]:
     """The inputs whose axis 0 a node takes for a sequence, each with one: a recurrent layer, if any."""
     found: dict[ir.Value, ir.Node] = {}
     seen: set[Axis] = set()
+    initial = _initial_values(graph)
     for node in sorted(graph.all_nodes(), key=lambda node: not is_op(node, *RECURRENT)):
         for axis in _sequence_axes(node):
-            for value, index in _origins(graph, axis, seen):
+            for value, index in _origins(graph, axis, seen, initial):
                 if index == 0 and _shape(value)[0] != 1:
                     found.setdefault(value, node)
     return found
@@ -45,8 +46,14 @@ def initial_states(graph: ir.Graph) -> dict[ir.Value, int]:
     for node in graph.all_nodes():
         for state in filter(None, node.inputs[5:7] if is_op(node, *RECURRENT) else ()):
             batch = Axis(state, 1 - node.attributes.get_int("layout", 0))
-            found.update(_origins(graph, batch, set(), through=_MOVING))
+            found.update(_origins(graph, batch, set(), {}, through=_MOVING))
     return found
+
+
+def _initial_values(graph: ir.Graph) -> dict[ir.Value, ir.Value | None]:
+    """What each input of a Loop's body starts as."""
+    loops = [node for node in graph.all_nodes() if is_op(node, "Loop")]
+    return {x: y for loop in loops for x, y in zip(subgraphs(loop)[0].inputs, loop.inputs, strict=False)}
 
 
 def _sequence_axes(node: ir.Node) -> Iterator[Axis]:
@@ -65,8 +72,12 @@ def _sequence_axes(node: ir.Node) -> Iterator[Axis]:
         if any(_is_float(state) for state in inputs[:-count]):
             indices = attributes.get_ints("scan_input_axes", [0] * count)
             yield from (Axis(x, i) for x, i in zip(inputs[-count:], indices, strict=False) if x is not None)
-    elif is_op(node, "Gather", "Split") and inputs[0] is not None and _takes_steps(node):
-        yield Axis(inputs[0], attributes.get_int("axis", 0))
+    elif is_op(node, "Gather", "Slice", "Split") and inputs[0] is not None and _takes_steps(node):
+        pairs = enumerate(zip(_shape(inputs[0]), _shape(node.outputs[0]), strict=False))
+        sliced = [index for index, (whole, part) in pairs if part == 1 != whole]
+        yield from (
+            Axis(inputs[0], i) for i in (sliced if is_op(node, "Slice") else [attributes.get_int("axis", 0)])
+        )
 
 
 def _weighs_values(weights: ir.Value) -> bool:
@@ -82,19 +93,33 @@ def _weighs_values(weights: ir.Value) -> bool:
 
 
 def _takes_steps(node: ir.Node) -> bool:
-    """A recurrence takes one step at a time: in a loop that carries floats, or written out."""
+    """A recurrence takes one step at a time: in a loop that carries floats along, or written out."""
     if is_op(node, "Split"):
         return len(node.outputs) > 2
-    data, index = node.inputs
-    if data is None or index is None or facts_of(index).shape != () or not _is_float(data):
+    data, index = node.inputs[:2]
+    if data is None or index is None or not _is_float(data) or facts_of(index).shape not in ((), (1,)):
         return False
-    if node.graph is not data.graph and node.graph is not None:
-        return any(_is_float(x) for x in node.graph.inputs)
-    return sum(is_op(reader, "Gather") for reader in data.consumers()) > 1
+    if facts_of(index).constant is not None:
+        return sum(is_op(reader, node.op_type) for reader in data.consumers()) > 1
+    body = node.graph
+    if body is None or "trips" not in body.meta:
+        return False
+    carried = zip(body.inputs[2:], body.outputs[1:], strict=False)
+    return any(_is_float(now) and _copied(following) is not now for now, following in carried)
+
+
+def _copied(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) is not None and is_op(node, "Identity") and node.inputs[0] is not None:
+        value = node.inputs[0]
+    return value
 
 
 def _origins(
-    graph: ir.Graph, start: Axis, seen: set[Axis], through: tuple[str, ...] | None = None
+    graph: ir.Graph,
+    start: Axis,
+    seen: set[Axis],
+    initial: Mapping[ir.Value, ir.Value | None],
+    through: tuple[str, ...] | None = None,
 ) -> Iterator[tuple[ir.Value, int]]:
     """The axes of the graph's inputs that `start` comes from."""
     pending = [start]
@@ -105,7 +130,9 @@ def _origins(
             continue
         seen.add(axis)
         node = value.producer()
-        if node is None and size is None and value.graph is graph and not value.is_initializer():
+        if (outer := initial.get(value)) is not None:
+            pending.append(axis._replace(value=outer))
+        elif node is None and size is None and value.graph is graph and not value.is_initializer():
             yield value, axis.position
         elif node is not None and not node.domain and (through is None or node.op_type in through):
             pending += _before(node, axis)
@@ -154,7 +181,10 @@ def _before_reshape(operand: ir.Value, axis: Axis) -> Iterator[Axis]:
     if size == 1:  # Axes of 1 beside each other cannot be told apart. A batch is the last of them.
         found = found[-1:]
     for index in found[:1]:
-        yield Axis(operand, index, None if before[index] == size else size)
+        # Tracing may leave the example's length where a dynamic axis belongs.
+        is_traced = isinstance(size, int) and not isinstance(before[index], int)
+        is_whole = before[index] == size or (is_traced and facts_of(axis.value).static_shape is None)
+        yield Axis(operand, index, None if is_whole else size)
 
 
 def _shape(value: ir.Value) -> Sizes:

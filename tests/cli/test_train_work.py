@@ -141,6 +141,12 @@ def test_skipped_updates_are_counted_and_none_at_all_is_an_error(train, at_step)
     assert "skipped" in result["warnings"][0]
 
 
+def test_a_run_that_changes_nothing_says_so(train):
+    np.savez("data.npz", x=0 * X, labels=Y)
+    (warning,) = train().json["warnings"]
+    assert "No weight has changed" in warning
+
+
 def test_validation_that_ends_worse_gets_a_warning(train):
     assert train("--validate data.npz").json["warnings"] == []
     (warning,) = train("--validate data.npz --optimizer sgd,lr=0.1,maximize=true").json["warnings"]

@@ -10,7 +10,7 @@ from onnx_autodiff.passes.steps.evaluation import forward_job
 from onnx_autodiff.runtime.layout import find_layout
 
 WEIGHTS = {"w": normal(1, 12, 4), "r": normal(1, 12, 4), "square": normal(4, 4), "table": normal(9, 4)}
-NUMBERS = {"zero": [0], "one": [1], "first": 0, "second": 1, "flat": [-1, 4], "steps": [5, -1, 4]}
+NUMBERS = {"zero": [0], "one": [1], "two": [2], "first": 0, "second": 1, "flat": [-1, 4], "steps": [5, -1, 4]}
 GRU = "all, y = GRU<hidden_size = 4>(s, w, r)"
 SWAP = "Transpose<perm = [1, 0, 2]>"
 ATTEND = "k = Transpose<perm = [0, 2, 1]>(s)  q = MatMul(s, k)  p = Softmax(q)  y = MatMul(p, s)"
@@ -33,6 +33,7 @@ def layout(inputs, nodes, functions=""):
         ("int64[?, ?] x", "s = Gather(table, x)"),
         ("float[5, 5, 4] x", "f = Reshape(x, flat)  p = Gemm(f, square)  s = Reshape(p, steps)"),
         ("float[a, 4] x", "s = Unsqueeze(x, one)"),
+        ("float[a, b, 4] x", "s = Reshape(x, steps)"),
         ("float[a, b, 4] x", "t = local.Swap(x)  s = local.Swap(t)"),
     ],
 )
@@ -50,8 +51,16 @@ def test_a_recurrent_layer_along_axis_0_is_refused(inputs, nodes):
             "float[2, b, 4] x",
             "a = Gather(x, first)  b = Gather(x, second)  c = Add(a, b)  y = Unsqueeze(c, one)",
         ),
+        ("float[2, b, 4] x", "a = Slice(x, zero, one, zero)  b = Slice(x, one, two, zero)  y = Mul(a, b)"),
+        (
+            "float[5, b, 4] x",
+            """h = Gather(x, first)  last, y = Loop(second, "", h)
+            <body = step (int64 t, bool go, float[b, 4] now)
+            => (bool on, float[b, 4] next, float[b, 4] out)
+            { on = Identity(go)  frame = Gather(x, t)  next = Mul(now, frame)  out = Identity(next) }>""",
+        ),
     ],
-    ids=["attention", "names", "written out"],
+    ids=["attention", "names", "written out", "sliced", "loop"],
 )
 def test_other_signs_of_a_time_major_model_get_a_warning(inputs, nodes):
     (warning,) = layout(inputs, nodes).warnings
