@@ -151,8 +151,11 @@ def mutants(row, reached: set[str]) -> Iterator[tuple[str, str, str]]:
         for kind, factor in FACTORS.items():
             mutant = Mutator(place, factor).compile(source, row)
             outcome = status(mutant, source, inputs)
-            if outcome != "failed" and difference(mutant, results, given | seeds) <= EQUIVALENT:
-                outcome = "equivalent"
+            if outcome != "failed":
+                change = difference(mutant, results, given | seeds)
+                outcome = "equivalent" if change <= EQUIVALENT else outcome
+                if change > EQUIVALENT:
+                    print(f"{change:.2%} off, and", end=" ", file=sys.stderr)
             yield place, kind, outcome
 
 
@@ -162,10 +165,14 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("pattern", nargs="?", default="", help="only the rows whose 'family: text' matches")
     pattern = parser.parse_args(arguments).pattern
     counts, reached, faults = Counter(), set(), 0
+    broken, caught = set(), set()
     for family, rows in (table() | {"patterns": ROWS}).items():
         for row in (row for row in rows if re.search(pattern, f"{family}: {row}")):
             for place, kind, outcome in mutants(row, reached):
                 counts[kind, outcome] += 1
+                if place and outcome != "equivalent":
+                    broken.add((place, kind))
+                    caught |= {(place, kind)} if outcome == "failed" else set()
                 if outcome not in (("failed", "equivalent") if place else ("passed",)):
                     faults += bool(place) or outcome == "failed"
                     print(f"{outcome}: {kind} {place} in {family}: {row}", file=sys.stderr, flush=True)
@@ -173,8 +180,9 @@ def main(arguments: list[str] | None = None) -> int:
     for kind in *FACTORS, "none":
         cells = [counts[kind, x] for x in ("equivalent", "failed", "inconclusive", "passed")]
         print(f"| {kind} | {sum(cells)} | {' | '.join(map(str, cells))} |")
+    print(f"\nOf {len(broken)} ways to break a contribution, {len(caught)} are caught in some row.")
     if not pattern:
-        print(f"\nReached by no row: {', '.join(sorted(registered() - reached)) or 'nothing'}.")
+        print(f"Reached by no row: {', '.join(sorted(registered() - reached)) or 'nothing'}.")
     return int(faults > 0)
 
 

@@ -16,6 +16,8 @@ from onnx_autodiff.runtime.report import Omission
 
 # The compiler names the gradient and the recomputed copy of a node after it.
 _DERIVED = re.compile(r"(/grad/(If|Loop)(_\d+)?|/recomputed(_\d+)?)+$")
+# And so the branches that it adds itself, such as two ways to compute one convolution.
+_ADDED_BRANCH = re.compile(r"/(then|else)_branch(_\d+)?$")
 _ORIGINAL_NAME = "autodiff.check.name"
 _SWITCH = f"{graphs.OWN_PREFIX}force/"
 _FORCED_TRIPS = 2
@@ -106,7 +108,14 @@ class Coverage:
     def add(self, entered: Collection[ir.Graph], missed: Mapping[ir.Graph, Missed]) -> None:
         """Count a point at which the gradients were compared."""
         self._entered.update(entered)
-        self.missed = {body: x for body, x in {**missed, **self.missed}.items() if body not in self._entered}
+        self.missed = {
+            body: x
+            for body, x in {**missed, **self.missed}.items()
+            if body not in self._entered and self._has_own_gradient(body, x.node)
+        }
+
+    def _has_own_gradient(self, body: ir.Graph, node: ir.Node) -> bool:
+        return _switch(node) in self._switches or not _ADDED_BRANCH.search(body.name or "")
 
     def can_force(self, body: ir.Graph) -> bool:
         return body in self.missed and _switch(self.missed[body].node) in self._switches

@@ -14,6 +14,9 @@ from onnx_autodiff.runtime.numerics.objective import Objective
 from onnx_autodiff.runtime.report import TensorResult
 
 TOLERANCE = 0.02  # Of one gradient's norm.
+# Where few values can lie near a kink, a smaller error is a fault too, if the measurements all agree on it.
+_FINE_TOLERANCE = 0.003
+_FEW_VALUES = 50_000
 _AT_FIRST_SIGHT = 0.002  # Stricter, since a single random direction can understate an error.
 _ROUNDING = 1e-5  # About a hundred float32 roundings.
 _RANDOM_DIRECTIONS = 3
@@ -29,8 +32,10 @@ _ONLY_ROUNDING = TensorResult("unchecked", reason="zero but for rounding")
 class Comparison:
     """Judges the gradients claimed at one point. A claim's entries that are not finite are passed over."""
 
-    def __init__(self, objective: Objective, claims: Mapping[str, Array]) -> None:
+    def __init__(self, objective: Objective, claims: Mapping[str, Array], *, was_half: bool) -> None:
+        """A model that `was_half` has rounded constants in its rules."""
         self._objective = objective
+        self._proof = _FINE_TOLERANCE if objective.size <= _FEW_VALUES and not was_half else TOLERANCE
         self._random = np.random.default_rng(0)
         self._claims = dict(claims)
         self._known: dict[str, Array] = {}
@@ -102,15 +107,15 @@ class Comparison:
     def _examine(self, name: str) -> TensorResult:
         size = self._norms[name]
         rounding = _ROUNDING * self._objective.sensitivity({name: self._anywhere(name)})
-        allowed = TOLERANCE * size + rounding
+        allowed, provable = TOLERANCE * size + rounding, self._proof * size + rounding
         verdict, worst = "passed", 0.0
         directions = [self._along_claim, *[self._anywhere] * _RANDOM_DIRECTIONS]
         # A claim that is only rounding has no scale to test. One direction shows if it should be more.
         for make in directions if size > rounding else directions[-1:]:
-            gap, doubt, measured = self._gap(name, make(name), allowed)
+            gap, doubt, measured = self._gap(name, make(name), provable)
             error = _share(gap, max(size, abs(measured)))
-            if gap > allowed + doubt:
-                return TensorResult("failed", error, f"{error:.0%} off")
+            if gap > provable + doubt:
+                return TensorResult("failed", error, f"{100 * error:.{0 if error > 0.1 else 1}f}% off")
             if not gap <= allowed:
                 verdict = "undecided"
             worst = max(worst, error)

@@ -59,6 +59,8 @@ class Judge:
         """Run the training model, and hold its gradients to their tensors' shapes and types."""
         subject = self._subject
         objective = Objective(point.tape, subject.manifest, self._seeds(point, first), self._carrier)
+        if not self._given_seeds:
+            objective.balance(subject.claims)
         feeds = point.feeds | objective.seeds
         try:
             outputs = subject.run(feeds)
@@ -141,9 +143,8 @@ class Judge:
         results = {name: _SEQUENCE for name in names if not isinstance(claims[name], np.ndarray)}
         results |= {name: _ESTIMATED for name in names if name in manifest.estimated}
         results |= {n: r for n, r in self.not_finite(trial, excuse_outputs=True).items() if n in claims}
-        comparison = Comparison(
-            trial.objective, {name: claims[name] for name in names if name not in results}
-        )
+        left = {name: claims[name] for name in names if name not in results}
+        comparison = Comparison(trial.objective, left, was_half=self._subject.is_half)
         failed = {}
         for name, result in comparison.results(each_tensor=self._each_tensor):
             results[name] = result

@@ -22,6 +22,7 @@ _KEEP_VALUES = (
 )
 _SEQUENCE_LENGTH = 3
 _DRAWS = 4
+_MEAN = 0.5  # At 0, the terms of a gradient that hold a mean of the inputs would vanish.
 BACKWARD = "backward"  # Marks the nodes that say nothing about what an input may hold.
 
 Shapes = dict[str, tuple[int, ...]]
@@ -159,7 +160,8 @@ def _array(port: ir.Value, recipe: Recipe, random: np.random.Generator) -> Array
     elif recipe.floats:
         entries = random.uniform(*recipe.floats, shape)
     else:
-        entries = random.standard_normal(shape, np.float32) * (-1 if flipped else 1) * (1 + recipe.draw // 2)
+        entries = random.standard_normal(shape, np.float32) + _MEAN
+        entries *= (-1 if flipped else 1) * (1 + recipe.draw // 2)
     return np.asarray(entries, dtype.numpy())
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -10,7 +12,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.manifest import Manifest
-from onnx_autodiff.runtime.numerics.arrays import Array, Values, each, is_finite, is_float, noise, tensors
+from onnx_autodiff.runtime.numerics.arrays import (
+    Array,
+    Values,
+    each,
+    is_finite,
+    is_float,
+    noise,
+    norm,
+    tensors,
+)
 from onnx_autodiff.runtime.numerics.conditioning import has_singularity, infinite_slopes, rounding_scale
 from onnx_autodiff.runtime.numerics.differences import BLUR, Stencil, Tangents
 from onnx_autodiff.runtime.numerics.tangents import Carrier
@@ -18,6 +29,7 @@ from onnx_autodiff.runtime.numerics.tape import Slot, Step, Tape
 from onnx_autodiff.runtime.session import RunError
 
 _CENTRAL = Stencil()
+_LEAST_SEED = 1 / 32  # Further down, an output that moves only by rounding would drown the others.
 
 
 def terms(manifest: Manifest) -> list[str]:
@@ -37,29 +49,49 @@ class Objective:
         }
         if manifest.loss:
             self._weights[manifest.loss] = np.ones_like(tape[manifest.loss])
-        self.seeds = {port: self._weights[name] for name, port in manifest.seeds.items()}
+        self._ports = manifest.seeds
         self._held = {tape.slots[name] for name in manifest.stopped if name in tape.slots}
         self._ends = {tape.slots[name] for name in self._weights}
         self._steps = _leading_to(self._ends, tape.steps)
         self._last_reader = {slot: step for step in self._steps for slot in step.inputs}
-        outputs = (slot for step in self._steps for slot in step.outputs)
+        outputs = [slot for step in self._steps for slot in step.outputs]
+        self.size = sum(getattr(tape.values[slot], "size", 0) for slot in outputs)  # Values on the way.
         self._not_finite = {slot for slot in outputs if not is_finite(tape.values[slot])}
+
+    @property
+    def seeds(self) -> Values:
+        return {port: self._weights[name] for name, port in self._ports.items()}
+
+    def balance(self, names: Iterable[str]) -> None:
+        """Scale down the seeds of the outputs that move fastest, which would hide a fault in the others."""
+        if len(self._weights) < 2:
+            return
+        random, values = np.random.default_rng(0), {name: self._tape[name] for name in names}
+        direction = {name: noise(random, x) for name, x in values.items() if isinstance(x, np.ndarray)}
+        speeds = {name: norm(rates) for name, rates in self._rates_by_term(direction, _CENTRAL).items()}
+        moving = {name: speed for name, speed in speeds.items() if 0 < speed < np.inf}
+        for name, speed in moving.items():
+            factor = max(min(moving.values()) / speed, _LEAST_SEED)
+            self._weights[name] = each(functools.partial(operator.mul, factor), self._weights[name])
 
     def rates(self, direction: Mapping[str, Array], stencil: Stencil = _CENTRAL) -> Array:
         """How fast each summand changes as tensors move in `direction`. NaN where that cannot be measured."""
+        return np.concatenate([np.zeros(0), *self._rates_by_term(direction, stencil).values()])
+
+    def _rates_by_term(self, direction: Mapping[str, Array], stencil: Stencil) -> dict[str, Array]:
         moving: dict[Slot, Any] = {self._tape.slots[name]: tangent for name, tangent in direction.items()}
         try:
             for step in self._steps:
                 if not moving.keys().isdisjoint(step.inputs):
                     self._advance(step, moving, stencil)
         except RunError:
-            return np.array([np.nan])
-        parts = [np.zeros(0)]
+            return {"": np.array([np.nan])}
+        rates = {}
         for name, weight in self._weights.items():
-            tangent = moving.get(self._tape.slots[name], [])
-            for w, t in zip(tensors(weight), tensors(tangent), strict=False):
-                parts.append(np.multiply(w, np.where(w == 0, 0, t), dtype=np.float64).ravel())
-        return np.concatenate(parts)
+            pairs = zip(tensors(weight), tensors(moving.get(self._tape.slots[name], [])), strict=False)
+            parts = (np.multiply(w, np.where(w == 0, 0, t), dtype=np.float64).ravel() for w, t in pairs)
+            rates[name] = np.concatenate([np.zeros(0), *parts])
+        return rates
 
     def sensitivity(self, direction: Mapping[str, Array]) -> float:
         """How far the rate moves for a relative error of 1 at every node: the scale of its rounding error."""

@@ -204,7 +204,8 @@ class Subject:
                 f"The manifest names {quoted(missing)}, which the model lacks. Compile it again."
             )
         outputs = [value for value in self.graph.outputs if value.name not in backward]
-        return [*(values[name] for name in named), *outputs], [values[name] for name in judged]
+        predictions = [values[name] for name in judged]
+        return [*(values[name] for name in named), *outputs, *predictions], predictions
 
 
 def open_model(model: Model, scratch: Path, *, optimize: bool = True) -> Session:

@@ -14,7 +14,7 @@ def mutation(monkeypatch):
 
 def test_both_contributions_of_a_rule_are_broken_and_caught(mutation, capsys):
     assert mutation.main([ROW]) == 0
-    rows = capsys.readouterr().out.splitlines()[2:]
+    rows = capsys.readouterr().out.splitlines()[2:5]
     assert rows == [
         "| sign | 2 | 0 | 2 | 0 | 0 |",
         "| scale | 2 | 0 | 2 | 0 | 0 |",

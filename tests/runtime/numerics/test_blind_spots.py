@@ -150,3 +150,23 @@ def test_an_unsteady_source_is_inconclusive_and_a_changed_one_fails(examined, tm
     assert (report.status, "unsteady" in report.reason) == ("inconclusive", True)
     onnx.save(model("y = Sin(x)"), path)
     assert examined(compile_model(model("y = Cos(x)")), source=path).status == "failed"
+
+
+def test_two_ways_to_compute_one_convolution_leave_no_branch_uncompared(examined):
+    body = "c = Conv<pads=[1,1,1,1]>(x, w)  y = Relu(c)"
+    source = parse(f"g (float[N, 16, 8, 8] x) => (float[N, 32, 8, 8] y) {{ {body} }}")
+    source.graph.initializer.append(onnx.numpy_helper.from_array(normal(32, 16, 3, 3) / 12, "w"))
+    report = examined(compile_model(source))
+    assert (report.status, report.not_compared) == ("passed", [])
+
+
+def test_a_loud_output_does_not_hide_a_fault_in_a_quiet_one(examined):
+    text = """g (float[N, 3] x) => (float[N, 3] y, float[N, 3] z) <float k = {2000}>
+        { y = local.Bend(x)  z = Mul(x, k) }"""
+    assert statuses(examined, parse(text + BEND)) == ["passed", "failed"]
+
+
+def test_a_loss_may_judge_a_tensor_that_it_does_not_read(examined):
+    source = parse("g (float[N, 3] x) => (float[3] y) { p = MatMul(x, w)  s = Squeeze(p)  y = Softmax(s) }")
+    source.graph.initializer.append(onnx.numpy_helper.from_array(normal(3, 3), "w"))
+    assert examined(compile_model(source, loss="cross-entropy")).status == "passed"
