@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
-from onnx_autodiff.compiler.expr import Dim, Expr, prod
+from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Dim, Expr, prod
 from onnx_autodiff.rules.windows import Axis, Windows, crop, pad
 
 # Gathered columns are at most this many times the image, and this many entries as far as sizes are known.
@@ -21,6 +23,8 @@ _WIDEST_BAND = 128
 _WIDEST_BAND_AGAINST_DOTS = 20
 # Each dot product is a node.
 _MOST_DOTS = 49
+# Indices that a runtime works out once and keeps. It takes several times their size to do so.
+_MOST_FOLDED = 2**20
 
 
 def weight_gradient(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
@@ -49,15 +53,30 @@ def by_runs(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
     assert isinstance(taps, int)
     image = _batch_last(windows.flat_padded(x))
     rows = _batch_last(g).reshape([group, filters // group, depth])
-    positions, parts = windows.taps(op).mT, []
+    # Each window's first tap, and the first window's taps. A table of all their sums could be huge.
+    corners = _flat_positions(op, windows, [(axis.count, axis.stride) for axis in windows])
+    offsets = _flat_positions(op, windows, [(axis.kernel, axis.dilation) for axis in windows])
+    if isinstance(places := prod(windows.counts), int) and places * taps > _MOST_FOLDED:
+        # Nor may the runtime fold it when it loads the model, so it depends on the input's size.
+        offsets = offsets + op.Size(image).cast(FLOAT).equals(-1).cast(INT64)
+    parts = []
     most = max(_MOST_COPIES * math.prod(windows.strides), math.isqrt(taps))
     most = min(most, _taps_that_fit(x, windows) or 1)
     for start in range(0, taps, most):
         count = min(most, taps - start)
-        columns = image.take(positions.slice(0, start, start + count), axis=1)
+        columns = image.take(offsets.slice(0, start, start + count).unsqueeze(1) + corners, axis=1)
         product = rows @ columns.reshape([group, channels // group * count, depth]).mT
         parts.append(product.reshape([filters, channels // group, count]))
     return op.concat(parts, axis=2).reshape([filters, channels // group, *windows.kernel])
+
+
+def _flat_positions(op: Builder, windows: Windows, along: Sequence[tuple[Dim, int]]) -> Expr:
+    """A grid in the flattened padded image, from the count and the step of each axis."""
+    grids = [op.arange(count) * step for count, step in along]
+    flat = grids[0]
+    for axis, grid in zip(windows.axes[1:], grids[1:], strict=True):
+        flat = ((flat * axis.padded_size).unsqueeze(1) + grid).reshape([-1])
+    return flat
 
 
 def _batch_last(x: Expr) -> Expr:

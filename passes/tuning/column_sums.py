@@ -39,15 +39,22 @@ def _tuned_sum(op: Builder, node: ir.Node) -> Expr | None:
         if terms == 1 or (_is_short(terms) and math.prod(result) < _FEWEST_COLUMNS):
             return None
         return _column_sums(x, prod(x.shape[: len(axes)]), math.prod(result)).reshape(result)
-    if axes != list(range(axes[0], axes[-1] + 1)) or (block := _first_block(terms)) is None:
+    # The last of the axes that are neighbours, such as an image's height and width.
+    run = [axis for i, axis in enumerate(axes) if axes[-1] - axis == len(axes) - 1 - i]
+    if (block := _first_block(product(shape[axis] for axis in run))) is None:
         return None
+    total = _sum_in_blocks(x, run, block).sum(axes[: -len(run)], keepdims=True)
+    return total if node.attributes.get_int("keepdims", 1) else total.squeeze(axes)
+
+
+def _sum_in_blocks(x: Expr, axes: list[int], block: int) -> Expr:
+    """Along neighbouring axes, which are kept."""
     before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
     blocks = prod(x.shape[axis] for axis in axes) // block
     # A last axis of 1 would put ReduceSum on a slow path.
     columns = [prod(after)] if prod(after) != 1 else []
     sums = x.reshape([prod(before) * blocks, block, *columns]).sum(1)
-    ones = [1] * len(axes) if node.attributes.get_int("keepdims", 1) else []
-    return sums.reshape([prod(before), blocks, *columns]).sum(1).reshape([*before, *ones, *after])
+    return sums.reshape([prod(before), blocks, *columns]).sum(1).reshape([*before, *[1] * len(axes), *after])
 
 
 def _is_short(terms: Size) -> bool:

@@ -71,3 +71,22 @@ def test_an_image_of_unknown_rank(node):
     feeds = {"x": normal(12), "shape": np.array([1, 2, 6]), "w": normal(2, 2, 3)}
     model = compile_model(source, wrt=["x", "w"], allow_unused=True)
     assert_gradients_match(source, model, feeds, step=0.004)
+
+
+def test_a_cropped_result_and_a_second_derivative_load():
+    """Both bring a Pad to the kernel of the Conv that gives the weights' gradient."""
+    source = parse(
+        """g (float[2, 2, 9] x, float[2, 2, 3] w) => (float[2, 2, 2] y)
+           <int64[1] start = {0}, int64[1] end = {2}> {
+           c = Conv<strides=[4], pads=[2, 1]>(x, w)  y = Slice(c, start, end, end) }"""
+    )
+    once = compile_model(source, wrt=["x", "w"])
+    feeds = assert_gradients_match(source, once, {"x": normal(2, 2, 9), "w": normal(2, 2, 3)})
+    assert_gradients_match(once, compile_model(once, wrt="y_grad", of=["x_grad", "w_grad"]), feeds)
+
+
+def test_a_long_kernel_on_a_long_signal():
+    source = parse("g (float[N, 1, 9000] x, float[1, 1, 128] w) => (float[N, 1, L] y) { y = Conv(x, w) }")
+    x, seed = normal(1, 1, 9000), normal(1, 1, 8873)
+    found = gradients(compile_model(source, wrt="w"), {"x": x, "w": normal(1, 1, 128)}, {"y": seed})
+    np.testing.assert_allclose(found["w"].ravel(), np.correlate(x.ravel(), seed.ravel()), atol=1e-3)
