@@ -36,7 +36,7 @@ from onnx_autodiff.runtime.default_loss import default_loss
 from onnx_autodiff.runtime.fit import Diverged, Run
 from onnx_autodiff.runtime.hidden_probabilities import correct_losses
 from onnx_autodiff.runtime.history import Log
-from onnx_autodiff.runtime.identity import identify, with_plan
+from onnx_autodiff.runtime.identity import Identity, identify, with_plan
 from onnx_autodiff.runtime.launch import Launcher, choose_batch_size, fills_last_batch, needs_microbatches
 from onnx_autodiff.runtime.layout import Layout, find_layout
 from onnx_autodiff.runtime.microbatches import split_batch
@@ -94,10 +94,7 @@ class _Tuning:
         layout = find_layout(forward_job(load_model(request.model), self.options), self.arrays[request.data])
         self._warn(*layout.warnings)
         identity = identify(self.model_files, self.options)
-        saved = ranks.first_of(self._saved() if ranks.is_first else None)
-        if saved is not None:
-            saved.require_same_run(identity)
-            self.options = resumed_options(load_model(request.model), self.options, saved)
+        saved = self._take_up(identity)
         batch_size = choose_batch_size(request.batch_size, layout)
         job = self._compiled(replicated=needs_microbatches(batch_size, layout, ranks.size))
         datasets = {path: match_data(path, arrays, job, layout) for path, arrays in self.arrays.items()}
@@ -108,10 +105,8 @@ class _Tuning:
             with_plan(identity, plan), plan.epochs, list(job.manifest.applied), data.fingerprint()
         )
         record = record.validated(held_out, saved)
-        self._require_same_job(record)
-        if saved is not None:
-            saved.require_same_run(record.run)
-            saved.require_same_data(request.data, data)
+        self._require_same_job(record, data, saved)
+
         parts = split_batch(plan.rows(0), ranks.size, data.fixed_batch)
         first = data.batch(parts[0].rows)
         losses, notes = correct_losses(job, first, scratch)
@@ -126,6 +121,7 @@ class _Tuning:
             self._warn(*introduce_ranks(self.console, job, plan, ranks.size, len(parts)))
         if ranks.is_first and not request.no_check and (saved is None or saved.steps < plan.steps):
             self._check(job, first, scratch)
+
         launcher = Launcher(scratch, request.threads or ranks.threads, request.provider, ranks)
         run = launcher.run(job, data, plan, record, self._warn)
         self._warn(*job.warnings)
@@ -207,12 +203,16 @@ class _Tuning:
             )
         return " No checkpoint could be written." if run.history.steps and self.ranks.is_first else ""
 
-    def _saved(self) -> Saved | None:
+    def _take_up(self, identity: Identity) -> Saved | None:
+        """The run to resume, if there is one. It decides which weights are trained."""
         folder = self.request.checkpoint
-        if folder is None or not self.request.resume:
+        is_asked = self.request.resume and self.ranks.is_first
+        if (saved := self.ranks.first_of(load_run(folder) if folder and is_asked else None)) is None:
+            if is_asked:
+                self._warn(f"There is no checkpoint in '{folder}' yet, so this starts afresh.")
             return None
-        if (saved := load_run(folder)) is None:
-            self._warn(f"There is no checkpoint in '{folder}' yet, so this starts afresh.")
+        saved.require_same_run(identity)
+        self.options = resumed_options(load_model(self.request.model), self.options, saved)
         return saved
 
     def _require_writable(self) -> None:
@@ -224,7 +224,8 @@ class _Tuning:
         extras = request.log, request.plot, request.checkpoint and request.checkpoint / FILE_NAME
         require_writable([request.output, data_path(request.output), *filter(None, extras)], self.inputs)
 
-    def _require_same_job(self, record: Record) -> None:
+    def _require_same_job(self, record: Record, data: Dataset, saved: Saved | None) -> None:
+        """As the other ranks, and as the checkpoint."""
         ours = record.run | {"epochs": record.epochs, "data": [record.data, record.validation]}
         theirs = self.ranks.first_of(ours)
         if differing := [key for key in theirs | ours if ours.get(key) != theirs.get(key)]:
@@ -232,6 +233,9 @@ class _Tuning:
                 f"This rank differs from rank 0 in {quoted(differing)}. "
                 "Give every rank the same command, the same model and the whole of the data."
             )
+        if saved is not None:
+            saved.require_same_run(record.run)
+            saved.require_same_data(self.request.data, data)
 
     def _compiled(self, **changes: Any) -> Job:
         options = replace(self.options, **changes)
