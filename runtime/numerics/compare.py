@@ -48,6 +48,11 @@ class Comparison:
         for group in [[name] for name in self._claims] if each_tensor else self._groups():
             yield from self._judge(group)
 
+    def matches(self) -> dict[str, TensorResult]:
+        """The claims that pass at first sight. Nothing is concluded about the others."""
+        errors = ((group, self._joint_error(group)) for group in self._groups() if self._norms[group[0]])
+        return {x: TensorResult("passed", e) for group, e in errors if e <= _AT_FIRST_SIGHT for x in group}
+
     def _groups(self) -> Iterator[list[str]]:
         group: list[str] = []
         for name in sorted(self._claims, key=lambda name: -self._norms[name]):

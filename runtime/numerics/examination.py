@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -81,6 +81,7 @@ class _Examination:
         lasting = self._judge.not_finite(trial, excuse_outputs=self._given is None)
         feeds = trial.point.feeds
         if weights := points.in_place_of_zeros(subject, trial.point):
+            lasting = self._judge.in_half(trial) | lasting
             del trial  # Two tapes would double the memory.
             trial = self._with_weights(feeds, weights)
         self._count(trial, lambda: self._progress(next(done), len(subject.claims)))
@@ -139,11 +140,13 @@ class _Examination:
                 return trial
         return self._judge.run(points.at(self._subject, feeds))
 
-    def _count(self, trial: Trial, advance: Callable[[], None] = lambda: None) -> None:
+    def _count(
+        self, trial: Trial, advance: Callable[[], None] = lambda: None, only: Sequence[str] = ()
+    ) -> None:
         """Compare the gradients at one point, and merge the results with those of earlier ones."""
-        found = self._judge.results(trial, list(self._subject.claims), advance)
+        found = self._judge.results(trial, only or list(self._subject.claims), advance)
         undecided = {name for name, result in found.items() if result.verdict == "undecided"}
-        if not self._results or not undecided:
+        if not only and not (self._results and undecided):
             missed = {
                 body: Missed(node, names, trial.point.feeds)
                 for body, (node, names) in trial.objective.bypassed(self._subject.claims).items()
@@ -170,7 +173,7 @@ class _Examination:
         if any(result.verdict == "failed" for result in self._results.values()):
             return
         if self._given is not None and (repeats := points.with_repeats(self._subject, feeds)):
-            self._try(feeds | repeats)
+            self._try(feeds | repeats, otherwise=list(self._subject.claims))
         if self._given is None:
             self._try_made_up()
         self._force_branches()
@@ -180,11 +183,11 @@ class _Examination:
     def _try_made_up(self) -> None:
         with contextlib.suppress(RunError):
             for draw, make in points.other_feeds(self._subject, self._recipe):
-                has_zeros = draw > 0 and ZERO in self._results.values()
-                if not self._coverage.missed and not has_zeros:
+                zeros = [name for name, result in self._results.items() if result is ZERO and draw > 0]
+                if not self._coverage.missed and not zeros:
                     return
                 with contextlib.suppress(RunError):
-                    if not self._try(make(), only_new_branches=not has_zeros):
+                    if not self._try(make(), otherwise=zeros):
                         return
 
     def _force_branches(self) -> None:
@@ -197,19 +200,21 @@ class _Examination:
                 return
             tried.add(choice)
             with contextlib.suppress(Broken):
-                self._try(coverage.forcing(choice), only_new_branches=True, forced=True)
+                self._try(coverage.forcing(choice), forced=True)
 
-    def _try(self, feeds: Values, *, only_new_branches: bool = False, forced: bool = False) -> bool:
-        """Count a further point, if the model is defined there. False if the run would not end."""
+    def _try(self, feeds: Values, otherwise: Sequence[str] = (), *, forced: bool = False) -> bool:
+        """Count a further point, if the model is defined there. False if the run would not end.
+
+        All gradients are compared if it enters a missed branch, and `otherwise` only those.
+        """
         try:
             point = points.at(self._subject, feeds | self._weights)
-            if only_new_branches and point.tape.entered.isdisjoint(self._coverage.missed):
-                return True
-            if points.finite_share(self._subject, point) == 1:
+            is_new = not point.tape.entered.isdisjoint(self._coverage.missed)
+            if (is_new or otherwise) and points.finite_share(self._subject, point) == 1:
                 trial = self._judge.run(point)
                 # A condition may be there to keep its branch off a pole.
                 if not (forced and self._judge.not_finite(trial, excuse_outputs=False)):
-                    self._count(trial)
+                    self._count(trial, only=() if is_new else otherwise)
         except (RunError, Unsteady) as error:
             return not isinstance(error, TooLong)
         return True

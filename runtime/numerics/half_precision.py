@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from onnx_autodiff.runtime.session import RunError
 
 TOLERANCE = 0.02  # Of one gradient's norm: forty roundings of float16, all the same way.
 _NOISE_MARGIN = 4  # Two ways of rounding the same model differ from float32 by unequal amounts.
+_TOO_LOOSE = 0.5
 _NEARBY_POINTS = 3
 _SCALE_DIVISOR = 64.0
 _SCALES = 3
@@ -25,10 +26,13 @@ _SWAMPED = TensorResult("unchecked", reason="right in float32, but lost in float
 
 
 def objections(
-    subject: Subject, point: Point, seeds: Values, names: Sequence[str], *, own_seeds: bool
+    subject: Subject, point: Point, seeds: Values, verified: Collection[str], *, own_seeds: bool
 ) -> dict[str, TensorResult]:
-    """A result for each of `names` whose float16 gradient does not match. `own_seeds` may be scaled down."""
-    found = _compare(subject, point.feeds | seeds, names, own_seeds)
+    """A result for each float16 gradient that is not finite, or is `verified` in float32 and differs.
+
+    `own_seeds` are the check's, and may be scaled down.
+    """
+    found = _compare(subject, point.feeds | seeds, verified, own_seeds)
     # Rounding may put a Relu or a maximum on its other side, but not at several points in a row.
     for draw in range(_NEARBY_POINTS):
         doubtful = [name for name, result in found.items() if result.verdict == "failed" and result.error]
@@ -37,21 +41,22 @@ def objections(
         with contextlib.suppress(RunError):
             feeds = points.nudged(subject, point, subject.claims, draw) | seeds
             again = _compare(subject, feeds, doubtful, own_seeds)
-            found = {name: result for name, result in found.items() if name not in doubtful or name in again}
+            found = {name: result for name, result in found.items() if name not in doubtful}
+            found |= {name: again[name] for name in doubtful if name in again}
     return found
 
 
 def _compare(
-    subject: Subject, feeds: Values, names: Sequence[str], own_seeds: bool
+    subject: Subject, feeds: Values, verified: Collection[str], own_seeds: bool
 ) -> dict[str, TensorResult]:
-    feeds, outputs = _without_overflow(subject, subject.rounded(feeds), names, own_seeds)
-    found, exact = (_gradients(subject, x, names) for x in (outputs, subject.run(feeds)))
+    feeds, found = _without_overflow(subject, subject.rounded(feeds), own_seeds)
+    names = [name for name in found if name in verified or not is_finite(found[name])]
+    exact = _gradients(subject, subject.run(feeds)) if names else {}
     errors = {name: _error(found[name], exact[name]) for name in names if is_finite(exact[name])}
-    off = [name for name, error in errors.items() if not error <= TOLERANCE]
-    if not off:
+    if not (off := [name for name, error in errors.items() if not error <= TOLERANCE]):
         return {}
     # What rounding alone does to a gradient shows in a twin that rounds after every node.
-    rounded = _gradients(subject, subject.run_rounding(feeds), off)
+    rounded = _gradients(subject, subject.run_rounding(feeds))
     results = {
         name: _verdict(errors[name], _error(rounded[name].astype(found[name].dtype), exact[name]))
         for name in off
@@ -59,26 +64,22 @@ def _compare(
     return {name: result for name, result in results.items() if result is not None}
 
 
-def _without_overflow(
-    subject: Subject, feeds: Values, names: Sequence[str], own_seeds: bool
-) -> tuple[Values, Values]:
-    """The feeds and the outputs, with the loss scale lowered as training would, or else the check's seeds."""
+def _without_overflow(subject: Subject, feeds: Values, own_seeds: bool) -> tuple[Values, Values]:
+    """The feeds and the gradients, with the loss scale lowered as training would, or the check's seeds."""
     scalable = list(subject.manifest.seeds.values()) if own_seeds else []
     scalable += [subject.loss_scale] if subject.loss_scale else []
-    outputs = subject.run_in_half(feeds)
+    gradients = _gradients(subject, subject.run_in_half(feeds))
     for _ in range(_SCALES if scalable else 0):
-        if all(map(is_finite, _gradients(subject, outputs, names).values())):
+        if all(map(is_finite, gradients.values())):
             break
-        lowered = {
-            x: each(lambda a: a / a.dtype.type(_SCALE_DIVISOR), subject.fed(x, feeds)) for x in scalable
-        }
+        lowered = {name: each(lambda x: x / _SCALE_DIVISOR, subject.fed(name, feeds)) for name in scalable}
         feeds = subject.rounded(feeds | lowered)
-        outputs = subject.run_in_half(feeds)
-    return feeds, outputs
+        gradients = _gradients(subject, subject.run_in_half(feeds))
+    return feeds, gradients
 
 
-def _gradients(subject: Subject, outputs: Values, names: Sequence[str]) -> Values:
-    return {name: outputs[subject.claims[name]] for name in names}
+def _gradients(subject: Subject, outputs: Values) -> Values:
+    return {name: outputs[x] for name, x in subject.claims.items() if isinstance(outputs[x], np.ndarray)}
 
 
 def _error(found: Array, exact: Array) -> float:
@@ -94,4 +95,4 @@ def _verdict(error: float, noise: float) -> TensorResult | None:
     allowed = TOLERANCE + _NOISE_MARGIN * noise
     if error > allowed:
         return TensorResult("failed", error, f"{error:.0%} off in float16, though right in float32")
-    return None if allowed < 1 else _SWAMPED
+    return None if allowed < _TOO_LOOSE else _SWAMPED

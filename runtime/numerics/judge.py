@@ -92,10 +92,15 @@ class Judge:
         found = self._compare(trial, names, advance)
         found |= self._second_opinion(trial.point, found)
         passed = [name for name, result in found.items() if result.verdict == "passed"]
-        if self._subject.is_half and passed:
-            seeds, own = trial.objective.seeds, not self._given_seeds
-            found |= half_precision.objections(self._subject, trial.point, seeds, passed, own_seeds=own)
-        return found
+        objections = self.in_half(trial, [x for x in passed if x not in self._subject.manifest.estimated])
+        return found | {x: objections[x] for x in objections if x in found and found[x].verdict != "failed"}
+
+    def in_half(self, trial: Trial, verified: Sequence[str] = ()) -> Results:
+        """The results of the float16 gradients that are not finite, or differ from `verified` ones."""
+        if not self._subject.is_half:
+            return {}
+        seeds, own = trial.objective.seeds, not self._given_seeds
+        return half_precision.objections(self._subject, trial.point, seeds, verified, own_seeds=own)
 
     def _seeds(self, point: Point, first: bool) -> Values:
         """The user's seeds. At other points than theirs, only those that still fit."""
@@ -140,11 +145,13 @@ class Judge:
                 "in the whole model and node by node. Try other inputs with --inputs."
             )
         claims = {name: outputs[self._subject.claims[name]] for name in names}
-        results = {name: _SEQUENCE for name in names if not isinstance(claims[name], np.ndarray)}
-        results |= {name: _ESTIMATED for name in names if name in manifest.estimated}
+        results = {name: _ESTIMATED for name in names if name in manifest.estimated}
+        results |= {name: _SEQUENCE for name in names if not isinstance(claims[name], np.ndarray)}
         results |= {n: r for n, r in self.not_finite(trial, excuse_outputs=True).items() if n in claims}
         left = {name: claims[name] for name in names if name not in results}
         comparison = Comparison(trial.objective, left, was_half=self._subject.is_half)
+        estimates = {name: claims[name] for name in names if results.get(name) is _ESTIMATED}
+        results |= Comparison(trial.objective, estimates, was_half=self._subject.is_half).matches()
         failed = {}
         for name, result in comparison.results(each_tensor=self._each_tensor):
             results[name] = result

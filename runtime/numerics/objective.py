@@ -29,6 +29,7 @@ from onnx_autodiff.runtime.numerics.tape import Slot, Step, Tape
 from onnx_autodiff.runtime.session import RunError
 
 _CENTRAL = Stencil()
+_LEAN = 0.2
 _LEAST_SEED = 1 / 32  # Further down, an output that moves only by rounding would drown the others.
 
 
@@ -149,9 +150,13 @@ class Objective:
 
 
 def _seed(random: np.random.Generator, output: Array) -> Array:
-    """Random weights, none of them near 0, and exactly 0 for an element that is not finite."""
+    """Random weights, none of them near 0, and exactly 0 for an element that is not finite.
+
+    They lean towards 1 and towards the output, or the sums in a normalisation's gradient would average out.
+    """
     entries = noise(random, output)
-    return np.where(np.isfinite(output), (entries + np.sign(entries)) / 2, 0).astype(output.dtype)
+    seed = (entries + np.sign(entries)) / 2 + _LEAN * (1 + np.sign(output))
+    return np.where(np.isfinite(output), seed, 0).astype(output.dtype)
 
 
 def _leading_to(ends: Iterable[Slot], steps: list[Step], held: Collection[Slot] = ()) -> list[Step]:

@@ -97,7 +97,7 @@ def _made_up_state(
                     1 + 2**-13
                 )
             elif role in SQUARES:
-                state[name] = np.resize((4 * typical**2 * pattern).astype(gradient.dtype), gradient.shape)
+                state[name] = np.resize((8 * typical**2 * pattern).astype(gradient.dtype), gradient.shape)
             else:
                 size = typical * (recipe["accumulate"] if role.startswith("accumulated") else 1)
                 size = np.inf if overflow and role.startswith("accumulated") else size
@@ -115,17 +115,17 @@ def _mismatches(subject: Subject, feeds: Values, found: Values, expected: NextSt
     tolerance = _TOLERANCE_OF_NORMS if is_lamb or expected.shrink < 1 else _TOLERANCE
     for weight, port in manifest.applied.items():
         at = slice(None) if is_lamb else _sample(found[port])
-        exact, other = expected.of_weight(weight, at), expected.of_weight(weight, at, 1 + _TOLERANCE)
-        for names, wanted in exact.items():
+        other = functools.cache(functools.partial(expected.of_weight, weight, at, 1 + _TOLERANCE))
+        for names, wanted in expected.of_weight(weight, at).items():
             after = [found[manifest.state[name]] for name in names]
             before = [subject.fed_as_written(name, feeds) for name in names]
             got, was = (sum(_entries(x, found[port], at) for x in parts) for parts in (after, before))
-            rounding = (
-                _ROUNDINGS * np.abs(np.spacing(wanted.astype(after[0].dtype))) * (after[0].dtype.kind == "f")
-            )
-            change = np.nan_to_num(wanted - was, posinf=0, neginf=0)
-            allowed = tolerance * norm(change) + norm(other[names] - wanted) + norm(rounding)
-            if np.isfinite(allowed) and not norm(got - wanted) <= allowed:
+            known = np.isfinite(wanted.astype(after[0].dtype))
+            rounding = np.spacing(wanted.astype(after[0].dtype))[known] * (after[0].dtype.kind == "f")
+            change = np.nan_to_num((wanted - was)[known], posinf=0, neginf=0)
+            excess = norm((got - wanted)[known]) - tolerance * norm(change) - _ROUNDINGS * norm(rounding)
+            # Where a gradient and its decay cancel, the quotient of Adam magnifies their rounding.
+            if not (excess <= 0 or excess <= norm((other()[names] - wanted)[known])):
                 yield names[0]
 
 

@@ -170,3 +170,9 @@ def test_a_loss_may_judge_a_tensor_that_it_does_not_read(examined):
     source = parse("g (float[N, 3] x) => (float[3] y) { p = MatMul(x, w)  s = Squeeze(p)  y = Softmax(s) }")
     source.graph.initializer.append(onnx.numpy_helper.from_array(normal(3, 3), "w"))
     assert examined(compile_model(source, loss="cross-entropy")).status == "passed"
+
+
+def test_an_estimate_across_a_quantizer_counts_only_if_it_matches(examined):
+    body = "b = local.Bend(x)  q = QuantizeLinear(b, s, z)  d = DequantizeLinear(q, s, z)  y = Mul(d, d)"
+    source = model(body, s=np.float32(0.005), z=np.int8(3))
+    assert statuses(examined, source) == ["passed", "inconclusive"]
