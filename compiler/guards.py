@@ -53,7 +53,11 @@ class Guards:
         self._context, self._graph = context, graph
         self._nodes = [node for node in graph if any(value in active for value in node.outputs)]
         # Softmax gives NaN for a query that sees no key, and the layers after it keep that to its row.
-        self.nan_rows = self._hidden(self._from_masked_rows(), self._drops, passes=lambda _: True)
+        self.nan_rows = self._hidden(
+            self._from_masked_rows(),
+            lambda node: self._drops(node) and not is_op(node, "Relu"),  # Relu(NaN) is NaN.
+            passes=lambda _: True,
+        )
         self.non_finite = self.nan_rows | self._hidden(
             self._from_steep_nodes(),
             lambda node: self._drops(node) or is_op(node, *_SATURATING),
@@ -79,7 +83,7 @@ class Guards:
             found = incoming[1] & incoming[2] if is_op(node, "Where") else set().union(*incoming)
             # A decomposition sees to its own rows.
             is_source = node.outputs[0].name in self._context.source_names
-            if is_op(node, "Softmax", "LogSoftmax") and is_source and self._may_be_masked(node):
+            if _is_softmax(node) and is_source and self._may_be_masked(node):
                 found.add(node)
             if found := found - spread:
                 origins.update(dict.fromkeys(node.outputs, found))
@@ -116,6 +120,12 @@ class Guards:
             if hides(node) or (passes(node) and not found.isdisjoint(node.outputs)):
                 found.update(operands(node))
         return suspects & found
+
+
+def _is_softmax(node: ir.Node) -> bool:
+    """Or the Exp of one that is written out."""
+    is_summed = is_op(node, "Exp") and any(is_op(reader, "ReduceSum") for reader in node.successors())
+    return is_summed or is_op(node, "Softmax", "LogSoftmax")
 
 
 def _mixes(node: ir.Node) -> bool:

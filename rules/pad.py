@@ -11,7 +11,7 @@ from onnx_autodiff.rules.index import scatter_add, scatter_slices, scatter_trace
 from onnx_autodiff.rules.slicing import entry
 
 
-@vjp("Pad")
+@vjp("Pad", picks=True)
 def pad(
     s: Site,
     g: Expr,
@@ -62,7 +62,7 @@ def _folded(g: Expr, axis: int, size: Dim, before: Dim, after: Dim, mode: str) -
     return scatter_slices(inside, op.Gather(sources, margins), op.Gather(g, margins, axis=axis), axis)
 
 
-@vjp("CenterCropPad")
+@vjp("CenterCropPad", picks=True)
 def center_crop_pad(s: Site, g: Expr, x: Expr, shape: Expr, *, axes: Sequence[int] | None = None) -> Grads:
     # Cropping and padding round their offsets alike, so each is the other's transpose.
     sizes = x.shape_tensor if axes is None else x.shape_tensor.take(list(axes))

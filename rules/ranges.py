@@ -10,6 +10,7 @@ from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.shapes.facts import Array, facts_of
 
 _DEPTH = 8
+_SAFE_EXPONENTS: dict[ir.DataType | None, float] = {ir.DataType.FLOAT16: 3.5, ir.DataType.FLOAT: 29}
 # Each entry of the result is an entry of the first operand, or a sum or a mean of them.
 _COPY_OR_SUM = (
     "AveragePool", "Cast", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "GlobalAveragePool",
@@ -51,11 +52,22 @@ def positive(value: ir.Value | None, strictly: bool = True, depth: int = _DEPTH)
         case "Pow" if second is not None:
             exponent = facts_of(second).constant
             return holds(first) or (not strictly and exponent is not None and bool((exponent % 2 == 0).all()))
+        case "Where" if not strictly and _is_softplus_with_threshold(node):
+            return True
         case "Sqrt" | "Reciprocal":
             return holds(first)
         case "Shape" | "Size":  # Where a size is 0, there is nothing to divide by it.
             return True
     return holds(first) if node.op_type in _COPY_OR_SUM else node.op_type in _NEVER_NEGATIVE and not strictly
+
+
+def _is_softplus_with_threshold(where: ir.Node) -> bool:
+    """where(x > 20, x, softplus(x)), as PyTorch exports it."""
+    condition, x, below = operands(where)
+    test = condition.producer()
+    if test is None or not is_op(test, "Greater") or test.inputs[0] is not x:
+        return False
+    return positive(test.inputs[1], depth=0) and is_op(below.producer(), "Softplus")
 
 
 def _contents(value: ir.Value) -> Array | None:
@@ -117,12 +129,27 @@ def below_zero(node: ir.Node) -> bool:
 
 def above_zero(node: ir.Node) -> bool:
     """For `non_finite`: where the operand is large. `x - max(x)` and `-x ** 2` never are."""
-    source = operands(node)[0].producer()
-    if source is not None and is_op(source, "Sub"):
-        x, top = operands(source)
-        reduction = top.producer()
-        return not (reduction is not None and is_op(reduction, "ReduceMax") and reduction.inputs[0] is x)
-    return not (source is not None and is_op(source, "Neg") and positive(source.inputs[0], strictly=False))
+    exponent = operands(node)[0]
+    if exponent.is_initializer() and exponent.const_value is not None:
+        # A weight that is kept as its logarithm, and would have to triple to overflow.
+        return not (exponent.const_value.numpy() < _SAFE_EXPONENTS.get(exponent.dtype, 0)).all()
+    return not _never_positive(exponent)
+
+
+def _never_positive(value: ir.Value, depth: int = _DEPTH) -> bool:
+    if (node := value.producer()) is None or node.domain or not depth:
+        return False
+    match node.op_type, operands(node):
+        case "Neg", [x]:
+            return positive(x, strictly=False)
+        case "Sub", [x, top]:
+            reduction = top.producer()
+            return reduction is not None and is_op(reduction, "ReduceMax") and reduction.inputs[0] is x
+        case "Mul", [a, b]:
+            return any(
+                positive(x, strictly=False) and _never_positive(y, depth - 1) for x, y in ((a, b), (b, a))
+            )
+    return node.op_type in _COPY_OR_SUM and _never_positive(operands(node)[0], depth - 1)
 
 
 def is_cubic(node: ir.Node) -> bool:

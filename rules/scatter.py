@@ -12,7 +12,7 @@ from onnx_autodiff.rules import index
 from onnx_autodiff.rules.products import Map, product_gradient
 
 
-@vjp("ScatterElements")
+@vjp("ScatterElements", picks=True)
 def scatter_elements(
     s: Site, g: Expr, data: Expr, indices: Expr, updates: Expr, *, axis: int = 0, reduction: str = "none"
 ) -> Grads:
@@ -35,7 +35,7 @@ def _cropped(x: Expr, updates: Expr, axis: int) -> Expr:
     return index.zero_pad(x, {i: (0, updates.shape[i] - x.shape[i]) for i in axes}) if axes else x
 
 
-@vjp("ScatterND")
+@vjp("ScatterND", picks=True)
 def scatter_nd(
     s: Site, g: Expr, data: Expr, indices: Expr, updates: Expr, *, reduction: str = "none"
 ) -> Grads:
@@ -52,7 +52,7 @@ def scatter_nd(
     yield from _scatter(s, g, data, updates, reduction, read, write)
 
 
-@vjp("TensorScatter")
+@vjp("TensorScatter", picks=True)
 def tensor_scatter(
     s: Site,
     g: Expr,

@@ -16,7 +16,7 @@ from onnx_autodiff.compiler.shapes.facts import facts_of, record
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.compiler.shapes.sizes import product
 from onnx_autodiff.training.logits import Analysis, rule
-from onnx_autodiff.training.probabilities import Formula, Probabilities, given, joined, rounded
+from onnx_autodiff.training.probabilities import Formula, Probabilities, combined, given, joined, rounded
 
 Found = Probabilities | None
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -73,6 +73,39 @@ def _blended(a: Analysis, y: ir.Value, node: ir.Node) -> Found:
     if is_op(node, "Pad") and not _could_be(x, 0 if third is None else a.trace.number(third)):
         return None
     return None if x.is_partial else x.read_from(y)
+
+
+@rule("Einsum")
+def _permuted(a: Analysis, y: ir.Value, node: ir.Node) -> Found:
+    equation = node.attributes["equation"].as_string().replace(" ", "")
+    before, _, after = equation.partition("->")
+    if sorted(before) != sorted(after) or (x := a.read(node.inputs[0])) is None:
+        return None
+    moved = x.mapped(lambda z: z.op.Einsum(z, equation=equation))
+    return replace(moved, axis=None, is_normalised=False)
+
+
+@rule("SequenceAt", "ConcatFromSequence")
+def _unpacked(a: Analysis, y: ir.Value, node: ir.Node) -> Found:
+    if not (parts := a.plain(_elements(operands(node)[0]))):
+        return None
+    found = combined(parts, parts[0].log, parts[0].logit)
+    return replace(found, axis=None, scale=max(part.scale for part in parts)).read_from(y)
+
+
+def _elements(sequence: ir.Value) -> list[ir.Value]:
+    """The tensors that went into it, or nothing if some are unknown."""
+    found: list[ir.Value] = []
+    while (node := sequence.producer()) is not None:
+        if is_op(node, "SequenceConstruct", "SequenceEmpty"):
+            return found + operands(node)
+        if is_op(node, "SplitToSequence"):
+            return found + operands(node)[:1]
+        if not is_op(node, "SequenceInsert"):
+            break
+        sequence, inserted, *_ = operands(node)
+        found.append(inserted)
+    return []
 
 
 def _could_be(x: Probabilities, number: float | None) -> bool:

@@ -137,6 +137,45 @@ def test_a_dropped_query_that_sees_no_key(ending):
         assert_allclose(found[name], want, atol=1e-6, err_msg=name)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = Softmax(m)  y = Pad(p, crop)",
+        "p = Softmax(m)  y = ScatterND(p, first, zeros)",
+        "e = Exp(m)  s = ReduceSum(e, one)  p = Div(e, s)  c = MatMul(p, w)  y = Gather(c, one)",
+        """t = ReduceMax(m, one)  d = Sub(m, t)  e = Exp(d)  s = ReduceSum(e, one)  p = Div(e, s)
+        c = MatMul(p, w)  y = Gather(c, one)""",
+    ],
+)
+def test_other_ways_to_write_and_drop_a_masked_row(body):
+    model = compile_model(
+        f"""g (float[2, 2] x, float[2, 2] w, float[2, 2] mask) => (float[N, 2] y)
+        <int64[1] one = {{1}}, int64[4] crop = {{-1, 0, 0, 0}}, int64[1, 1] first = {{0}},
+        float[1, 2] zeros = {{0, 0}}> {{ a = MatMul(x, w)  m = Add(a, mask)  {body} }}""",
+        wrt="w",
+    )
+    feeds = {"x": normal(2, 2), "w": normal(2, 2, seed=1)}
+    seeds = {"y": normal(2 if "Scatter" in body else 1, 2, seed=2)}
+    found, want = (gradients(model, feeds | {"mask": f32([m, m], [0, 0])}, seeds)["w"] for m in (-np.inf, 0))
+    assert_allclose(found, want, atol=1e-6, equal_nan=False)
+
+
+def test_a_relu_hides_no_masked_row():
+    assert count(compile_model(attending("Relu(last)"), wrt=["h0", "w"]), "IsNaN") == 0
+
+
+@pytest.mark.parametrize(("logarithm", "is_guarded"), [(2, False), (100, True)])
+def test_the_decay_of_a_state_space_model_is_guarded_only_if_its_rate_overflows(logarithm, is_guarded):
+    model = compile_model(
+        f"""g (float[N] x) => (float[N] y) <float[1] w = {{{logarithm}}}, float far = {{20}}> {{
+        e = Exp(w)  rate = Neg(e)  soft = Softplus(x)  is_far = Greater(x, far)  step = Where(is_far, x, soft)
+        exponent = Mul(rate, step)  decay = Exp(exponent)  y = Tanh(decay) }}""",
+        wrt="w",
+    )
+    assert bool(count(model, "IsNaN")) == is_guarded
+    assert np.isfinite(gradients(model, {"x": f32(1, 30)}, {"y": f32(1, 1)})["w"]).all()
+
+
 def test_only_the_last_attention_block_pays_for_masked_rows():
     guards = [
         count(compile_model(attending(ending, blocks), wrt=["h0", "w"]), "IsNaN")

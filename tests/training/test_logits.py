@@ -60,6 +60,7 @@ SOFTMAXES = [
     "y = LogSoftmax(x)",
     "p = Softmax(x)  a = Cast<to=11>(p)  b = Reshape(a, rows)  c = Cast<to=1>(b)  y = Identity(c)",
     "t = Transpose(x)  p = Softmax<axis=0>(t)  y = Transpose(p)",
+    't = Transpose(x)  p = Softmax<axis=0>(t)  y = Einsum<equation="ij->ji">(p)',
     "p = Softmax(x)  u = Unsqueeze(p, last)  y = Gather<axis=1>(u, zero)",
     "p = Softmax(x)  a, b = Split<axis=1, num_outputs=2>(p)  y = Concat<axis=1>(a, b)",
     "p = Softmax(x)  q = Concat<axis=1>(p, x)  y = Slice(q, first, third, last)",
@@ -181,6 +182,19 @@ def test_every_loss_on_logarithms_reaches_the_logits(loss, on_logits, target):
 def test_other_tensors_stay_logits(body, logits):
     compiled = compile_model(model(body), loss="cross-entropy", wrt="x")
     assert_loss(compiled, picked(lambda x: log_softmax(logits(x))), 1 + np.abs(normal(2, 3)), LABELS)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "s = SequenceConstruct(p, p)  y = SequenceAt(s, zero)",
+        "e = SequenceEmpty()  s = SequenceInsert(e, p)  y = ConcatFromSequence<axis=0>(s)",
+        "s = SplitToSequence(p)  y = ConcatFromSequence<axis=0>(s)",
+    ],
+)
+def test_probabilities_that_pass_through_a_sequence(ending):
+    compiled = compile_model(model(f"p = Softmax(x)  {ending}"), loss="cross-entropy", wrt="x")
+    assert_loss(compiled, picked(log_softmax), normal(2, 3), LABELS)
 
 
 def test_a_function_that_gives_logits_stays_a_function():
