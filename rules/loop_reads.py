@@ -39,7 +39,7 @@ class Part(NamedTuple):
 
 def take_out_reads(op: Builder, backward: Backward, captured: Sequence[ir.Value]) -> list[Part]:
     """Replace the gradients of the captures that are only read in parts. `op` builds in `backward`."""
-    body, parts = backward.forward, []
+    body, parts, is_edited = backward.forward, [], False
     for capture in captured:
         gradient, dtype = backward.gradients.get(capture), gradient_type(facts_of(capture))
         if (
@@ -49,14 +49,18 @@ def take_out_reads(op: Builder, backward: Backward, captured: Sequence[ir.Value]
             or not _is_sparse(gradient)
         ):
             continue
-        del backward.gradients[capture]
         op.offer_sizes(op.wrap(backward.port(capture)))
-        for found, bound in _listed(op, gradient, dtype):
-            even = _evened(op, found, bound, entered_at(body))
+        lists = [(x, _evened(op, x, bound, entered_at(body))) for x, bound in _listed(op, gradient, dtype)]
+        is_edited = True
+        # Uneven lists need a sequence. OpenVINO loads none, and trains only with this flag.
+        if op.context.options.weights == "inputs" and not all(even for _, even in lists):
+            continue
+        del backward.gradients[capture]
+        for found, even in lists:
             vectors = tuple(op.copy(x).value for x in even or found)
             backward.gradients.update(zip(vectors, vectors, strict=True))
             parts.append(Part(capture, vectors, even is not None))
-    if parts:
+    if is_edited:
         backward.prune()
         _drop_unread_results(backward.graph)
         backward.prune()
@@ -129,14 +133,17 @@ def _listed(op: Builder, gradient: ir.Value, dtype: ir.DataType) -> Iterator[tup
 
 
 def _handed_out(op: Builder, result: ir.Value, branch: ir.Graph, found: Entries) -> Entries:
-    """`found` as further outputs of the If that gives `result`. The other branch lists nothing."""
+    """`found` as further outputs of the If that gives `result`.
+
+    The other branch lists one zero, because OpenVINO pads an empty result wrongly.
+    """
     node = result.producer()
     assert node is not None
     for x in found:
         facts = Facts(x.dtype, (unknown(),))
         for graph in subgraphs(node):
             inside = editing(op.context, graph)
-            vector = inside.wrap(x.value) if graph is branch else inside.full([0], 0, x.dtype)
+            vector = inside.wrap(x.value) if graph is branch else inside.full([1], 0, x.dtype)
             flow.declare_numbers(flow.add_output(inside, vector), facts)
         node.resize_outputs(len(node.outputs) + 1)
         node.outputs[-1].name = op.context.names.fresh(f"{node.name}/entries")
@@ -160,7 +167,7 @@ def _drop_unread_results(graph: ir.Graph) -> None:
     for node in list(graph):
         if not is_op(node, "If"):
             continue
-        read = [i for i, value in enumerate(node.outputs) if value.uses()]
+        read = [i for i, value in enumerate(node.outputs) if value.uses() or value.is_graph_output()]
         for branch in subgraphs(node):
             branch.outputs[:] = [branch.outputs[i] for i in read]
             prune(branch)

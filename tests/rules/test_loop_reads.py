@@ -63,6 +63,13 @@ def test_a_scan_scatters_its_reads_once(read, way):
     assert_gradients_match(source, model, feeds)
 
 
+def test_uneven_reads_need_no_sequence_where_weights_are_inputs():
+    source = parse(LOOP.format(constants=CONSTANTS, read=READS["ragged"]))
+    model = compile_model(source, wrt="x", weights="inputs")
+    assert count(model, "SequenceInsert") == 0
+    assert_gradients_match(source, model, {"x": normal(5, 3), "h0": normal(3), "n": np.array(5)})
+
+
 def test_slices_of_an_empty_capture():
     model = compile_model(LOOP.format(constants=CONSTANTS, read=READS["row"]), wrt="x")
     found = gradients(model, {"x": normal(0, 3), "h0": normal(3), "n": np.array(2)}, {"y": normal(3)})
