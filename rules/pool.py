@@ -114,8 +114,13 @@ def _entries_under(op: Builder, windows: Windows) -> Expr:
     """How many taps of each window miss the padding, or 1 if none does."""
     counts = []
     for i, axis in enumerate(windows):
-        positions = axis.taps(op) - axis.before + axis.skipped
-        hits = ((positions >= 0) & (positions < axis.size)).cast(FLOAT).sum(1)
+        starts = op.arange(axis.count) * axis.stride - axis.before + axis.skipped
+        # How many taps lie before the first entry, and how many before the end.
+        first, end = (
+            op.Min((op.Max(limit - starts, 0) + (axis.dilation - 1)) // axis.dilation, axis.kernel)
+            for limit in (0, axis.size)
+        )
+        hits = (end - first).cast(FLOAT)
         counts.append(hits.unsqueeze(range(1, len(windows) - i)))
     return op.Max(functools.reduce(operator.mul, counts), 1)
 
