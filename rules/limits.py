@@ -8,31 +8,53 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.expr import Expr, widened
+from onnx_autodiff.compiler.graphs import is_op
 from onnx_autodiff.compiler.guards import without_nan
 from onnx_autodiff.compiler.registry import RULES, Grads, Rule, Whole, whole
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.rules.unary import over_norm
-from onnx_autodiff.rules.wholes import Trace, either_way, keeps_shape
+from onnx_autodiff.rules.wholes import Trace, Value, either_way, is_number, keeps_shape, number_in
+
+_FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 
 @whole("Atan")
 def arctangent_of_quotient(node: ir.Node) -> Whole | None:
-    """atan(a / b), the core of atan2."""
+    """atan(factor * a / b), the core of atan2."""
     trace = Trace(node)
-    a, b = trace.inputs(node.inputs[0], "Div")
-    for factor, inverse in either_way(trace.inputs(node.inputs[0], "Mul")):
-        if (divisor := trace.input(inverse, "Reciprocal")) is not None:
-            a, b = factor, divisor
+    quotient, factor = _without_factor(trace, node.inputs[0])
+    a, b = trace.inputs(quotient, "Div")
+    for dividend, inverse in either_way(trace.inputs(quotient, "Mul")):
+        is_power = is_number(Trace(node).inputs(inverse, "Pow")[1], -1)
+        if (divisor := trace.input(inverse, "Pow" if is_power else "Reciprocal")) is not None:
+            a, b = dividend, divisor
             break
-    return None if a is None else Whole(Rule(_atan2, elementwise=True), [a, b], trace.nodes)
+    if a is None:
+        return None
+    return Whole(Rule(_atan2, elementwise=True), [a, b], trace.nodes, {"factor": factor})
 
 
-def _atan2(s: Site, g: Expr, a: Expr, b: Expr) -> Grads:
+def _without_factor(trace: Trace, value: Value) -> tuple[Value, float]:
+    """`x` and a fixed number, where `value` is their product."""
+    if (x := trace.input(value, "Neg")) is not None:
+        x, factor = _without_factor(trace, x)
+        return x, -factor
+    for x, other in either_way(trace.inputs(value, "Mul")):
+        is_inverse = x is not None and is_op(x.producer(), "Reciprocal", "Pow")
+        if (number := number_in(other)) and keeps_shape(x, trace.nodes[0]) and not is_inverse:
+            x, factor = _without_factor(trace, x)
+            return x, number * factor
+    x = trace.input(value, "Identity") or trace.input(value, "Cast")
+    is_copy = x is not None and facts_of(x).dtype in _FLOATS
+    return _without_factor(trace, x) if is_copy else (value, 1.0)
+
+
+def _atan2(s: Site, g: Expr, a: Expr, b: Expr, *, factor: float) -> Grads:
     y, x = widened(a), widened(b)
-    scaled = over_norm(s, widened(g), x**2 + y**2)
-    yield a, (scaled * x).cast(g.dtype)
-    yield b, (-scaled * y).cast(g.dtype)
+    scaled = over_norm(s, g.cast(x.dtype) * factor, x**2 + (factor * y) ** 2)
+    yield a, (scaled * x).cast(a.dtype)
+    yield b, (-scaled * y).cast(b.dtype)
 
 
 @whole("Log")

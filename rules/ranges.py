@@ -52,7 +52,7 @@ def positive(value: ir.Value | None, strictly: bool = True, depth: int = _DEPTH)
         case "Pow" if second is not None:
             exponent = facts_of(second).constant
             return holds(first) or (not strictly and exponent is not None and bool((exponent % 2 == 0).all()))
-        case "Where" if not strictly and _is_softplus_with_threshold(node):
+        case "Where" if not strictly and _is_softplus_with_threshold(node, depth - 1):
             return True
         case "Sqrt" | "Reciprocal":
             return holds(first)
@@ -61,13 +61,17 @@ def positive(value: ir.Value | None, strictly: bool = True, depth: int = _DEPTH)
     return holds(first) if node.op_type in _COPY_OR_SUM else node.op_type in _NEVER_NEGATIVE and not strictly
 
 
-def _is_softplus_with_threshold(where: ir.Node) -> bool:
-    """where(x > 20, x, softplus(x)), as PyTorch exports it."""
+def _is_softplus_with_threshold(where: ir.Node, depth: int) -> bool:
+    """where(beta * x > 20, x, softplus(beta * x) / beta), as PyTorch exports it."""
     condition, x, below = operands(where)
     test = condition.producer()
-    if test is None or not is_op(test, "Greater") or test.inputs[0] is not x:
+    if test is None or not is_op(test, "Greater"):
         return False
-    return positive(test.inputs[1], depth=0) and is_op(below.producer(), "Softplus")
+    tested, threshold = operands(test)
+    scaling = tested.producer()
+    is_scaled = scaling is not None and is_op(scaling, "Mul") and scaling.inputs[0] is x
+    is_x = tested is x or (scaling is not None and is_scaled and positive(scaling.inputs[1], depth=0))
+    return is_x and positive(threshold, depth=0) and positive(below, strictly=False, depth=depth)
 
 
 def _contents(value: ir.Value) -> Array | None:

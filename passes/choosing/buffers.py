@@ -17,6 +17,7 @@ FORMULA = "a scalar of a formula"
 _BINS = "a bin counter"
 _FOURIER = "a Fourier basis"
 _FILTERS = "a bank of fixed filters"
+_STENCIL = "a hand-made filter"
 _MEL = "a mel filter bank"
 _WINDOW = "a window function"
 _GRID = "a grid or anchors"
@@ -47,6 +48,8 @@ def _kind_of(x: Evidence, values: Array) -> str | None:
     convolves = any(is_op(node, "Conv", "ConvTranspose") and index == 1 for node, index in x.places)
     if convolves and tables.is_designed_filters(values):
         return _FILTERS
+    if convolves and tables.is_stencil(values):
+        return _STENCIL
     if tables.is_mesh(values):
         return _GRID
     if x.in_a_layer and (x.is_vector or role.KERNEL in x.roles):
@@ -64,8 +67,8 @@ def _weighs_probabilities(x: Evidence) -> bool:
 
 def is_surely_fixed(x: Evidence, kind: str) -> bool:
     """Whether nothing says that the table is only where a parameter starts."""
-    if kind == _BINS:
-        return True
+    if kind in (_BINS, _STENCIL):  # A stencil is also a common start for a learned filter.
+        return kind == _BINS
     # Frozen layers hold such kernels under the name of a weight.
     if kind in (_FOURIER, _FILTERS, _MEL):
         return not x.is_tagged_parameter

@@ -75,6 +75,16 @@ def _is_blur(kernel: Array) -> bool:
     return bool(is_average and (kernel == kernel[0]).all() and np.allclose(first, np.flip(first)))
 
 
+def is_stencil(kernel: Array) -> bool:
+    """Whether each small filter is its own mirror image up to sign, and some sum to 0, as Sobel's do."""
+    if kernel.ndim < 3 or kernel.size > _SAMPLES**2:
+        return False
+    filters = kernel.reshape(math.prod(kernel.shape[:2]), -1).astype(np.float64)
+    filters = filters[filters.any(1)]
+    mirrored = (filters == filters[:, ::-1]).all(1) | (filters == -filters[:, ::-1]).all(1)
+    return bool(mirrored.all() and (filters.sum(1) == 0).any())
+
+
 def is_filter_bank(table: Array) -> bool:
     """Whether it holds humps that follow each other along a scale, as mel filters do."""
     table = table.squeeze()

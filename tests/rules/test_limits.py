@@ -4,7 +4,13 @@ from numpy.testing import assert_allclose
 from support import assert_gradients_match, compile_model, f32, gradients, normal, parse
 
 PAIR = "g (float[N] a, float[N] b) => (float[N] y) <float one = {{1}}> {{ {} }}"
-ANGLES = ["q = Div(a, b)  y = Atan(q)", "r = Reciprocal(b)  q = Mul(r, a)  y = Atan(q)"]
+ANGLES = [
+    "q = Div(a, b)  y = Atan(q)",
+    "r = Reciprocal(b)  q = Mul(r, a)  y = Atan(q)",
+    "m = Neg(one)  r = Pow(b, m)  q = Mul(a, r)  y = Atan(q)",
+    "u = Cast<to=11>(a)  v = Cast<to=11>(b)  q = Div(u, v)  c = Cast<to=1>(q)  y = Atan(c)",
+    "k = Constant<value_float=-2.0>()  u = Add(b, b)  q = Div(a, u)  m = Mul(k, q)  n = Neg(m)  y = Atan(n)",
+]
 # body: (a, the gradient of the sum of y)
 FAR_OUT = {
     "e = Exp(a)  s = Add(e, one)  y = Log(s)": ([-200, 0, 200], [0, 0.5, 1]),

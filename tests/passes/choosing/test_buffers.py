@@ -152,6 +152,12 @@ def test_a_position_table_with_a_weights_name_is_trained_in_doubt():
     }
 
 
+def test_an_edge_filter_is_trained_in_doubt():
+    sobel = np.outer([1, 2, 1], [1, 0, -1])
+    found = verdicts(model_of(FIRST, c=np.stack([sobel, sobel.T])[:, None]))
+    assert found == {"w": Verdict(True), "c": Verdict(True, "it looks like a hand-made filter")}
+
+
 def test_a_front_end_is_fixed_up_to_the_first_learned_scale():
     body = """f = Conv(x, basis, zeros)  l = Log(f)  d = Sub(l, m)  r = Sqrt(v)  n = Div(d, r)  s = Mul(n, c)
         y = Conv(s, w)"""
