@@ -19,7 +19,8 @@ FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 def test_every_option_has_a_flag():
     flags = {parameter.name for parameter in compile_command.params}
-    assert {field.name for field in dataclasses.fields(Options)} - flags == {"split", "replicated"}
+    internal = {"split", "replicated", "resumed_state"}
+    assert {field.name for field in dataclasses.fields(Options)} - flags == internal
 
 
 def test_the_summary_says_what_is_trained_left_out_fed_and_checked(autodiff):
