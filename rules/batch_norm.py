@@ -108,7 +108,9 @@ def _through_the_batch(
     g_scale = per_channel(_channel_dot(g, centred), x) / deviation
     yield scale, g_scale.sum_to(scale)
     if s.needs(x):
-        slope, level = g_scale / (deviation * _count(x)), per_channel(channel_sum(g) / _count(x), x)
+        slope = g_scale / (deviation * _count(x))
+        # `centred` sums to the mean's rounding error. A large input to the layer before would magnify it.
+        level = (per_channel(channel_sum(g), x) - slope * per_channel(channel_sum(centred), x)) / _count(x)
         yield x, (g - centred * slope - level) * gain
 
 

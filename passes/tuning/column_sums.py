@@ -41,9 +41,15 @@ def _tuned_sum(op: Builder, node: ir.Node) -> Expr | None:
         return _column_sums(x, prod(x.shape[: len(axes)]), math.prod(result)).reshape(result)
     # The last of the axes that are neighbours, such as an image's height and width.
     run = [axis for i, axis in enumerate(axes) if axes[-1] - axis == len(axes) - 1 - i]
-    if (block := _first_block(product(shape[axis] for axis in run))) is None:
+    if block := _first_block(product(shape[axis] for axis in run)):
+        total = _sum_in_blocks(x, run, block).sum(axes[: -len(run)], keepdims=True)
+    elif run[0] > 0 and len(run) > 1 and not isinstance(shape[run[-1]], int):
+        # With a dynamic width, the image's rows are the blocks.
+        total = (
+            x.sum(run[-1], keepdims=True).sum(run[:-1], keepdims=True).sum(axes[: -len(run)], keepdims=True)
+        )
+    else:
         return None
-    total = _sum_in_blocks(x, run, block).sum(axes[: -len(run)], keepdims=True)
     return total if node.attributes.get_int("keepdims", 1) else total.squeeze(axes)
 
 

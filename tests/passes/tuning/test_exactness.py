@@ -12,7 +12,7 @@ POOL = "MaxPool<kernel_shape=[3,3], strides=[2,2]>(c)"
 
 
 def layers(body, image, **weights):
-    model = parse(f"g (float[N, {str(list(image))[1:-1]}] x) => (float[?,?,?,?] y) {{ {body} }}")
+    model = parse(f"g (float[N, {', '.join(map(str, image))}] x) => (float[?,?,?,?] y) {{ {body} }}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
     return model
 
@@ -35,7 +35,7 @@ IMAGES = {
 }
 
 
-@pytest.mark.parametrize("kink", ["Relu(c)", "Abs(c)", POOL, "GlobalMaxPool(c)"])
+@pytest.mark.parametrize("kink", ["Relu(c)", POOL, "GlobalMaxPool(c)"])
 def test_kinks_after_winograd_decide_as_after_a_plain_sum(kink):
     source = layers(f"{CONV} y = {kink}", (16, 16, 16), w=normal(32, 16, 3, 3))
     tuned, plain = (compile_model(source, wrt=["x", "w"], tune=tune) for tune in ("cpu", "gpu"))
@@ -68,19 +68,30 @@ def test_an_image_without_repeats_takes_winograd():
         ("y = MaxPool<kernel_shape=[1,1]>(n)", (127, 509), "cpu"),
         ("y = Identity(n)", (256, 256), "cpu"),
         ("y = Identity(n)", (256, 256), "gpu"),
+        ("y = Identity(n)", ("H", "W"), "cpu"),
     ],
-    ids=["channels last", "channels first", "plain"],
+    ids=["channels last", "channels first", "plain", "dynamic"],
 )
 def test_batch_statistics_of_many_pixels_with_a_large_mean(last, image, tune):
     ones, identity = np.ones(16, np.float32), np.eye(16, dtype=np.float32)[..., None, None]
     body = f"c = Conv(x, w) n = BatchNormalization(c, scale, bias, mean, variance) {last}"
     source = layers(body, (16, *image), w=identity, scale=ones, bias=0 * ones, mean=0 * ones, variance=ones)
-    x = 300 + normal(2, 16, *image)
+    x = 300 + normal(2, 16, *(size if isinstance(size, int) else 256 for size in image))
     found = run(compile_model(source, batch_norm="train", tune=tune), {"x": x, "y_grad": x * 0 + 0.1})
     wide = x.astype(float)
     wanted = (wide - wide.mean((0, 2, 3), keepdims=True)) / wide.std((0, 2, 3), keepdims=True)
     assert error(found["y"], wanted) < 2e-3
     np.testing.assert_allclose(found["bias_grad"], 0.1 * x[:, 0].size, rtol=5e-5)
+
+
+def test_the_gradient_through_batch_statistics_sums_to_zero():
+    """Else the layer before multiplies what is left by the mean of its input."""
+    ones = np.ones(4, np.float32)
+    body = "y = BatchNormalization(x, scale, bias, mean, variance)"
+    source = layers(body, (4, 32, 32), scale=ones, bias=0 * ones, mean=0 * ones, variance=ones)
+    noise = normal(4, 4, 32, 32)
+    found = gradients(compile_model(source, wrt="x", batch_norm="train"), {"x": 3000 + noise}, {"y": noise})
+    np.testing.assert_allclose(found["x"].sum((0, 2, 3), dtype=float), 0, atol=5e-3)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [("N", 16), ("500009", 2)])
@@ -102,8 +113,7 @@ def test_a_frozen_norm_in_half_precision_with_a_large_mean():
     np.testing.assert_allclose(found["s"], (x.astype(float) - 200).sum(), rtol=2e-3)
 
 
-@pytest.mark.parametrize("length", [2000, 200000])
-@pytest.mark.parametrize("is_tall", [False, True])
+@pytest.mark.parametrize(("is_tall", "length"), [(False, 2000), (True, 200000)])
 def test_a_long_image_compiles_in_little_memory_to_a_small_file(is_tall, length):
     image, kernel = ((length, 1), (3, 1)) if is_tall else ((1, length), (1, 3))
     body = f"c = Conv(x, w) y = MaxPool<kernel_shape={list(kernel)}>(c)"

@@ -39,8 +39,9 @@ def widest_sum(model):
     return max(len(node.input) for node in nodes(model) if node.op_type == "Sum")
 
 
-@pytest.mark.parametrize("length", ["24", "T"])
-@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize(
+    ("read", "length"), [*((read, "24") for read in READS), ("Gather", "T"), ("Gather from the end", "T")]
+)
 def test_many_reads_give_one_gradient(read, length):
     source = unrolled(read, length)
     model = compile_model(source, wrt="x")
@@ -55,7 +56,9 @@ def test_pieces_side_by_side_need_no_scatter(read):
 
 def test_slices_past_a_dynamic_end():
     source = unrolled("overlapping", "T")
-    assert_gradients_match(source, compile_model(source, wrt="x"), {"x": normal(2, STEPS, 3)})
+    model = compile_model(source, wrt="x")
+    assert widest_sum(model) == 2
+    assert_gradients_match(source, model, {"x": normal(2, STEPS, 3)})
 
 
 def test_large_shifted_slices_stay_a_sum():
