@@ -146,6 +146,10 @@ def matmul_integer_to_float(
     b_zero: Expr | None = None,
     bias: Expr | None = None,
 ) -> Expr:
+    if bias is not None and any(isinstance(size, int) and size > 1 for size in a_scale.facts.shape or ()):
+        raise Unsupported(
+            "with a scale for each row, onnxruntime scales the bias too; add the bias afterwards"
+        )
     product = dequantize(a, a_scale, a_zero, ROWS) @ dequantize(b, b_scale, b_zero, COLUMNS)
     return _biased(product.cast(a_scale.dtype), bias)
 

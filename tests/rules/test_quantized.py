@@ -220,3 +220,10 @@ def test_onnxruntime_unpacks_a_frozen_weight_once_when_it_loads_the_model(tmp_pa
     onnxruntime.InferenceSession(compile_model(source).SerializeToString(), options)
     loaded = onnx.load(options.optimized_model_filepath)
     assert [count(loaded, name) for name in ("MatMulNBits", "Cast", "Sub", "Mul")] == [1, 0, 0, 0]
+
+
+def test_a_bias_beside_a_scale_for_each_row_is_refused():
+    text = """g (uint8[2, 3] a, uint8[3, 4] b, float[2, 1] sa, float sb, float[4] bias) => (float[2, 4] y)
+        { y = com.microsoft.MatMulIntegerToFloat(a, b, sa, sb, "", "", bias) }"""
+    with pytest.raises(AutodiffError, match="scales the bias too"):
+        compile_model(text, wrt="bias")

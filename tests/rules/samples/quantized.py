@@ -45,6 +45,7 @@ SAMPLES = [
         za=codes(1),
         zb=codes(4),
         bias=(4,),
+        sized=["sa"],
     ),
     Sample(
         "y = com.microsoft.GatherBlockQuantized<block_size=16>(t, at, s)",
