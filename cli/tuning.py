@@ -95,6 +95,9 @@ class _Tuning:
         self._warn(*layout.warnings)
         identity = identify(self.model_files, self.options)
         saved = self._take_up(identity)
+        if saved is not None and layout.axes and request.batch_size is None:
+            # Release 0.1.0 took a state's first axis for a fixed batch, so it had another default.
+            self.request = request = replace(request, batch_size=saved.record.run.get("batch_size"))
         batch_size = choose_batch_size(request.batch_size, layout)
         job = self._compiled(replicated=needs_microbatches(batch_size, layout, ranks.size))
         datasets = {path: match_data(path, arrays, job, layout) for path, arrays in self.arrays.items()}

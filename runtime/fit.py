@@ -209,7 +209,8 @@ class Run:
             raise
         if not math.isfinite(loss):
             epoch = self.history.epochs + 1
-            raise self._diverged(f"The loss is not finite ({loss}) at step {step + 1:,}, in epoch {epoch}")
+            finding = f"The loss is not finite ({loss}) at step {step + 1:,}, in epoch {epoch}"
+            raise self._diverged(finding, is_saved=self.saved_step == step)
         self.history.rates.append(self.plan.learning_rate(step))
         self.history.losses.append(loss)
 
@@ -229,13 +230,19 @@ class Run:
         if self.log is not None:
             self.log.catch_up()
 
-    def _diverged(self, finding: str) -> Diverged:
+    def _diverged(self, finding: str, *, is_saved: bool = False) -> Diverged:
+        """`is_saved` says that the checkpoint has the very weights that failed, so no rate could help."""
         self._is_sound = False
         if self.folder is None or self.saved_step is None:
             return Diverged(
                 f"{finding}. Lower the optimizer's lr, add --clip-norm or --warmup, or scale the data."
             )
+        advice = (
+            "Its weights give that loss, so --resume would too. Start again in another folder with a lower "
+            "lr or --clip-norm, or scale the data."
+            if is_saved
+            else "Go on from it with --resume and a lower lr or --clip-norm, or scale the data and restart."
+        )
         return Diverged(
-            f"{finding}. The checkpoint in '{self.folder}' is kept, from step {self.saved_step:,}. "
-            "Go on from it with --resume and a lower lr or --clip-norm, or scale the data and start again."
+            f"{finding}. The checkpoint in '{self.folder}' is kept, from step {self.saved_step:,}. {advice}"
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -12,11 +12,12 @@ from onnx_ir.passes.common import InlinePass
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import describe, is_op
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.compiler.shapes.sizes import Sizes, name_of
+from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, name_of
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.steps.axes import RECURRENT, initial_states, sequences_first
 from onnx_autodiff.runtime.report import listing
+from onnx_autodiff.runtime.stored import AnyArray
 
 _STATE_NAME = re.compile(r"state|hidden|cell|memory|(?<![a-z])[hc](x|n|in)?(?![a-z])", re.IGNORECASE)
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs|bsz)$", re.IGNORECASE)
@@ -35,8 +36,8 @@ class Layout:
     warnings: Sequence[str] = ()
 
 
-def find_layout(job: Job, given: Collection[str]) -> Layout:
-    """From a forward `job`, which this uses up. `given` names the data's arrays."""
+def find_layout(job: Job, given: Mapping[str, AnyArray]) -> Layout:
+    """From a forward `job`, which this uses up. `given` holds the data's arrays."""
     graph = job.model.graph
     if job.model.functions:
         opset = job.model.opset_imports[""]
@@ -44,11 +45,14 @@ def find_layout(job: Job, given: Collection[str]) -> Layout:
         annotate(job)
     ports = [x for x in graph.inputs if _shape(x) and (x.name in given or not x.is_initializer())]
     axes = {port: axis for port, axis in initial_states(graph).items() if port in ports}
-    states = list(axes)
+    singles = [port for port in ports if _is_one_example(port, given.get(str(port.name)))]
+    axes |= {port: 0 for port in singles if port in axes}
+    # What starts a layer from axis 0 may be the real input, as a picture's features are for its caption.
+    states = [port for port, axis in axes.items() if axis or _is_named_like_a_state(port)]
     inputs = [port for port in ports if port not in axes and port not in job.loss_tensors]
     if (leader := min(inputs, key=_unlike_a_batch, default=None)) is not None:
         for port in ports:
-            if port not in axes and (axis := _declared_axis(port, leader)):
+            if port not in (*axes, *singles) and (axis := _declared_axis(port, leader)):
                 axes[port] = axis
                 states += [port] if port in inputs and _is_carried(port, graph) else []
     sizes = {port: _shape(port)[axes.get(port, 0)] for port in ports}
@@ -80,15 +84,32 @@ def _shape(port: ir.Value) -> Sizes:
     return facts_of(port).shape or ()
 
 
+def _by_name(port: ir.Value) -> tuple[str | Size, ...]:
+    """The shape as it is declared. In the facts, axes of one name are different sizes."""
+    return tuple(name_of(size) or size for size in _shape(port))
+
+
+def _is_one_example(port: ir.Value, array: AnyArray | None) -> bool:
+    """Whether the data shows that a leading 1 is the batch. A state's array would have that 1 too."""
+    shape = _shape(port)
+    return array is not None and shape[0] == 1 and array.ndim == len(shape) and 1 not in array.shape[:2]
+
+
+def _is_named_like_a_state(port: ir.Value) -> bool:
+    return bool(_STATE_NAME.search(str(port.name)))
+
+
 def _unlike_a_batch(port: ir.Value) -> tuple[bool, bool]:
-    return isinstance(_shape(port)[0], int), bool(_STATE_NAME.search(str(port.name)))
+    return isinstance(_shape(port)[0], int), _is_named_like_a_state(port)
 
 
 def _declared_axis(port: ir.Value, leader: ir.Value) -> int:
     """The batch axis of an input whose axis 0 has another size than that of `leader`, which is a batch."""
-    shape, (batch, *others) = _shape(port), _shape(leader)
-    if shape[0] == batch or not isinstance(shape[0], int):
+    shape, (batch, *others) = _by_name(port), _by_name(leader)
+    if shape[0] == batch:
         return 0
+    if not isinstance(shape[0], int):
+        return int(isinstance(batch, str) and shape[1:2] == (batch,) and _is_named_like_a_state(port))
     if batch in shape[1:]:
         # Equal numbers may be chance, unless there is an axis of features behind them.
         axis = shape.index(batch)
@@ -99,7 +120,7 @@ def _declared_axis(port: ir.Value, leader: ir.Value) -> int:
 
 def _is_carried(port: ir.Value, graph: ir.Graph) -> bool:
     """Whether it is named like a state, or an output has its shape."""
-    return bool(_STATE_NAME.search(str(port.name))) or _shape(port) in map(_shape, graph.outputs)
+    return _is_named_like_a_state(port) or _by_name(port) in map(_by_name, graph.outputs)
 
 
 def _time_major(graph: ir.Graph, inputs: list[ir.Value]) -> list[str]:

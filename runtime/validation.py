@@ -68,6 +68,6 @@ def review_scores(scores: Mapping[int, Score]) -> list[str]:
         "Lower the optimizer's lr" if best == min(scores) else f"It was best after epoch {best}. Stop there"
     )
     return [
-        f"Validation ends worse than it began: its loss went from {first:#.4g} to {last:#.4g}. "
+        f"Validation ends worse than it began: its loss went from {first:.4g} to {last:.4g}. "
         f"{advice}, or check that the two files hold the same kind of data."
     ]

@@ -83,3 +83,54 @@ def test_a_state_is_taken_in_either_layout_or_starts_from_zeros(train):
     assert np.abs(declared - zeros).max() > 1e-3
     np.testing.assert_array_equal(weights("N"), zeros)
     np.testing.assert_allclose(weights(1, state=state.swapaxes(0, 1)), declared, atol=1e-6)
+
+
+def test_a_sequence_for_one_example_is_not_taken_for_a_state(train):
+    text = """g (float[N, 2] x, float[1, T, 2] memory) => (float[N, 2] y)
+        { m = ReduceMean<keepdims = 0>(memory, axes)  s = Add(x, m)  y = MatMul(s, w) }"""
+    w, x, memory, labels = normal(2, 2), normal(6, 2), normal(6, 5, 2), normal(6, 2)
+    model = with_weights(text, w=w, axes=np.array([1]))
+    result = train(model, "--loss mse --batch-size 6 --no-check", x=x, memory=memory, labels=labels)
+    assert result["warnings"] == []
+    s = x + memory.mean(1)
+    np.testing.assert_allclose(tuned(), w - 0.1 * s.T @ (s @ w - labels) / 6, atol=1e-5)
+
+
+@pytest.mark.parametrize(("declared", "axis"), [("2, N, past, 2", 1), ("layers, N, 3, 2", 0)])
+def test_a_state_shows_its_batch_axis_by_name(train, declared, axis):
+    text = f"""g (float[N, 2] x, float[{declared}] state) => (float[N, 2] y)
+        {{ m = ReduceSum<keepdims = 0>(state, axes)  s = Add(x, m)  y = MatMul(s, w) }}"""
+    w, x, state, labels = normal(2, 2), normal(6, 2), normal(2, 6, 3, 2), normal(6, 2)
+    model = with_weights(text, w=w, axes=np.array([0, 2]))
+    result = train(model, "--loss mse --no-check", x=x, state=np.moveaxis(state, 1, axis), labels=labels)
+    assert result["warnings"] == []
+    s = x + state.sum((0, 2))
+    np.testing.assert_allclose(tuned(), w - 0.1 * s.T @ (s @ w - labels) / 6, atol=1e-5)
+
+
+def test_features_that_start_a_recurrent_layer_must_be_in_the_data(train):
+    text = """g (float[N, 3] x, float[N, 4] picture) => (float[N, 4] y) <int64[1] zero = {0}> {
+        frame = Unsqueeze(x, zero)  h = Unsqueeze(picture, zero)
+        all, last = RNN<hidden_size = 4>(frame, w, r, "", "", h)  y = Squeeze(last, zero) }"""
+    model = with_weights(text, w=(1, 4, 3), r=(1, 4, 4))
+    assert "'picture' is missing" in train(model, "--loss mse", x=normal(6, 3), labels=normal(6, 4))["error"]
+
+
+def test_resuming_is_not_advised_from_weights_that_give_no_loss(train):
+    flags = "--loss mse --optimizer sgd,lr=1e4 --epochs 30 --checkpoint saved --no-check"
+    assert "Start again in another folder" in train(baked("N"), flags, x=X, labels=normal(11, 3))["error"]
+
+
+def test_an_example_may_be_several_streams_with_their_states(train):
+    text = """g (float[1, N, 3] x, float[1, N, 4] h) => (float[1, N, 4] y)
+        { all, y = RNN<hidden_size = 4>(x, w, r, "", "", h) }"""
+    model = with_weights(text, w=(1, 4, 3), r=(1, 4, 4))
+    data = {"x": normal(6, 2, 3), "h": normal(6, 2, 4), "labels": normal(6, 2, 4)}
+    assert train(model, "--loss mse --no-check", **data)["steps"] == 6
+
+
+def test_a_model_with_a_state_resumes_with_the_batch_size_of_its_checkpoint(train):
+    model, flags = with_weights(CELL.format("N"), w=(1, 16, 3), r=(1, 16, 4)), "--no-check --checkpoint saved"
+    data = {"x": normal(6, 3), "labels": normal(6, 4)}
+    train(model, f"{flags} --loss mse --batch-size 2", **data)
+    assert train(model, f"{flags} --loss mse --resume --epochs 2", **data)["steps"] == 6

@@ -22,7 +22,7 @@ def layout(inputs, nodes, functions=""):
     model = with_weights(
         f"g ({inputs}) => (float[?, ?, ?] y) {{ {nodes} }} {functions}", **WEIGHTS, **constants
     )
-    return find_layout(forward_job(load_model(model), Options()), ())
+    return find_layout(forward_job(load_model(model), Options()), {})
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,8 @@ def test_a_batch_first_model_raises_no_alarm(inputs, nodes):
 def test_a_state_has_the_batch_axis_that_its_layer_reads(batch, shape, nodes, axis):
     step = 's = Unsqueeze(x, zero)  all, y = GRU<hidden_size = 4>(s, w, r, "", "", h)'
     found = layout(f"float[{shape}] given, float[{batch}, 4] x", f"{nodes}  {step}")
-    assert (found.states, found.axes.get("given", 0), found.warnings) == (["given"], axis, [])
+    assert (found.axes.get("given", 0), found.warnings) == (axis, [])
+    assert found.states == (["given"] if axis else [])  # On axis 0, only its name would tell.
     assert found.fixed_batch == (int(batch) if batch.isdigit() else None)
 
 
