@@ -17,16 +17,17 @@ def trailing(x: Expr, axis: int) -> range:
     return range(axis if axis < 0 else axis - x.rank, 0)
 
 
-def standardised(x: Expr, axis: int, epsilon: float) -> tuple[Expr, Expr]:
+def standardised(x: Expr, axis: int, epsilon: float, may_be_empty: bool = False) -> tuple[Expr, Expr]:
     """`x` with mean 0 and variance 1 over the axes from `axis` on, and the inverse deviation.
 
-    The kernel redoes both in one pass, which leaves the runtime free to fuse the forward nodes.
+    The kernel redoes both in one pass, which leaves the runtime free to fuse the forward nodes. It refuses
+    axes that are empty.
     """
     op, axes = x.op, trailing(x, axis)
-    if x.dtype == ir.DataType.DOUBLE or x.facts.rank is None:
-        centred = x - x.mean(axes, keepdims=True)
+    if x.dtype == ir.DataType.DOUBLE or x.facts.rank is None or may_be_empty:
+        centred = widened(x) - widened(x).mean(axes, keepdims=True)
         inverse = op.Reciprocal(op.Sqrt((centred**2).mean(axes, keepdims=True) + epsilon))
-        return centred * inverse, inverse
+        return (centred * inverse).cast(x.dtype), inverse.cast(x.dtype)
     ones = op.full(x.shape[axis:], 1, x.dtype)
     unit, _, inverse = op.multi("LayerNormalization", 3, x, ones, axis=axis, epsilon=epsilon)
     return unit, inverse.cast(x.dtype)
@@ -49,7 +50,8 @@ def layer_norm(
     stash_type: int = 1,
 ) -> Grads:
     g, g_mean, g_inverse = [*gs, None, None][:3]
-    unit, inverse = standardised(x, axis, epsilon)
+    may_be_empty = not all(isinstance(size, int) and size for size in (x.facts.shape or ())[axis:])
+    unit, inverse = standardised(x, axis, epsilon, may_be_empty)
     if g is not None:
         if s.needs(x):
             scaled = g if scale is None else (g * scale).shaped_as(x)

@@ -72,3 +72,10 @@ def test_a_fully_masked_row_gives_zeros():
     found = gradients(compiled, FEEDS | {"x": x}, {"y": normal(2, 4)})["x"]
     assert found[0].all()
     assert not found[1].any()
+
+
+def test_a_norm_over_an_axis_that_may_be_empty():
+    source = parse(f"g (float[N, T] x) => (float[N, T] unit) <{CONSTANTS}> {{ {STANDARDISE} }}")
+    compiled = compile_model(source, wrt="x")
+    assert_gradients_match(source, compiled, {"x": normal(2, 5)})
+    assert gradients(compiled, {"x": normal(3, 0)}, {"unit": normal(3, 0)})["x"].shape == (3, 0)
