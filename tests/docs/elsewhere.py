@@ -10,6 +10,7 @@ from docs.terminal import require, run_program
 
 # Scripts that download or take minutes, and the test that runs each.
 _TESTS = {
+    "benchmarks/fingerprints.py": "tests/benchmarks/test_fingerprints.py",
     "benchmarks/ranks.py": "tests/benchmarks/test_ranks.py",
     "benchmarks/run.py": "tests/benchmarks/test_run.py",
     "benchmarks/runtimes": "tests/benchmarks/test_runtimes.py",

@@ -1,9 +1,10 @@
 """What has been released stays: interface.json may gain entries, and never lose or change one.
 
-`python tests/promises/test_interface.py` records additions.
+`PYTHONPATH=tests python tests/promises/test_interface.py` records additions.
 """
 
 import dataclasses
+import functools
 import inspect
 import json
 import typing
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import click
 import pytest
+from promises.json_keys import json_facts
 
 import onnx_autodiff
 from onnx_autodiff.cli.main import autodiff
@@ -76,9 +78,11 @@ def command_facts(command):
             yield from (f"{flag} {choice}" for choice in getattr(parameter.type, "choices", ()))
 
 
+@functools.cache
 def current():
     commands = {"autodiff": autodiff} | {f"autodiff {name}": x for name, x in autodiff.commands.items()}
-    return {"python": list(python_facts())} | {name: list(command_facts(x)) for name, x in commands.items()}
+    flags = {name: list(command_facts(x)) for name, x in commands.items()}
+    return {"python": list(python_facts())} | flags | json_facts()
 
 
 def released():
