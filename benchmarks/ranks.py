@@ -20,8 +20,7 @@ from report import table
 
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.pipeline import run_passes
+from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.runtime.arrays import Arrays, read_arrays
 from onnx_autodiff.runtime.data import match_data
 from onnx_autodiff.runtime.launch import Launcher
@@ -64,14 +63,13 @@ def minilm(examples: int) -> tuple[Path, Arrays, str]:
 
 def prepare(model: Path, arrays: Arrays, shaping: dict, ranks: Ranks) -> tuple[Callable[[int], float], int]:
     """What takes a step, and how many bytes it sends."""
-    job = Job(load_model(model), Options.parse(**shaping, optimizer="adamw", replicated=ranks.size > 1))
-    for _ in run_passes(job):
-        pass
-    nbytes = sum(weight.const_value.nbytes for weight in job.selection.wrt)
-    data = match_data(model, arrays, job, Layout())
+    options = Options.parse(**shaping, optimizer="adamw", replicated=ranks.size > 1)
+    compiled = compile_source(load_model(model), options)
+    nbytes = sum(compiled.model.graph.initializers[x.name].const_value.nbytes for x in compiled.choice.wrt)
+    data = match_data(model, arrays, compiled, Layout())
     plan = Plan(data.examples, SHARE * ranks.size, epochs=1000, full_batches=True, peak_rate=1e-5)
     with tempfile.TemporaryDirectory() as scratch:
-        return Launcher(Path(scratch), 1, None, ranks).stepper(job, data, plan).take, nbytes
+        return Launcher(Path(scratch), 1, None, ranks).stepper(compiled, data, plan, print).take, nbytes
 
 
 def seconds(work: Callable[[int], object], ranks: Ranks) -> np.ndarray:

@@ -59,10 +59,10 @@ def compile_command(
     from onnx_autodiff.cli.summary import summarize
     from onnx_autodiff.cli.tracing import run_traced
 
-    job = run_traced(console, model, options, verbose=verbose, dump=dump)
+    compiled = run_traced(console, model, options, verbose=verbose, dump=dump)
     report = None
     with Outputs(output, backward or update, depfile).drafted(
-        job, also_read=[inputs] if inputs else []
+        compiled, also_read=[inputs] if inputs else []
     ) as drafts:
         if not no_check:
             from onnx_autodiff.runtime.check import check_files
@@ -77,4 +77,4 @@ def compile_command(
                     progress=advance,
                 )
             require_pass(report, strict=strict, consequence=" Nothing was written.")
-    summarize(console, job, list(drafts), report)
+    summarize(console, compiled, list(drafts), report)

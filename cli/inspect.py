@@ -23,8 +23,9 @@ from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.options import Options
 
 if TYPE_CHECKING:
+    from onnx_autodiff.passes.compiled import Tensor
     from onnx_autodiff.passes.reporting.call_tree import Branch, Saved
-    from onnx_autodiff.passes.reporting.inspection import Inspection, Obstacle, Tensor
+    from onnx_autodiff.passes.reporting.inspection import Inspection, Obstacle
 
 
 @click.command("inspect", short_help="Show what would be trained and why, and what blocks a gradient.")
@@ -42,11 +43,10 @@ def inspect_command(console: Console, model: Path, size: Sequence[str], **shapin
     options, sizes = Options.parse(**shaping), dict(map(_named_size, size))
 
     from onnx_autodiff.compiler.files.load import load_model
-    from onnx_autodiff.passes.job import Job
     from onnx_autodiff.passes.reporting.inspection import inspect_model
 
     with console.progress("Inspecting"):
-        found = inspect_model(Job(load_model(model), options), sizes)
+        found = inspect_model(load_model(model), options, sizes)
     opsets = ", ".join(f"{domain} {version}" for domain, version in found.opsets.items())
     console.report(str(model), [f"{counted(found.nodes, 'node')}; opsets: {opsets}"])
     for heading, lines in _sections(found).items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx_autodiff.cli.console import Console, counted
 from onnx_autodiff.cli.sharing import advice
 from onnx_autodiff.cli.summary import note_choice
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.compiled import Compiled
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.identity import adjustments
 from onnx_autodiff.runtime.report import quoted
@@ -13,24 +13,24 @@ from onnx_autodiff.runtime.resume import Record, Saved
 from onnx_autodiff.runtime.schedule import Plan
 
 
-def introduce(console: Console, job: Job, plan: Plan, data: Dataset) -> list[str]:
-    weights = [value.const_value for value in job.selection.wrt if value.const_value is not None]
+def introduce(console: Console, compiled: Compiled, plan: Plan, data: Dataset) -> list[str]:
+    weights = compiled.choice.wrt
     console.note(
         "Training",
-        f"{counted(len(weights), 'tensor')}, {counted(sum(x.size for x in weights), 'parameter')}, "
-        f"with {job.options.optimizer}",
+        f"{counted(len(weights), 'tensor')}, {counted(sum(x.size or 0 for x in weights), 'parameter')}, "
+        f"with {compiled.options.optimizer}",
         f"{counted(plan.examples, 'example')} in batches of {plan.batch_size:,}: "
         f"{counted(plan.epochs, 'epoch')} of {counted(plan.steps_per_epoch, 'step')}",
     )
-    note_choice(console, job)
-    if shared := advice(job.accidents, job.aliases):
+    note_choice(console, compiled)
+    if shared := advice(compiled.choice.tying_candidates, compiled.choice.aliases):
         console.note("Sharing", shared[0], *["`autodiff inspect` lists the rest"][: len(shared) - 1])
     if data.fixed_batch not in (None, plan.batch_size):
         console.note("Batches", f"The model takes {data.fixed_batch:,} at a time, so each is run in parts")
     if data.zeroed:
         console.note("State", f"{quoted(data.zeroed)} is not in the data, so each example starts from zeros")
     warnings = []
-    if job.statistics and plan.batch_size == 1:
+    if compiled.statistics and plan.batch_size == 1:
         warnings.append(
             "BatchNormalization takes its statistics from one example at a time, which may leave the layers "
             "before it no gradient. Use a larger --batch-size, or --batch-norm frozen."
@@ -53,8 +53,8 @@ def introduce_resumption(console: Console, saved: Saved, record: Record, plan: P
     return []
 
 
-def introduce_ranks(console: Console, job: Job, plan: Plan, ranks: int, shares: int) -> list[str]:
-    reduced = job.manifest.reduce.keys() - {job.manifest.loss}
+def introduce_ranks(console: Console, compiled: Compiled, plan: Plan, ranks: int, shares: int) -> list[str]:
+    reduced = compiled.manifest.reduce.keys() - {compiled.manifest.loss}
     console.note("Ranks", f"{ranks} share each batch, and average {counted(len(reduced), 'tensor')}")
     if shares >= ranks:
         return []

@@ -16,7 +16,7 @@ from onnx_autodiff.cli.depfile import make_rule
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.save import data_path, write_model
 from onnx_autodiff.compiler.files.staging import staged
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.compiled import Compiled
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Outputs:
     depfile: Path | None = None
 
     @contextlib.contextmanager
-    def drafted(self, job: Job, also_read: Sequence[Path]) -> Iterator[Mapping[Path, Path]]:
+    def drafted(self, compiled: Compiled, also_read: Sequence[Path]) -> Iterator[Mapping[Path, Path]]:
         """Write the files out of sight, and publish them if the block ends well. Maps each to its draft."""
         models = [path for path in (self.model, self.other_half) if path is not None]
         if nameless := [path for path in models if not path.name]:
             raise AutodiffError(f"Cannot write '{nameless[0]}': it is a folder. Name a file.")
         defaults = {path: path.with_name(f"{path.name}.safetensors") for path in models}
-        if job.backward_model is not None:  # Its defaults lie with those of the forward model.
+        if compiled.backward_model is not None:  # Its defaults lie with those of the forward model.
             defaults.popitem()
         targets = [
             *models,
@@ -41,13 +41,13 @@ class Outputs:
             *defaults.values(),
             *([self.depfile] if self.depfile else []),
         ]
-        read = list(dict.fromkeys([*job.source.files, *also_read]))
+        read = list(dict.fromkeys([*compiled.files, *also_read]))
         with staged(targets, inputs=read) as drafts:
-            for model, path in zip(job.models, models, strict=True):
-                write_model(model, drafts[path], external=job.source.external)
-                if job.options.weights == "inputs" and path in defaults:
-                    takers = [model] if job.update_model is not None else job.models
-                    _write_defaults(job.defaults, takers, drafts[defaults[path]])
+            for model, path in zip(compiled.models, models, strict=True):
+                write_model(model, drafts[path], external=compiled.external)
+                if compiled.options.weights == "inputs" and path in defaults:
+                    takers = [model] if compiled.update_model is not None else compiled.models
+                    _write_defaults(compiled.defaults, takers, drafts[defaults[path]])
                     # safetensors makes its files private, whatever the umask.
                     shutil.copymode(drafts[path], drafts[defaults[path]])
             if self.depfile is not None:

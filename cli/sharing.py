@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from onnx_autodiff.passes.job import Accidents, Origin, Sharing
+    from onnx_autodiff.passes.compiled import TyingCandidates
+    from onnx_autodiff.passes.results import Origin, Sharing
 
 
 def changes(sharing: Sharing) -> list[str]:
@@ -17,13 +18,13 @@ def changes(sharing: Sharing) -> list[str]:
     return tied + [f"{name} is split into {added + 1} weights" for name, added in splits.items()]
 
 
-def advice(accidents: Accidents, aliases: Mapping[str, str]) -> list[str]:
+def advice(candidates: TyingCandidates, aliases: Mapping[str, str]) -> list[str]:
     lines = []
-    for name, origin in accidents.copies.items():
+    for name, origin in candidates.copies.items():
         copy, original = (aliases.get(x, x) for x in (name, origin.original))
         flag = f"--tie {shlex.quote(f'{origin.original}={name}')}"
         lines.append(f"{copy} equals {_relation(origin, original)}. To train them as one: {flag}")
-    for name, layers in accidents.shared.items():
+    for name, layers in candidates.shared.items():
         flag = f"--untie {shlex.quote(name)}"
         lines.append(f"{aliases.get(name, name)} serves {layers} layers. To train them apart: {flag}")
     return lines

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 from onnx_autodiff.cli.console import Console, aligned, counted
 from onnx_autodiff.cli.sharing import advice, changes
 from onnx_autodiff.cli.verdict import announce
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.reporting.inspection import Tensor, required_inputs
+from onnx_autodiff.passes.compiled import Compiled, Tensor
 
 if TYPE_CHECKING:
     from onnx_autodiff.runtime.report import Report
@@ -21,34 +20,36 @@ _MOST_ROWS = 8
 _MOST_NAMES = 3
 
 
-def summarize(console: Console, job: Job, written: Sequence[Path], report: Report | None) -> None:
-    trained = [Tensor.of(value, job.aliases) for value in job.selection.wrt]
-    feeds = required_inputs(job)
+def summarize(console: Console, compiled: Compiled, written: Sequence[Path], report: Report | None) -> None:
+    trained = compiled.choice.wrt
+    feeds = compiled.required_inputs
     console.note("Wrote", ", ".join(map(str, written)), colour="green")
     console.note("Gradients", _total(trained), *_rows(trained))
-    note_choice(console, job)
-    if shared := changes(job.sharing) + advice(job.accidents, job.aliases):
+    note_choice(console, compiled)
+    if shared := changes(compiled.choice.sharing) + advice(
+        compiled.choice.tying_candidates, compiled.choice.aliases
+    ):
         console.note("Sharing", *_shortened(shared))
     console.note("Feed", *_rows(feeds) or ["nothing"])
-    if job.options.weights == "inputs":
-        files = "file" if job.update_model is None else "files"
+    if compiled.options.weights == "inputs":
+        files = "file" if compiled.update_model is None else "files"
         console.note(
-            "Note", f"Also feed the {counted(len(job.defaults), 'tensor')} of the .safetensors {files}."
+            "Note", f"Also feed the {counted(len(compiled.defaults), 'tensor')} of the .safetensors {files}."
         )
-    if job.backward_model is not None:
+    if compiled.backward_model is not None:
         console.note(
             "Note",
             "Run the forward model, then feed the backward one its seeds, inputs and saved outputs by name.",
             "Each has its own copy of the weights, so feed new values to both.",
         )
-    if job.update_model is not None:
-        reduced = counted(len(job.manifest.reduce), "tensor")
+    if compiled.update_model is not None:
+        reduced = counted(len(compiled.manifest.reduce), "tensor")
         console.note(
             "Note",
             f"Run the gradient model on each replica, and average the {reduced} of the manifest's `reduce`.",
             "Feed those to the update model, and its state outputs to both.",
         )
-    for warning in job.warnings:
+    for warning in compiled.warnings:
         console.warn(warning)
     if report is None:
         console.note("Check", "skipped")
@@ -58,25 +59,25 @@ def summarize(console: Console, job: Job, written: Sequence[Path], report: Repor
         {
             "files": list(map(str, written)),
             "wrt": list(map(asdict, trained)),
-            "left_out": job.selection.left_out,
-            "doubtful": job.selection.doubtful,
-            "sharing": asdict(job.sharing),
-            "accidents": asdict(job.accidents),
+            "left_out": compiled.choice.left_out,
+            "doubtful": compiled.choice.doubtful,
+            "sharing": asdict(compiled.choice.sharing),
+            "accidents": asdict(compiled.choice.tying_candidates),
             "feed": list(map(asdict, feeds)),
-            "seeds": job.manifest.seeds,
-            "gradients": job.manifest.gradients,
-            "warnings": job.warnings,
+            "seeds": compiled.manifest.seeds,
+            "gradients": compiled.manifest.gradients,
+            "warnings": compiled.warnings,
             "check": report and asdict(report),
         }
     )
 
 
-def note_choice(console: Console, job: Job) -> None:
+def note_choice(console: Console, compiled: Compiled) -> None:
     """Name the weights that are left out, and those that are trained in doubt."""
-    if job.selection.left_out:
-        console.note("Left out", *_by_reason(job.selection.left_out, job.aliases))
-    if job.selection.doubtful:
-        doubts = _by_reason(job.selection.doubtful, job.aliases)
+    if compiled.choice.left_out:
+        console.note("Left out", *_by_reason(compiled.choice.left_out, compiled.choice.aliases))
+    if compiled.choice.doubtful:
+        doubts = _by_reason(compiled.choice.doubtful, compiled.choice.aliases)
         console.note("In doubt", *doubts, "These are trained. --freeze NAME keeps one as it is.")
 
 

@@ -25,8 +25,8 @@ from onnx_autodiff.compiler.files.save import data_path, write_model
 from onnx_autodiff.compiler.files.staging import handling, require_writable, staged
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.adapting.export import export_model
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.steps.evaluation import forward_job
+from onnx_autodiff.passes.compiled import Compiled
+from onnx_autodiff.passes.forward import resumed_options
 from onnx_autodiff.runtime.arrays import Arrays, array_files, open_arrays
 from onnx_autodiff.runtime.check import check_files
 from onnx_autodiff.runtime.checkpoint import FILE_NAME
@@ -44,7 +44,7 @@ from onnx_autodiff.runtime.mixing import mixing_warnings
 from onnx_autodiff.runtime.plot import plot_history, require_plotting
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.report import Report, quoted
-from onnx_autodiff.runtime.resume import Record, Saved, blame_checkpoint, load_run, resumed_options
+from onnx_autodiff.runtime.resume import Record, Saved, load_run
 from onnx_autodiff.runtime.schedule import Plan
 from onnx_autodiff.runtime.session import find_provider
 from onnx_autodiff.runtime.updates import count_updates, migrate_state
@@ -91,7 +91,8 @@ class _Tuning:
 
     def prepare(self, scratch: Path) -> Run:
         request, ranks = self.request, self.ranks
-        layout = find_layout(forward_job(load_model(request.model), self.options), self.arrays[request.data])
+        shapes = {name: array.shape for name, array in self.arrays[request.data].items()}
+        layout = find_layout(load_model(request.model), self.options, shapes)
         self._warn(*layout.warnings)
         identity = identify(self.model_files, self.options)
         saved = self._take_up(identity)
@@ -99,42 +100,42 @@ class _Tuning:
             # Release 0.1.0 took a state's first axis for a fixed batch, so it had another default.
             self.request = request = replace(request, batch_size=saved.record.run.get("batch_size"))
         batch_size = choose_batch_size(request.batch_size, layout)
-        job = self._compiled(replicated=needs_microbatches(batch_size, layout, ranks.size))
-        datasets = {path: match_data(path, arrays, job, layout) for path, arrays in self.arrays.items()}
+        compiled = self._compiled(replicated=needs_microbatches(batch_size, layout, ranks.size))
+        datasets = {path: match_data(path, arrays, compiled, layout) for path, arrays in self.arrays.items()}
         self._warn(*(warning for dataset in datasets.values() for warning in dataset.warnings))
         data, held_out = datasets[request.data], datasets[request.validate] if request.validate else None
-        plan = self._plan(job, data, layout)
+        plan = self._plan(compiled, data, layout)
         record = Record(
-            with_plan(identity, plan), plan.epochs, list(job.manifest.applied), data.fingerprint()
+            with_plan(identity, plan), plan.epochs, list(compiled.manifest.applied), data.fingerprint()
         )
         record = record.validated(held_out, saved)
         self._require_same_job(record, data, saved)
 
         parts = split_batch(plan.rows(0), ranks.size, data.fixed_batch)
         first = data.batch(parts[0].rows)
-        losses, notes = correct_losses(job, first, scratch)
+        losses, notes = correct_losses(compiled, first, scratch)
         if notes:
             self._warn(*notes)
-            job = self._compiled(replicated=job.options.replicated, loss=losses)
-        self.choice = {"left_out": job.selection.left_out, "doubtful": job.selection.doubtful}
-        self._warn(*introduce(self.console, job, plan, data))
+            compiled = self._compiled(replicated=compiled.options.replicated, loss=losses)
+        self.choice = {"left_out": compiled.choice.left_out, "doubtful": compiled.choice.doubtful}
+        self._warn(*introduce(self.console, compiled, plan, data))
         if saved is not None:
             self._warn(*introduce_resumption(self.console, saved, record, plan))
         if ranks.size > 1:
-            self._warn(*introduce_ranks(self.console, job, plan, ranks.size, len(parts)))
+            self._warn(*introduce_ranks(self.console, compiled, plan, ranks.size, len(parts)))
         if ranks.is_first and not request.no_check and (saved is None or saved.steps < plan.steps):
-            self._check(job, first, scratch)
+            self._check(compiled, first, scratch)
+        self._warn(*compiled.warnings)
 
         launcher = Launcher(scratch, request.threads or ranks.threads, request.provider, ranks)
-        run = launcher.run(job, data, plan, record, self._warn)
-        self._warn(*job.warnings)
+        run = launcher.run(compiled, data, plan, record, self._warn)
         if held_out is not None:
-            run.validator = launcher.validator(job, held_out, plan.batch_size)
+            run.validator = launcher.validator(compiled, held_out, plan.batch_size)
         if saved is not None:
-            run.restore(replace(saved, state=migrate_state(job.manifest, saved.state, run.state)))
+            run.restore(replace(saved, state=migrate_state(compiled.manifest, saved.state, run.state)))
         run.rehearse()
         if ranks.is_first:
-            self._warn(*mixing_warnings(job, run.stepper))
+            self._warn(*mixing_warnings(compiled, run.stepper))
             export_model(load_model(request.model), self.options, dict(run.state))  # Better to fail now.
             run.folder = request.checkpoint
             run.log = Log(request.log, run.history) if request.log else None
@@ -215,7 +216,9 @@ class _Tuning:
                 self._warn(f"There is no checkpoint in '{folder}' yet, so this starts afresh.")
             return None
         saved.require_same_run(identity)
-        self.options = resumed_options(load_model(self.request.model), self.options, saved)
+        self.options = resumed_options(
+            load_model(self.request.model), self.options, saved.state, saved.record.weights or ()
+        )
         return saved
 
     def _require_writable(self) -> None:
@@ -240,21 +243,19 @@ class _Tuning:
             saved.require_same_run(record.run)
             saved.require_same_data(self.request.data, data)
 
-    def _compiled(self, **changes: Any) -> Job:
+    def _compiled(self, **changes: Any) -> Compiled:
         options = replace(self.options, **changes)
-        job = run_traced(self.console, self.request.model, options, verbose=False, dump=None)
-        if fed := [value.name for value in job.selection.wrt if not value.is_initializer()]:
+        compiled = run_traced(self.console, self.request.model, options, verbose=False, dump=None)
+        if fed := [x.name for x in compiled.choice.wrt if x.name not in compiled.model.graph.initializers]:
             raise AutodiffError(
                 f"'{fed[0]}' is an input, so a tuned model could not keep it. Take it out of --wrt, "
                 "or compile the model with --optimizer and run it through Trainer."
             )
-        if options.resumed_state:
-            blame_checkpoint(job)
-        self.inputs += job.source.files
+        self.inputs += compiled.files
         self._require_writable()  # Loss and gradient files are inputs too.
-        return job
+        return compiled
 
-    def _plan(self, job: Job, data: Dataset, layout: Layout) -> Plan:
+    def _plan(self, compiled: Compiled, data: Dataset, layout: Layout) -> Plan:
         request, options = self.request, self.options
         batch_size = choose_batch_size(request.batch_size, layout)
         return Plan(
@@ -262,17 +263,17 @@ class _Tuning:
             batch_size,
             request.epochs,
             request.seed,
-            full_batches=fills_last_batch(job, batch_size, layout, self.ranks.size),
+            full_batches=fills_last_batch(compiled, batch_size, layout, self.ranks.size),
             peak_rate=Recipe.parse(str(options.optimizer)).settings["lr"],
             accumulate=options.accumulate,
             warmup=request.warmup,
             schedule=request.schedule,
         )
 
-    def _check(self, job: Job, batch: Arrays, scratch: Path) -> None:
+    def _check(self, compiled: Compiled, batch: Arrays, scratch: Path) -> None:
         path, *update = (
-            write_model(model, scratch / f"checked-{number}.onnx", external=job.source.external)[0]
-            for number, model in enumerate(job.models)
+            write_model(model, scratch / f"checked-{number}.onnx", external=compiled.external)[0]
+            for number, model in enumerate(compiled.models)
         )
         source = None if self.options.changes_outputs else self.request.model
         with self.console.progress("Checking") as advance:

@@ -18,6 +18,7 @@ from onnx_autodiff.compiler.malformed import refusing_misfits
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.placement import last_stages
 from onnx_autodiff.compiler.ports import Body, bodies
+from onnx_autodiff.compiler.quirks import Quirks
 from onnx_autodiff.compiler.registry import DECOMPOSITIONS, RULES, Rule, call
 from onnx_autodiff.compiler.shapes.facts import Facts
 from onnx_autodiff.compiler.shapes.inference import Inference, attribute_values
@@ -26,8 +27,8 @@ CALL = "(call)"
 
 
 class Context:
-    def __init__(self, model: ir.Model, options: Options) -> None:
-        self.model, self.options = model, options
+    def __init__(self, model: ir.Model, options: Options, quirks: Quirks | None = None) -> None:
+        self.model, self.options, self.quirks = model, options, quirks or Quirks()
         self.inference = Inference(model, self._facts_by_decomposition)
         self.supplied: dict[str, Rule] = {}
         # The tensors that depart from the stitching strategy: True to save one, False to recompute it.
@@ -35,7 +36,7 @@ class Context:
         # Backward functions, by what they differentiate.
         self.grown: dict[Hashable, Any] = {}
         # Each warning, with the names of the nodes or tensors that it is about.
-        self.warnings: dict[str, dict[str, None]] = {}
+        self._warnings: dict[str, dict[str, None]] = {}
         self.names, self.node_names = Names.of_values(model), Names.of_nodes(model)
         self.source_names = frozenset(value.name for graph in all_graphs(model) for value in defined(graph))
         self.last_stages = last_stages(model)
@@ -47,9 +48,13 @@ class Context:
         self.effects = Effects(self.model.functions)
 
     def warn(self, message: str, about: ir.Node | ir.Value | None = None) -> None:
-        names = self.warnings.setdefault(message, {})
+        names = self._warnings.setdefault(message, {})
         if about is not None and about.name:
             names[about.name] = None
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"{text}{_listed(list(names))}." for text, names in self._warnings.items()]
 
     def source_name(self, node: ir.Node) -> str:
         """The name of a node's operator, or the name that its function has in the source model."""
@@ -115,3 +120,8 @@ def _expand(
     with refusing_misfits():
         outputs = call(function, [op, node, *inputs], attribute_values(node))
     return outputs if outputs is None else [outputs] if isinstance(outputs, Expr) else list(outputs)
+
+
+def _listed(names: list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return f" ({', '.join(map(repr, names[:most]))}{more})" if names else ""

@@ -14,7 +14,7 @@ FORMAT = 1
 _ALWAYS = ("seeds", "gradients", "targets", "state")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Manifest:
     # Each of these maps a tensor of the source model to the input or output that serves it.
     seeds: dict[str, str] = field(default_factory=dict)

@@ -8,17 +8,21 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.cloning import Cloner
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.functions import callees_first, define, point_at
 from onnx_autodiff.compiler.graphs import is_op, subgraphs
 from onnx_autodiff.compiler.quantized import mark_quantized
 from onnx_autodiff.compiler.shapes.facts import Facts, common, input_facts, with_symbolic_data
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.named_axes import assume_equal_axes
+from onnx_autodiff.passes.results import (
+    Selection,
+)
 
 
-def annotate(job: Job) -> None:
-    model, inference = job.model, job.context.inference
+def annotate(context: Context, selection: Selection | None = None) -> None:
+    """Infer all facts again. With a `selection`, axes of one name are assumed equal where that pays."""
+    model, inference = context.model, context.inference
     calls: dict[ir.OperatorIdentifier, list[ir.Node]] = defaultdict(list)
 
     def visit(graph: ir.Graph, repeated: bool) -> None:
@@ -30,7 +34,7 @@ def annotate(job: Job) -> None:
                 visit(subgraph, repeated or not is_op(node, "If"))
 
     inference.top()
-    while assume_equal_axes(job):
+    while selection is not None and assume_equal_axes(context, selection):
         inference.top()
     visit(model.graph, repeated=False)
     for original in reversed(callees_first(model)):
@@ -47,13 +51,13 @@ def annotate(job: Job) -> None:
                 function.graph, any(call.graph is not None and call.graph.meta["repeated"] for call in alike)
             )
     mark_quantized(model)
-    job.context.forget_analyses()
+    context.forget_analyses()
 
 
-def settle_axes(job: Job) -> None:
+def settle_axes(context: Context, selection: Selection) -> None:
     """What is assumed of the inputs' axes depends on which tensors have gradients."""
-    if assume_equal_axes(job):
-        annotate(job)
+    if assume_equal_axes(context, selection):
+        annotate(context, selection)
 
 
 def _arguments(call: ir.Node) -> list[Facts]:

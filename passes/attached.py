@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.graphs import all_nodes, describe, nested
 from onnx_autodiff.compiler.shapes.fallback import schema_of
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.normalising.normalise import initializers_to_constants
 from onnx_autodiff.passes.normalising.upgrade import upgrade
 
@@ -20,13 +21,14 @@ from onnx_autodiff.passes.normalising.upgrade import upgrade
 _CHANGED_MEANING = ("DFT", "GridSample", "GroupNormalization")
 
 
-def load_attachment(job: Job, source: onnx.ModelProto | str | os.PathLike[str], role: str) -> ir.Graph:
-    """A graph of nodes alone, each of which means the same at the opset of the job's model."""
+def load_attachment(
+    context: Context, source: onnx.ModelProto | str | os.PathLike[str], role: str
+) -> tuple[ir.Graph, list[Path]]:
+    """Return a graph of nodes alone that mean the same at the model's opset, and the files that were read."""
     try:
         loaded = load_model(source)
     except AutodiffError as error:
         raise AutodiffError(f"{role}: {error}") from error
-    job.source.files.extend(loaded.files)
     model = loaded.model
     try:
         InlinePass()(model)
@@ -38,13 +40,13 @@ def load_attachment(job: Job, source: onnx.ModelProto | str | os.PathLike[str], 
         initializers_to_constants(graph)
     for node in all_nodes(model):
         theirs = model.opset_imports.get(node.domain, 1)
-        ours = job.model.opset_imports.setdefault(node.domain, theirs)
+        ours = context.model.opset_imports.setdefault(node.domain, theirs)
         if not _same_meaning(node, theirs, ours):
             raise AutodiffError(
                 f"{role} has opset {theirs}, and {describe(node)} differs at the model's. "
                 f"Write it for opset {ours}."
             )
-    return model.graph
+    return model.graph, loaded.files
 
 
 def _same_meaning(node: ir.Node, theirs: int, ours: int) -> bool:

@@ -14,14 +14,16 @@ from onnx_autodiff.compiler.functions import callees_first, calls_in
 from onnx_autodiff.compiler.graphs import all_graphs, is_op, nested, prune, redirect, remove_all, subgraphs
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.fallback import schema_of
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    TrainingModel,
+)
 
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 
 
-def clean_up(job: Job) -> None:
-    context, pinned = job.context, job.named_tensors
-    for model in job.models:
+def clean_up(training: TrainingModel) -> None:
+    context, pinned = training.context, set(training.kept)
+    for model in training.models:
         for graph in reversed(list(all_graphs(model))):
             prune(graph, pinned, must_run=lambda node: context.effects.of_node(node).side_effect)
             _remove_copies(context, graph, pinned)

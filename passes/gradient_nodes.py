@@ -8,39 +8,44 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.cloning import Cloner
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import all_nodes, defined, describe, operands
 from onnx_autodiff.compiler.residuals import splice, stitch
 from onnx_autodiff.compiler.reverse import grow
 from onnx_autodiff.passes.annotate import annotate
-from onnx_autodiff.passes.job import Job, Selection
-from onnx_autodiff.passes.lower import lower_path, substitute
+from onnx_autodiff.passes.lower import decompose_path, require_rules, substitute
+from onnx_autodiff.passes.results import (
+    Selection,
+)
 
 _DOMAIN = "ai.onnx.preview.training"
 
 
-def expand_gradient_nodes(job: Job) -> None:
-    pending = [node for node in all_nodes(job.model) if (node.domain, node.op_type) == (_DOMAIN, "Gradient")]
+def expand_gradient_nodes(context: Context) -> None:
+    pending = [
+        node for node in all_nodes(context.model) if (node.domain, node.op_type) == (_DOMAIN, "Gradient")
+    ]
     for node in pending:
-        if node.graph is not job.model.graph:
+        if node.graph is not context.model.graph:
             raise AutodiffError(f"{describe(node)} can only be expanded in the top graph. Move it there.")
     while pending:
-        _expand(job, pending.pop(_first_ready(job, pending)))
-        job.model.opset_imports.pop(_DOMAIN, None)
+        _expand(context, pending.pop(_first_ready(context, pending)))
+        context.model.opset_imports.pop(_DOMAIN, None)
 
 
-def _first_ready(job: Job, pending: list[ir.Node]) -> int:
+def _first_ready(context: Context, pending: list[ir.Node]) -> int:
     """A Gradient node names its `y` in an attribute, so file order says nothing about which comes first."""
     for index, node in enumerate(pending):
-        (y,) = _named(job, node, "y")
-        if _ancestors(job.model.graph, y, {}).keys().isdisjoint(pending):
+        (y,) = _named(context, node, "y")
+        if _ancestors(context.model.graph, y, {}).keys().isdisjoint(pending):
             return index
     raise AutodiffError(f"{describe(pending[0])} is part of a cycle: it differentiates its own result.")
 
 
-def _expand(job: Job, node: ir.Node) -> None:
-    context, graph = job.context, job.model.graph
-    xs, zs, (y,) = (_named(job, node, name) for name in ("xs", "zs", "y"))
+def _expand(context: Context, node: ir.Node) -> None:
+    graph = context.model.graph
+    xs, zs, (y,) = (_named(context, node, name) for name in ("xs", "zs", "y"))
     if len(node.inputs) != len(xs) + len(zs) or len(node.outputs) > len(xs):
         raise AutodiffError(
             f"{describe(node)} needs an input for each of xs and zs, and an output for each of xs."
@@ -54,9 +59,9 @@ def _expand(job: Job, node: ir.Node) -> None:
         cloner = Cloner(rename=context.names.fresh, rename_node=context.node_names.fresh, copies=dict(points))
         graph.extend(map(cloner.node, reversed(_ancestors(graph, y, points))))
         y = cloner.copies.get(y, y)
-        annotate(job)
+        annotate(context)
     path = Selection([points.get(x, x) for x in xs], [y], list(points.values()))
-    lower_path(job, path)
+    require_rules(decompose_path(context, path))
     backward = grow(context, graph, path.wrt, path.of, stopped=set(path.stopped))
     stitch(context, backward, "add-fwd-outputs", shape_suffices=lambda _: False)
     op = Builder(context, prefix=node.name or "Gradient")
@@ -66,12 +71,12 @@ def _expand(job: Job, node: ir.Node) -> None:
     substitute(op, node, [gradients[x] for x in path.wrt])
     graph.sort()
     context.grown.clear()
-    annotate(job)
+    annotate(context)
 
 
-def _named(job: Job, node: ir.Node, attribute: str) -> list[ir.Value]:
+def _named(context: Context, node: ir.Node, attribute: str) -> list[ir.Value]:
     given = node.attributes[attribute].value if attribute in node.attributes else ()
-    values = {value.name: value for value in defined(job.model.graph)}
+    values = {value.name: value for value in defined(context.model.graph)}
     names = [given] if isinstance(given, str) else given
     if unknown := [name for name in names if name not in values]:
         raise AutodiffError(

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from onnx_autodiff.compiler.reverse import grow
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.reverse import Backward, grow
+from onnx_autodiff.passes.results import (
+    Objective,
+)
 
 
-def grow_backward(job: Job) -> None:
-    selection, manifest, names = job.selection, job.manifest, job.context.names
+def grow_backward(context: Context, objective: Objective) -> tuple[Backward, dict[str, str], dict[str, str]]:
+    """Return the backward graph, and the names of its seeds and gradients by those of their tensors."""
+    selection, fresh = objective.selection, context.names.fresh
     # The interface picks its names first.
-    seeded = [] if manifest.loss else selection.of
-    manifest.seeds = {x.name or "": names.fresh(f"{x.name}_grad") for x in seeded}
-    manifest.gradients = {x.name or "": names.fresh(f"{x.name}_grad") for x in selection.wrt}
-    job.grown = grow(
-        job.context, job.model.graph, selection.wrt, selection.of, stopped=set(selection.stopped)
-    )
-    manifest.stopped = [value.name or "" for value in selection.stopped]
-    manifest.estimated = [value.name or "" for value in selection.wrt if value in job.grown.approximate]
-    manifest.ties = job.options.ties
+    seeds = {x.name or "": fresh(f"{x.name}_grad") for x in ([] if objective.scalar else selection.of)}
+    gradients = {x.name or "": fresh(f"{x.name}_grad") for x in selection.wrt}
+    backward = grow(context, context.model.graph, selection.wrt, selection.of, stopped=set(selection.stopped))
+    return backward, seeds, gradients

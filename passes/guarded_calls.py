@@ -15,11 +15,13 @@ from onnx_autodiff.compiler.graphs import is_op, nested, operands
 from onnx_autodiff.compiler.guards import may_be_steep
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.inlining import inline_call
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    Selection,
+)
 
 
-def inline_guarded_calls(job: Job) -> None:
-    model, context = job.model, job.context
+def inline_guarded_calls(context: Context, selection: Selection) -> None:
+    model = context.model
     while model.functions:
         graphs = [model.graph, *(function.graph for function in callees_first(model))]
         found = (_guarded_calls(context, part) for graph in graphs for part in nested(graph))
@@ -27,7 +29,7 @@ def inline_guarded_calls(job: Job) -> None:
             return
         for call in calls:
             inline_call(context, call, "guard a gradient")
-        annotate(job)
+        annotate(context, selection)
 
 
 def _guarded_calls(context: Context, graph: ir.Graph) -> Iterator[ir.Node]:

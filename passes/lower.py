@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -24,7 +24,9 @@ from onnx_autodiff.compiler.quantized import computes_on_codes
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.shapes.fallback import schema_of, type_proto
 from onnx_autodiff.passes.annotate import annotate
-from onnx_autodiff.passes.job import Job, Selection
+from onnx_autodiff.passes.results import (
+    Selection,
+)
 
 _MOST_NAMED = 5
 _NCHWC_ADVICE = (
@@ -33,23 +35,20 @@ _NCHWC_ADVICE = (
 )
 
 
-def lower(job: Job) -> None:
-    lower_path(job, job.selection)
-
-
-def lower_path(job: Job, selection: Selection) -> None:
-    if blocked := lower_what_can_be(job, selection):
+def require_rules(blocked: Mapping[str, Sequence[ir.Node]]) -> None:
+    if blocked:
         raise AutodiffError(_report(blocked))
 
 
-def lower_what_can_be(job: Job, selection: Selection) -> dict[str, list[ir.Node]]:
-    """Returns the nodes that still block a gradient, by reason."""
-    context = job.context
+def decompose_path(
+    context: Context, selection: Selection, assumed: Selection | None = None
+) -> dict[str, list[ir.Node]]:
+    """Return the nodes that still block a gradient, by reason. `assumed` is for inferring shapes again."""
     while True:
         blocked: dict[str, list[ir.Node]] = defaultdict(list)
         changed = False
         on_path = _on_path(
-            context, job.model.graph, selection.wrt, selection.of, set(selection.stopped), set()
+            context, context.model.graph, selection.wrt, selection.of, set(selection.stopped), set()
         )
         for node in dict.fromkeys(on_path):
             try:
@@ -58,7 +57,7 @@ def lower_what_can_be(job: Job, selection: Selection) -> dict[str, list[ir.Node]
                 blocked[f"{context.source_name(node)}: {error}"].append(node)
         if not changed:
             return blocked
-        annotate(job)
+        annotate(context, assumed)
 
 
 def _on_path(
@@ -164,7 +163,7 @@ def _schema_body(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> bytes
     return bytes(body)
 
 
-def _report(blocked: dict[str, list[ir.Node]]) -> str:
+def _report(blocked: Mapping[str, Sequence[ir.Node]]) -> str:
     lines = ["These operators lie on a gradient's path, and cannot be differentiated:"]
     for reason, nodes in blocked.items():
         lines.append(f"  {reason}")

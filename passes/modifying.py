@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.effects import MODIFIES
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import describe, is_op, operator_name, subgraphs
+from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.ports import bodies
-from onnx_autodiff.passes.job import Job
 
 # The position of the input that each operator overwrites.
 _IN_PLACE = {
@@ -51,9 +51,9 @@ class Modification:
 class Modifications:
     """What each graph overwrites. A call modifies whatever its callee does."""
 
-    def __init__(self, job: Job) -> None:
-        self._functions, self._supplied = job.model.functions, job.options.gradient
-        self._opset = job.model.opset_imports.get("", 18)
+    def __init__(self, model: ir.Model, options: Options) -> None:
+        self._functions, self._supplied = model.functions, options.gradient
+        self._opset = model.opset_imports.get("", 18)
         self._graphs: dict[ir.Graph, list[Modification]] = {}
 
     def of_graph(self, graph: ir.Graph) -> list[Modification]:
@@ -100,8 +100,8 @@ def _overwritten(node: ir.Node) -> list[tuple[int, str]]:
     return found
 
 
-def refuse_modifying_nodes(job: Job) -> None:
-    if changes := Modifications(job).of_graph(job.model.graph):
+def refuse_modifying_nodes(model: ir.Model, options: Options) -> None:
+    if changes := Modifications(model, options).of_graph(model.graph):
         raise AutodiffError(
             "This model overwrites tensors that its gradients may need:\n"
             + "".join(f"  {change}\n" for change in changes)

@@ -10,25 +10,28 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.expr import DOUBLE, FLOAT, INT64, Expr
 from onnx_autodiff.compiler.graphs import rewire
 from onnx_autodiff.compiler.shapes.axes import InputAxis, axes_in, axes_of
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.shapes.sizes import product, roughly
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    Selection,
+)
 
 
-def assume_equal_axes(job: Job) -> bool:
+def assume_equal_axes(context: Context, selection: Selection) -> bool:
     """Where a gradient would be summed over an axis only in case its size is 1, assume that it is not.
 
     Returns whether that is news, so that the facts have to be inferred again.
     """
-    graph, selection = job.model.graph, job.selection
+    graph = context.model.graph
     doubtful = {x.first for value in graph.inputs for x in axes_of(value) if _broadcasts_to(x)}
     if not doubtful or not selection.wrt:
         return False
-    job.context.forget_analyses()
-    active = job.context.activity.active(graph, selection.wrt, selection.of, set(selection.stopped))
+    context.forget_analyses()
+    active = selection.active(context)
     found = doubtful.intersection(axes_in(*{size for x in active for size in facts_of(x).shape or ()}))
     for axis in [x for value in graph.inputs for x in axes_of(value) if x.first in found]:
         for other in axis.broadcasts_to:
@@ -40,13 +43,13 @@ def _broadcasts_to(axis: InputAxis) -> list[InputAxis]:
     return [other for other in axis.broadcasts_to if other.first is not axis.first]
 
 
-def guard_axes(job: Job) -> None:
+def guard_axes(context: Context) -> None:
     """Make a run fail where an assumption does not hold. ONNX has no assertion, but a Reshape can fail.
 
     So that no runtime drops the tests, they yield a 1 by which the smallest output is multiplied.
     """
-    graph = job.model.graph
-    op, carrier = Builder(job.context, prefix="axes"), _smallest_output(graph)
+    graph = context.model.graph
+    op, carrier = Builder(context, prefix="axes"), _smallest_output(graph)
     ones = [_one_if(op, holds, failure) for holds, failure in _assumptions(op, graph)] if carrier else []
     if carrier is None or not ones:
         return

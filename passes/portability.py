@@ -20,7 +20,9 @@ from onnx_autodiff.compiler.graphs import (
 )
 from onnx_autodiff.compiler.ports import loop_body
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    TrainingModel,
+)
 
 _MOST_CARRIED_BYTES = 2**17
 _VIEWS = ("Flatten", "Identity", "Reshape", "Split", "Squeeze", "Unsqueeze")
@@ -30,17 +32,17 @@ _LOWEST = dict.fromkeys([_T.FLOAT16, _T.FLOAT, _T.DOUBLE], -math.inf) | {
 }
 
 
-def avoid_captures(job: Job) -> None:
+def avoid_captures(training: TrainingModel) -> None:
     """OpenVINO loads no Scan that captures a variable, and mistakes a captured output for a result."""
-    for graph in job.graphs:
+    for graph in training.graphs:
         outputs = {value for value in graph.outputs if value.producer() is not None}
         for node in list(graph):
-            if not subgraphs(node) or not _is_added(job, node):
+            if not subgraphs(node) or not _is_added(training, node):
                 continue
-            op = Builder(job.context, prefix=f"{node.name}/captured")
+            op = Builder(training.context, prefix=f"{node.name}/captured")
             captured = list(dict.fromkeys(x for inner in subgraphs(node) for x in captures(inner)))
-            variables = [value for value in captured if not _is_constant(job, value)]
-            if is_op(node, "Scan") and _can_carry(job, node, variables):
+            variables = [value for value in captured if not _is_constant(training, value)]
+            if is_op(node, "Scan") and _can_carry(training, node, variables):
                 _carry(op, node, variables)
                 continue
             for value in filter(outputs.__contains__, captured):
@@ -48,13 +50,13 @@ def avoid_captures(job: Job) -> None:
             node.prepend(placement.accompany(op.release(), node))
 
 
-def _is_constant(job: Job, value: ir.Value) -> bool:
+def _is_constant(training: TrainingModel, value: ir.Value) -> bool:
     """OpenVINO cannot override an initializer, so each that stays one is a constant to it."""
-    is_fed = value.is_graph_input() and job.options.weights == "inputs"
+    is_fed = value.is_graph_input() and training.options.weights == "inputs"
     return (value.is_initializer() and not is_fed) or is_op(value.producer(), "Constant")
 
 
-def _can_carry(job: Job, scan: ir.Node, values: list[ir.Value]) -> bool:
+def _can_carry(training: TrainingModel, scan: ir.Node, values: list[ir.Value]) -> bool:
     """onnxruntime copies a state in each iteration, which costs a large LSTM 5%.
 
     So large ones wait for `--weights inputs`, without which OpenVINO cannot train anyway.
@@ -65,7 +67,7 @@ def _can_carry(job: Job, scan: ir.Node, values: list[ir.Value]) -> bool:
     # onnxruntime needs the results' ranks, and may only be able to infer them from captured constants.
     if any(value.shape is None for value in loop_body(scan).graph.outputs):
         return False
-    return job.options.weights == "inputs" or sum(x.nbytes or 0 for x in facts) <= _MOST_CARRIED_BYTES
+    return training.options.weights == "inputs" or sum(x.nbytes or 0 for x in facts) <= _MOST_CARRIED_BYTES
 
 
 def _carry(op: Builder, scan: ir.Node, values: list[ir.Value]) -> None:
@@ -93,12 +95,12 @@ def _read_inside(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
             replace_input(reader, index, new)
 
 
-def copy_branch_results(job: Job) -> None:
+def copy_branch_results(training: TrainingModel) -> None:
     """OpenVINO may reuse the memory of an If's dynamic result too early, but not if an Expand reads it."""
-    for node in job.nodes:
-        if not is_op(node, "If") or not _is_added(job, node):
+    for node in training.nodes:
+        if not is_op(node, "If") or not _is_added(training, node):
             continue
-        op = Builder(job.context, prefix=f"{node.name}/result")
+        op = Builder(training.context, prefix=f"{node.name}/result")
         for value in node.outputs:
             facts, readers = facts_of(value), value.uses()
             if readers and facts.static_shape is None and not facts.containers:
@@ -108,19 +110,23 @@ def copy_branch_results(job: Job) -> None:
         node.append(placement.accompany(op.release(), node))
 
 
-def copy_shifted_states(job: Job) -> None:
+def copy_shifted_states(training: TrainingModel) -> None:
     """OpenVINO loads an iteration's inputs in turn, and overwrites a next state that is a view of one."""
-    for node in job.nodes:
+    for node in training.nodes:
         if not is_op(node, "Loop", "Scan"):
             continue
         body = loop_body(node)
-        op = Builder(job.context, body.graph, f"{node.name}/state")
+        op = Builder(training.context, body.graph, f"{node.name}/state")
         for state in body.carried:
             viewed, x = _viewed(state.next), op.wrap(state.next)
             is_shifted = (
                 viewed in body.graph.inputs and viewed is not state.current and not x.facts.containers
             )
-            if is_shifted and state.next.name not in job.context.source_names and x.facts.dtype in _LOWEST:
+            if (
+                is_shifted
+                and state.next.name not in training.context.source_names
+                and x.facts.dtype in _LOWEST
+            ):
                 # It would drop an Identity, or a sum with 0.
                 copy = op.Max(x, _LOWEST[x.dtype])
                 index = body.graph.outputs.index(state.next)
@@ -133,20 +139,20 @@ def _viewed(value: ir.Value) -> ir.Value:
     return value
 
 
-def separate_square_weights(job: Job) -> None:
+def separate_square_weights(training: TrainingModel) -> None:
     """OpenVINO caches a packed constant by its address and shape, so it mistakes a square one's transpose.
 
     It folds a CastLike into a copy, where onnxruntime drops the node.
     """
-    for model in job.models:
+    for model in training.models:
         fixed: set[ir.Value] = set()
         for graph in all_graphs(model):
-            fixed.update(value for value in graph.initializers.values() if _is_constant(job, value))
+            fixed.update(value for value in graph.initializers.values() if _is_constant(training, value))
             for node in list(graph):
                 if is_op(node, "Shape", "Size") or all(value in fixed for value in operands(node)):
                     fixed.update(node.outputs)
-                elif _may_mistake_weight(node) and node.inputs[1] in fixed and _is_added(job, node):
-                    op = Builder(job.context, prefix=node.name or node.op_type)
+                elif _may_mistake_weight(node) and node.inputs[1] in fixed and _is_added(training, node):
+                    op = Builder(training.context, prefix=node.name or node.op_type)
                     x, weight = map(op.wrap, operands(node)[:2])
                     replace_input(node, 1, op.CastLike(weight, x).value)
                     node.prepend(placement.accompany(op.release(), node))
@@ -159,5 +165,5 @@ def _may_mistake_weight(node: ir.Node) -> bool:
     return len(sides) == 2 and (sides[0] == sides[1] or not all(isinstance(n, int) for n in sides))
 
 
-def _is_added(job: Job, node: ir.Node) -> bool:
-    return any(value.name not in job.context.source_names for value in node.outputs)
+def _is_added(training: TrainingModel, node: ir.Node) -> bool:
+    return any(value.name not in training.context.source_names for value in node.outputs)

@@ -2,42 +2,70 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.activity import gradient_facts
 from onnx_autodiff.compiler.budget import choose_recomputed
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.graphs import defined, operands, prepend
+from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.residuals import SAVING_STRATEGIES, reads_only_shape, shape_facts, splice, stitch
 from onnx_autodiff.compiler.reverse import Backward
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, is_named, name_of
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.named_axes import guard_axes
+from onnx_autodiff.passes.results import (
+    Gradients,
+    Objective,
+    Selection,
+    TrainingModel,
+)
 
 
-def stitch_backward(job: Job) -> None:
-    backward = job.grown
-    assert backward is not None
-    for value in job.model.graph.outputs:
+def stitch_backward(context: Context, objective: Objective, gradients: Gradients) -> TrainingModel:
+    selection, backward = objective.selection, gradients.backward
+    for value in context.model.graph.outputs:
         if not facts_of(value).rank_varies:
             _declare_like(value, value, facts_of(value))
-    if not job.manifest.loss:
-        _take_seeds_of_any_rank(job, backward)
-    if job.options.memory_budget is not None:
-        _meet_budget(job, backward)
-    (_split if job.options.split else _join)(job, backward)
-    guard_axes(job)
+    if not objective.scalar:
+        _take_seeds_of_any_rank(context, selection, backward)
+    if context.options.memory_budget is not None:
+        _meet_budget(context, selection, backward)
+    training = _unstitched(context, objective, gradients)
+    if context.options.split:
+        return _split(training, selection, backward)
+    _join(context, backward)
+    _expose(training, selection, backward, context.model.graph)
+    return training
 
 
-def _take_seeds_of_any_rank(job: Job, backward: Backward) -> None:
+def _unstitched(context: Context, objective: Objective, gradients: Gradients) -> TrainingModel:
+    """The model with the manifest of its gradients, and the tensors that this names."""
+    selection, loss, weights = objective.selection, objective.loss, objective.loss_weights
+    manifest = Manifest(
+        seeds=gradients.seed_names,
+        gradients=gradients.gradient_names,
+        targets=loss.targets,
+        loss=objective.scalar,
+        losses=loss.expectations,
+        stopped=[value.name or "" for value in selection.stopped],
+        estimated=[value.name or "" for value in selection.wrt if value in gradients.backward.approximate],
+        ties=context.options.ties,
+    )
+    counts = [] if weights is None else filter(None, [*weights.totals, weights.weight, weights.examples])
+    return TrainingModel(context, manifest, [*selection.tensors, *loss.predictions, *counts])
+
+
+def _take_seeds_of_any_rank(context: Context, selection: Selection, backward: Backward) -> None:
     """Declare the seed of a tensor whose rank varies as a scalar, and expand it to the tensor's shape.
 
     onnx's checker wants a shape for every input, and onnxruntime takes any tensor for a declared scalar.
     """
-    op = Builder(job.context, prefix="seed")
-    for index, (value, seed) in enumerate(zip(job.selection.of, backward.seeds, strict=True)):
+    op = Builder(context, prefix="seed")
+    for index, (value, seed) in enumerate(zip(selection.of, backward.seeds, strict=True)):
         facts = gradient_facts(value)
         if facts.rank_varies and not facts.containers:
             given, shape = op.placeholder("seed", facts), op.Shape(op.wrap(backward.port(value)))
@@ -46,13 +74,13 @@ def _take_seeds_of_any_rank(job: Job, backward: Backward) -> None:
     prepend(backward.graph, op.release())
 
 
-def saved_activations(job: Job, backward: Backward) -> list[ir.Value]:
+def saved_activations(context: Context, backward: Backward) -> list[ir.Value]:
     """What the backward graph reads of the values that the forward graph computes from its data."""
-    graph, origin = job.model.graph, job.context.effects.origin
+    graph, origin = context.model.graph, context.effects.origin
     read = {origin(value) for value, port in backward.values.items() if not reads_only_shape(port)}
     from_data = {value for value in graph.inputs if not value.is_initializer()}
     for node in graph:
-        if not from_data.isdisjoint(operands(node)) or job.context.effects.of_node(node):
+        if not from_data.isdisjoint(operands(node)) or context.effects.of_node(node):
             from_data.update(node.outputs)
     produced = (value for node in graph for value in node.outputs if not value.is_graph_output())
     return [
@@ -60,31 +88,29 @@ def saved_activations(job: Job, backward: Backward) -> list[ir.Value]:
     ]
 
 
-def _meet_budget(job: Job, backward: Backward) -> None:
-    context, selection = job.context, job.selection
-    active = context.activity.active(job.model.graph, selection.wrt, selection.of, set(selection.stopped))
-    for value in choose_recomputed(context, saved_activations(job, backward), active):
+def _meet_budget(context: Context, selection: Selection, backward: Backward) -> None:
+    active = selection.active(context)
+    for value in choose_recomputed(context, saved_activations(context, backward), active):
         if value in active and not value.is_graph_output():
             context.overrides.setdefault(value.name or "", False)
 
 
-def _join(job: Job, backward: Backward) -> None:
-    graph = job.model.graph
-    stitch(job.context, backward, "add-fwd-outputs", shape_suffices=lambda _: False, late=True)
-    op = Builder(job.context, graph)
+def _join(context: Context, backward: Backward) -> None:
+    graph = context.model.graph
+    stitch(context, backward, "add-fwd-outputs", shape_suffices=lambda _: False, late=True)
+    op = Builder(context, graph)
     splice(op, backward, {port: op.wrap(value) for value, port in backward.values.items()})
-    _expose(job, backward, graph)
 
 
-def _split(job: Job, backward: Backward) -> None:
-    forward, context = job.model.graph, job.context
-    saves = job.options.stitch in SAVING_STRATEGIES
+def _split(training: TrainingModel, selection: Selection, backward: Backward) -> TrainingModel:
+    forward, context, manifest = training.model.graph, training.context, training.manifest
+    saves = context.options.stitch in SAVING_STRATEGIES
     # A shape of its own is one more output, which the strategies that recompute must not add.
     stitch(
         context,
         backward,
         shape_suffices=lambda x: saves or not (x.is_graph_input() or x.is_graph_output()),
-        late=job.options.memory_budget is not None,
+        late=context.options.memory_budget is not None,
     )
     graph, op = backward.graph, Builder(context, forward)
     graph.name, roles = f"{forward.name}_backward", {}
@@ -99,19 +125,19 @@ def _split(job: Job, backward: Backward) -> None:
         _send(sent, port, graph)
         if port.is_graph_input():
             roles[sent.name or ""] = {role: value.name or ""}
-    _expose(job, backward, graph)
-    manifest = job.manifest
-    manifest.backward = {
+    _expose(training, selection, backward, graph)
+    ports = {
         "inputs": roles | {seed: {"gradient": name} for name, seed in manifest.seeds.items()},
         "outputs": {gradient: {"gradient": name} for name, gradient in manifest.gradients.items()},
     }
     graph.opset_imports.update(forward.opset_imports)
-    job.backward_model = ir.Model(
+    model = ir.Model(
         graph,
-        ir_version=job.model.ir_version,
-        functions=list(job.model.functions.values()),
-        device_configurations=job.model.device_configurations,
+        ir_version=context.model.ir_version,
+        functions=list(context.model.functions.values()),
+        device_configurations=context.model.device_configurations,
     )
+    return replace(training, manifest=replace(manifest, backward=ports), backward_model=model)
 
 
 def _send(value: ir.Value, port: ir.Value, backward: ir.Graph) -> None:
@@ -127,17 +153,17 @@ def _send(value: ir.Value, port: ir.Value, backward: ir.Graph) -> None:
         value.graph.outputs.append(_declare_like(value, value, facts_of(value)))
 
 
-def _expose(job: Job, backward: Backward, graph: ir.Graph) -> None:
+def _expose(training: TrainingModel, selection: Selection, backward: Backward, graph: ir.Graph) -> None:
     """Make the seeds inputs of `graph`, and the gradients its outputs."""
-    for value, seed in zip(job.selection.of, backward.seeds, strict=True):
+    for value, seed in zip(selection.of, backward.seeds, strict=True):
         facts = gradient_facts(value)
-        if job.manifest.loss:
-            op = Builder(job.context, prefix=f"{value.name}/grad")
+        if training.manifest.loss:
+            op = Builder(training.context, prefix=f"{value.name}/grad")
             ones = op.full(facts.static_shape or [], 1, op.wrap(value).dtype)
             op.append(ir.Node("", "Identity", [ones.value], outputs=[seed]), [facts])
             prepend(graph, op.release())
             continue
-        seed.name = job.manifest.seeds[value.name or ""]
+        seed.name = training.manifest.seeds[value.name or ""]
         graph.inputs.append(_declare_like(seed, value, facts))
         is_scalar = facts.static_shape == ()
         if facts.rank_varies and not facts.containers:
@@ -146,7 +172,7 @@ def _expose(job: Job, backward: Backward, graph: ir.Graph) -> None:
             seed.const_value = ir.Tensor(np.ones((), facts.dtype.numpy()))
             graph.register_initializer(seed)
     for value, gradient in backward.gradients.items():
-        gradient.name = job.manifest.gradients[value.name or ""]
+        gradient.name = training.manifest.gradients[value.name or ""]
         graph.outputs.append(_declare_like(gradient, value, gradient_facts(value)))
 
 

@@ -6,10 +6,12 @@ import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import all_nodes
@@ -18,26 +20,29 @@ from onnx_autodiff.compiler.shapes.facts import declared
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.compiler.summation import zeros
 from onnx_autodiff.passes.attached import load_attachment
-from onnx_autodiff.passes.job import Job
 
 _INPUT = re.compile(r"(input)_(\d+)()|(output)_(\d+)(_grad|)")
 _OUTPUT = re.compile(r"input_(\d+)_grad")
 
 
-def supply_gradients(job: Job) -> None:
-    context = job.context
-    for name, source in job.options.gradient.items():
-        nodes = [node for node in all_nodes(job.model) if context.source_name(node) == name]
+def supply_gradients(context: Context) -> list[Path]:
+    """Return the files that were read."""
+    files: list[Path] = []
+    for name, source in context.options.gradient.items():
+        nodes = [node for node in all_nodes(context.model) if context.source_name(node) == name]
         if not nodes:
-            present = sorted({context.source_name(node) for node in all_nodes(job.model)})
+            present = sorted({context.source_name(node) for node in all_nodes(context.model)})
             near = difflib.get_close_matches(name, present, cutoff=0.5)
             advice = f" Did you mean {' or '.join(near)}?" if near else ""
             raise AutodiffError(f"--gradient names {name}, which the model never calls.{advice}")
-        supplied = Supplied(name, load_attachment(job, source, f"The gradient for {name}"))
+        graph, read = load_attachment(context, source, f"The gradient for {name}")
+        supplied = Supplied(name, graph)
+        files += read
         supplied.check_names()
         for node in nodes:
             supplied.declare_outputs(node)
         context.supplied[name] = Rule(supplied.rule, many=True)
+    return files
 
 
 @dataclass

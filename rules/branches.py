@@ -69,8 +69,7 @@ def _placeholder(op: Builder, node: ir.Node, like: Expr) -> Expr:
         return op.SequenceEmpty(dtype=like.dtype)
     if like.facts.containers:
         raise Unsupported(f"the optional '{like.value.name}' cannot be saved; --recompute it")
-    # OpenVINO takes ranks from the length of a saved shape, so both branches must agree on it.
-    is_shape = like.dtype == INT64 and like.facts.rank == 1
+    is_shape = op.context.quirks.branches_must_agree_on_ranks and like.dtype == INT64 and like.facts.rank == 1
     shape: Sequence[Dim] | None = like.facts.static_shape if is_shape else None
     if op.graph.meta["repeated"]:
         # A loop can only stack what has one shape, whichever branch is taken.

@@ -37,8 +37,9 @@ def weight_gradient(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
         return by_bands(x, g, windows)
     if depthwise and _dots_pay(windows):
         return by_dots(x, g, windows)
-    # OpenVINO runs no Conv whose kernel has a dynamic size, and there the kernel is `g`.
-    if g.facts.static_shape is None and isinstance(prod(windows.kernel), int):
+    # As a convolution, this gradient has `g` for its kernel.
+    is_refused = x.op.context.quirks.conv_needs_static_kernel and g.facts.static_shape is None
+    if is_refused and isinstance(prod(windows.kernel), int):
         return by_runs(x, g, windows, group)
     return by_convolution(x, g, windows, group)
 

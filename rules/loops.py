@@ -61,8 +61,8 @@ def scan(s: Site, gs: Sequence[Expr | None], *inputs: Expr, **attributes: Any) -
 
     def step(states: list[Expr], slices: list[Expr]) -> flow.Step:
         following, stacked = back.step(states, dict(zip(back.tapes, slices, strict=False)))
-        if not back.tapes:
-            # OpenVINO runs a body that reads no slice only once, so it reads one that changes nothing.
+        if s.context.quirks.scan_must_read_a_slice and not back.tapes:
+            # The slice is minus infinity, and so changes nothing.
             following = [s.op.Max(x, slices[0].cast(x.dtype)).shaped_as(x) for x in following]
         return following, stacked
 

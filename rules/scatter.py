@@ -28,8 +28,12 @@ def scatter_elements(
 
 
 def _cropped(x: Expr, updates: Expr, axis: int) -> Expr:
-    """OpenVINO's GatherElements needs `x` no longer than the indices, but along `axis`. It drops a Slice."""
-    if x.facts.shape is None or updates.facts.shape is None:
+    """`x` no longer than the indices, but along `axis`. By Pad, since a runtime may drop a Slice."""
+    if (
+        not x.op.context.quirks.gather_needs_equal_axes
+        or x.facts.shape is None
+        or updates.facts.shape is None
+    ):
         return x
     axes = [i for i in range(x.rank) if i != axis % x.rank and x.facts.shape[i] != updates.facts.shape[i]]
     return index.zero_pad(x, {i: (0, updates.shape[i] - x.shape[i]) for i in axes}) if axes else x

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.compiled import Compiled
 from onnx_autodiff.runtime.arrays import IN_MEMORY_BYTES, ArrayFile, Arrays
 from onnx_autodiff.runtime.columns import Column, Shape, fit_column, zero_column
 from onnx_autodiff.runtime.layout import Layout
@@ -46,16 +46,16 @@ class Dataset:
         return {name: column.checksum for name, column in self.columns.items() if name not in self.zeroed}
 
 
-def match_data(path: Path, arrays: Mapping[str, AnyArray], job: Job, layout: Layout) -> Dataset:
+def match_data(path: Path, arrays: Mapping[str, AnyArray], compiled: Compiled, layout: Layout) -> Dataset:
     """Everything that can be wrong with `arrays`, which came from `path`, is an error here."""
-    manifest = job.manifest
+    manifest = compiled.manifest
     ports = {
         str(port.name): port
-        for port in job.model.graph.inputs
+        for port in compiled.model.graph.inputs
         if port.name not in (*manifest.state, manifest.learning_rate)
         and (port.name in arrays or not port.is_initializer())
     }
-    targets = [name for name, port in ports.items() if port in job.loss_tensors]
+    targets = [name for name in ports if name in compiled.loss_inputs]
     axes = {name: layout.axes.get(name, 0) for name in ports}
     zeroed = [x for x in layout.states if x not in arrays and _has_fixed_examples(ports[x], axes[x])]
     keys = _keys(

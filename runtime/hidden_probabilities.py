@@ -13,7 +13,7 @@ from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.graphs import defined
 from onnx_autodiff.compiler.parts import extract
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.compiled import Compiled
 from onnx_autodiff.runtime.session import RunError, Session
 
 Entries = Mapping[str, Mapping[str, Any]]
@@ -22,11 +22,13 @@ _ROUNDING = 2e-3  # Of half precision.
 _MANY = 24
 
 
-def correct_losses(job: Job, batch: Mapping[str, Array], scratch: Path) -> tuple[tuple[str, ...], list[str]]:
+def correct_losses(
+    compiled: Compiled, batch: Mapping[str, Array], scratch: Path
+) -> tuple[tuple[str, ...], list[str]]:
     """The losses, with `probabilities` added where `batch` shows them, and a warning for each change."""
-    losses, warnings = list(job.options.loss), []
-    for entry in job.manifest.losses.values():
-        if entry.get("assumed_logits") and _shows_probabilities(job, entry, batch, scratch):
+    losses, warnings = list(compiled.options.loss), []
+    for entry in compiled.manifest.losses.values():
+        if entry.get("assumed_logits") and _shows_probabilities(compiled, entry, batch, scratch):
             for position in entry["assumed_logits"]:
                 losses[position] += ",probabilities"
             warnings.append(
@@ -49,10 +51,10 @@ def misread_tensors(losses: Entries, predictions: Mapping[str, Array]) -> list[s
 
 
 def _shows_probabilities(
-    job: Job, entry: Mapping[str, Any], batch: Mapping[str, Array], scratch: Path
+    compiled: Compiled, entry: Mapping[str, Any], batch: Mapping[str, Array], scratch: Path
 ) -> bool:
     try:
-        runs = _runs(job, entry["of"], batch, scratch)
+        runs = _runs(compiled, entry["of"], batch, scratch)
         if not _is_bounded(first := next(runs)):
             return False
         axes = _class_axes(first)
@@ -69,14 +71,15 @@ def _shows_probabilities(
     return True
 
 
-def _runs(job: Job, name: str, batch: Mapping[str, Array], scratch: Path) -> Iterator[Array]:
+def _runs(compiled: Compiled, name: str, batch: Mapping[str, Array], scratch: Path) -> Iterator[Array]:
     """The tensor's values with the model's weights, and then with the trained ones moved far in both ways."""
-    (tensor,) = (value for value in defined(job.model.graph) if value.name == name)
-    forward = extract(job.model, "forward", [], [tensor])
-    path = write_model(forward, scratch / "forward.onnx", external=job.source.external)[0]
+    (tensor,) = (value for value in defined(compiled.model.graph) if value.name == name)
+    forward = extract(compiled.model, "forward", [], [tensor])
+    path = write_model(forward, scratch / "forward.onnx", external=compiled.external)[0]
     session = Session(path, threads=1, arena=False)
     yield np.asarray(session.run(batch)[name], float)
-    weights = {str(x.name): x.const_value.numpy() for x in job.selection.wrt if x.const_value is not None}
+    stored = {x.name: compiled.model.graph.initializers[x.name].const_value for x in compiled.choice.wrt}
+    weights = {name: x.numpy() for name, x in stored.items() if x is not None}
     for seed in range(3):
         for sign in 1, -1:
             random = np.random.default_rng(seed)

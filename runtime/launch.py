@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import write_model
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.compiled import Compiled
 from onnx_autodiff.passes.steps.counting import counting_model
 from onnx_autodiff.passes.steps.draws import key_draws
 from onnx_autodiff.passes.steps.evaluation import build_evaluation
@@ -41,18 +41,18 @@ def needs_microbatches(batch_size: int, layout: Layout, ranks: int) -> bool:
     return ranks > 1 or layout.fixed_batch not in (None, batch_size)
 
 
-def fills_last_batch(job: Job, batch_size: int, layout: Layout, ranks: int) -> bool:
+def fills_last_batch(compiled: Compiled, batch_size: int, layout: Layout, ranks: int) -> bool:
     """Micro-batches make up any batch exactly, but batch statistics need whole ones."""
     fixed = layout.fixed_batch
     if fixed is None or batch_size == fixed:
         return fixed is not None
-    if job.statistics and (ranks == 1 or batch_size % fixed):
+    if compiled.statistics and (ranks == 1 or batch_size % fixed):
         raise AutodiffError(
             f"The model's batch size is fixed at {fixed}, so its BatchNormalization cannot take the "
             f"statistics of {batch_size} examples. Use --batch-norm frozen, or export the model with a "
             "dynamic batch axis."
         )
-    return bool(job.statistics)
+    return bool(compiled.statistics)
 
 
 @dataclass(frozen=True)
@@ -63,40 +63,46 @@ class Launcher:
     provider: str | None
     ranks: Ranks
 
-    def run(self, job: Job, data: Dataset, plan: Plan, record: Record, warn: Callable[[str], None]) -> Run:
-        """Like `stepper`, this uses up `job.model`."""
-        weights = [*job.manifest.applied, *(str(x.name) for x in job.statistics)]
-        close_window = LastWindow(job).applied
-        stepper, history = self.stepper(job, data, plan), History(plan.steps_per_epoch)
+    def run(
+        self, compiled: Compiled, data: Dataset, plan: Plan, record: Record, warn: Callable[[str], None]
+    ) -> Run:
+        """Like `stepper`, this uses up `compiled.model`."""
+        weights = [*compiled.manifest.applied, *compiled.statistics]
+        close_window = LastWindow(compiled).applied
+        stepper, history = self.stepper(compiled, data, plan, warn), History(plan.steps_per_epoch)
         return Run(stepper, history, self.ranks, record, weights, close_window, warn)
 
-    def validator(self, job: Job, data: Dataset, batch_size: int) -> Validator:
-        evaluation = build_evaluation(load_model(job.source.files[0]), job.options, job.manifest.state)
-        session = self._session(job, evaluation.model, "evaluation")
+    def validator(self, compiled: Compiled, data: Dataset, batch_size: int) -> Validator:
+        evaluation = build_evaluation(
+            load_model(compiled.files[0]), compiled.options, compiled.manifest.state
+        )
+        session = self._session(compiled, evaluation.model, "evaluation")
         return Validator(session, evaluation, data, data.fixed_batch or batch_size, self.ranks)
 
-    def stepper(self, job: Job, data: Dataset, plan: Plan) -> Stepper:
-        """This uses up `job.model`, which keeps only the outputs that training reads."""
-        manifest, keys = job.manifest, key_draws(job)
-        if job.update_model is None:
-            _keep_outputs(job.model, {manifest.loss, *manifest.state.values()})
-            return Stepper(self._trainer(job, job.model), manifest, keys, data, plan)
-        trainer = self._trainer(job, job.update_model)
+    def stepper(self, compiled: Compiled, data: Dataset, plan: Plan, warn: Callable[[str], None]) -> Stepper:
+        """This uses up `compiled.model`, which keeps only the outputs that training reads."""
+        manifest, keys = compiled.manifest, key_draws(compiled.model, warn)
+        if compiled.update_model is None:
+            _keep_outputs(compiled.model, {manifest.loss, *manifest.state.values()})
+            return Stepper(self._trainer(compiled, compiled.model), manifest, keys, data, plan)
+        trainer = self._trainer(compiled, compiled.update_model)
         for name in manifest.state:  # They are always fed, and onnxruntime would keep a copy.
-            job.model.graph.initializers.pop(name, None)
-        counter = self._session(job, counting_model(job), "counts") if manifest.totals else None
-        _keep_outputs(job.model, {*manifest.reduce, *manifest.reduce.values(), *manifest.equal})
-        gradients = self._session(job, job.model, "gradients")
+            compiled.model.graph.initializers.pop(name, None)
+        counter = self._session(compiled, counting_model(compiled), "counts") if manifest.totals else None
+        _keep_outputs(compiled.model, {*manifest.reduce, *manifest.reduce.values(), *manifest.equal})
+        gradients = self._session(compiled, compiled.model, "gradients")
         return SharedStepper(trainer, manifest, keys, data, plan, self.ranks, gradients, counter)
 
-    def _trainer(self, job: Job, model: ir.Model) -> Trainer:
-        return Trainer(self._written(job, model, "step"), threads=self.threads, provider=self.provider)
+    def _trainer(self, compiled: Compiled, model: ir.Model) -> Trainer:
+        return Trainer(self._written(compiled, model, "step"), threads=self.threads, provider=self.provider)
 
-    def _session(self, job: Job, model: ir.Model, name: str) -> Session:
-        return Session(self._written(job, model, name), threads=self.threads or 0, provider=self.provider)
+    def _session(self, compiled: Compiled, model: ir.Model, name: str) -> Session:
+        return Session(
+            self._written(compiled, model, name), threads=self.threads or 0, provider=self.provider
+        )
 
-    def _written(self, job: Job, model: ir.Model, name: str) -> Path:
-        return write_model(model, self.scratch / f"{name}.onnx", external=job.source.external)[0]
+    def _written(self, compiled: Compiled, model: ir.Model, name: str) -> Path:
+        return write_model(model, self.scratch / f"{name}.onnx", external=compiled.external)[0]
 
 
 def _keep_outputs(model: ir.Model, names: Collection[str | None]) -> None:

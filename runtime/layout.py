@@ -10,14 +10,15 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files.load import Source
 from onnx_autodiff.compiler.graphs import describe, is_op
+from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, name_of
 from onnx_autodiff.passes.annotate import annotate
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.forward import forward_program
 from onnx_autodiff.passes.steps.axes import RECURRENT, initial_states, sequences_first
 from onnx_autodiff.runtime.report import listing
-from onnx_autodiff.runtime.stored import AnyArray
 
 _STATE_NAME = re.compile(r"state|hidden|cell|memory|(?<![a-z])[hc](x|n|in)?(?![a-z])", re.IGNORECASE)
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs|bsz)$", re.IGNORECASE)
@@ -36,20 +37,21 @@ class Layout:
     warnings: Sequence[str] = ()
 
 
-def find_layout(job: Job, given: Mapping[str, AnyArray]) -> Layout:
-    """From a forward `job`, which this uses up. `given` holds the data's arrays."""
-    graph = job.model.graph
-    if job.model.functions:
-        opset = job.model.opset_imports[""]
-        InlinePass(lambda function: function.opset_imports.get("", opset) == opset)(job.model)
-        annotate(job)
+def find_layout(source: Source, options: Options, given: Mapping[str, Sequence[int]]) -> Layout:
+    """From a freshly loaded `source`, which this uses up. `given` holds the shapes of the data's arrays."""
+    context = forward_program(source, options).context
+    graph = context.model.graph
+    if context.model.functions:
+        opset = context.model.opset_imports[""]
+        InlinePass(lambda function: function.opset_imports.get("", opset) == opset)(context.model)
+        annotate(context)
     ports = [x for x in graph.inputs if _shape(x) and (x.name in given or not x.is_initializer())]
     axes = {port: axis for port, axis in initial_states(graph).items() if port in ports}
     singles = [port for port in ports if _is_one_example(port, given.get(str(port.name)))]
     axes |= {port: 0 for port in singles if port in axes}
     # What starts a layer from axis 0 may be the real input, as a picture's features are for its caption.
     states = [port for port, axis in axes.items() if axis or _is_named_like_a_state(port)]
-    inputs = [port for port in ports if port not in axes and port not in job.loss_tensors]
+    inputs = [port for port in ports if port not in axes]
     if (leader := min(inputs, key=_unlike_a_batch, default=None)) is not None:
         for port in ports:
             if port not in (*axes, *singles) and (axis := _declared_axis(port, leader)):
@@ -89,10 +91,10 @@ def _by_name(port: ir.Value) -> tuple[str | Size, ...]:
     return tuple(name_of(size) or size for size in _shape(port))
 
 
-def _is_one_example(port: ir.Value, array: AnyArray | None) -> bool:
+def _is_one_example(port: ir.Value, given: Sequence[int] | None) -> bool:
     """Whether the data shows that a leading 1 is the batch. A state's array would have that 1 too."""
     shape = _shape(port)
-    return array is not None and shape[0] == 1 and array.ndim == len(shape) and 1 not in array.shape[:2]
+    return given is not None and shape[0] == 1 and len(given) == len(shape) and 1 not in given[:2]
 
 
 def _is_named_like_a_state(port: ir.Value) -> bool:

@@ -18,7 +18,7 @@ from onnx_autodiff.compiler.replicas import differing_values
 from onnx_autodiff.compiler.shapes.axes import nominal
 from onnx_autodiff.compiler.shapes.facts import HALF_TYPES, Array, facts_of
 from onnx_autodiff.compiler.shapes.sizes import Symbol
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.compiled import Compiled
 from onnx_autodiff.runtime.arrays import Arrays
 from onnx_autodiff.runtime.microbatches import Microbatch, split_batch
 from onnx_autodiff.runtime.parallel import SharedStepper
@@ -31,10 +31,10 @@ _MOST_EXAMPLES = 8
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 
 
-def mixing_warnings(job: Job, stepper: Stepper) -> list[str]:
+def mixing_warnings(compiled: Compiled, stepper: Stepper) -> list[str]:
     """It runs five micro-batches on this rank alone, and changes no state."""
     # BatchNormalization in training mode has a warning of its own.
-    if not isinstance(stepper, SharedStepper) or job.statistics:
+    if not isinstance(stepper, SharedStepper) or compiled.statistics:
         return []
     fixed = stepper.data.fixed_batch
     parts = split_batch(stepper.plan.rows(0), stepper.ranks.size, fixed)
@@ -46,11 +46,11 @@ def mixing_warnings(job: Job, stepper: Stepper) -> list[str]:
         with contextlib.suppress(AutodiffError):
             change = _change_after_trading(stepper, trial)
             break
-    is_half = any(facts_of(y).dtype in HALF_TYPES for node in job.model.graph for y in node.outputs)
+    is_half = any(facts_of(y).dtype in HALF_TYPES for node in compiled.model.graph for y in node.outputs)
     if change <= (_HALF_TOLERANCE if is_half else _TOLERANCE):
         return []
-    loss = f"its loss ({', '.join(job.options.loss) or job.manifest.loss})"
-    place = f", probably at '{name}'" if (name := _suspect(job)) else ""
+    loss = f"its loss ({', '.join(compiled.options.loss) or compiled.manifest.loss})"
+    place = f", probably at '{name}'" if (name := _suspect(compiled)) else ""
     return [
         f"The model or {loss} mixes the examples of a batch{place}. For the ranks, or for a fixed batch "
         f"size, a batch is split into {len(parts)} parts, and each example meets only those of its part. "
@@ -89,14 +89,14 @@ def _norm(arrays: Iterable[Array | None]) -> float:
     return math.hypot(*(float(np.linalg.norm(np.asarray(x, np.float64))) for x in arrays))
 
 
-def _suspect(job: Job) -> str | None:
+def _suspect(compiled: Compiled) -> str | None:
     """The first tensor that has the batch on two axes, or that has lost it and is spread over it again."""
-    data = job.data_inputs
+    data = compiled.data_inputs
     batch = {nominal(shape[0]) for x in data if (shape := facts_of(x).shape) and isinstance(shape[0], Symbol)}
-    differing = differing_values(job.model, data)
-    for node in job.model.graph:
+    differing = differing_values(compiled.model, data)
+    for node in compiled.model.graph:
         for y in node.outputs:
-            if y.name == job.manifest.loss:
+            if y.name == compiled.manifest.loss:
                 return None
             axes = sum(nominal(size) in batch for size in facts_of(y).shape or ())
             if axes > 1:

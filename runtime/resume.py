@@ -10,17 +10,12 @@ from typing import Any
 import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.files.load import Source
-from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.steps.evaluation import forward_job
 from onnx_autodiff.runtime.arrays import Arrays, read_arrays
 from onnx_autodiff.runtime.checkpoint import CURVE, FILE_NAME, read_record, write_checkpoint
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.history import History, Score
 from onnx_autodiff.runtime.identity import Identity, differences
 from onnx_autodiff.runtime.report import quoted
-from onnx_autodiff.training.lora import SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -96,24 +91,3 @@ def load_run(folder: Path) -> Saved | None:
             f"'{file}' is damaged, or is no checkpoint. Remove it to start afresh."
         ) from error
     return Saved(folder, record, state, rates, losses, scores)
-
-
-def resumed_options(source: Source, options: Options, saved: Saved) -> Options:
-    """Options that train the weights that `saved` was training, whichever the defaults would choose."""
-    options = replace(options, resumed_state=tuple(saved.state))
-    adapters = [name for name in saved.state if name.endswith(SUFFIXES)] if options.lora else []
-    job = forward_job(source, replace(options, wrt=(*options.wrt, *adapters)))
-    trained = saved.record.weights or _weights_in(saved.state, job)
-    added = [str(x.name) for x in (*job.head, *job.adapters)]
-    return replace(options, wrt=tuple(trained), freeze=tuple(name for name in added if name not in trained))
-
-
-def blame_checkpoint(job: Job) -> None:
-    """Reword why weights are left out, since the --wrt of `resumed_options` is not the user's."""
-    left_out = job.selection.left_out
-    left_out |= {name: "not trained in the checkpoint" for name, x in left_out.items() if x == "not in --wrt"}
-
-
-def _weights_in(state: Arrays, job: Job) -> list[str]:
-    weights = job.model.graph.initializers
-    return [name for name, x in weights.items() if name in state and x not in job.statistics]

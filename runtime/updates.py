@@ -10,7 +10,7 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.compiled import Compiled
 from onnx_autodiff.runtime.arrays import Arrays
 from onnx_autodiff.runtime.session import Session
 
@@ -25,8 +25,8 @@ _OVERFLOW_ADVICE = (
 class LastWindow:
     """Applies the runs that `--accumulate` has gathered since the last update."""
 
-    def __init__(self, job: Job) -> None:
-        self._manifest, self._closing = job.manifest, job.closing
+    def __init__(self, compiled: Compiled) -> None:
+        self._manifest, self._closing = compiled.manifest, compiled.closing
 
     def applied(self, state: Arrays, learning_rate: float) -> Arrays:
         """`state` with the weights and the counts of updates after that. It is for TUNED, not to train on."""

@@ -13,8 +13,7 @@ from onnx_autodiff import differentiate
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.pipeline import run_passes
+from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.runtime.session import onnxruntime
 
 LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
@@ -130,12 +129,11 @@ def assert_gradients_match(source, compiled, feeds, step=0.01, directions=3):
 
 def compile_split(source, **keywords):
     """The forward and the backward model of `--backward`."""
-    job = Job(
+    result = compile_source(
         load_model(parse(source) if isinstance(source, str) else source),
         Options.parse(split=True, **keywords),
     )
-    list(run_passes(job))
-    forward, backward = map(to_proto, job.models)
+    forward, backward = map(to_proto, result.models)
     for model in forward, backward:
         onnx.checker.check_model(model, full_check=True)
     return forward, backward

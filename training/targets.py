@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.expr import INT64, Dim, Expr
-from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.shapes.facts import Facts, declare
 from onnx_autodiff.compiler.shapes.sizes import name_of, unknown
 
@@ -46,10 +45,13 @@ def spoiled(indices: Expr, wrong: Expr) -> Expr:
 
 
 class Targets:
-    """Adds targets and lists them in the manifest. Losses on one tensor share a target if they can."""
+    """Adds targets, and lists them for the manifest. Losses on one tensor share a target if they can."""
 
-    def __init__(self, op: Builder, manifest: Manifest) -> None:
-        self._op, self._manifest = op, manifest
+    def __init__(self, op: Builder) -> None:
+        self._op = op
+        # The input for each tensor, and what the losses expect of each input.
+        self.names: dict[str, str] = {}
+        self.expectations: dict[str, dict[str, Any]] = {}
         self._added: dict[tuple[Any, ...], tuple[Expr, dict[str, Any]]] = {}
         # The manifest's entry for the target that was asked for last.
         self.latest: dict[str, Any] = {}
@@ -67,9 +69,9 @@ class Targets:
         if key not in self._added:
             target = add_input(self._op, name or f"{owner}_target", dtype, shape)
             port = self._op.graph.inputs[-1].name or ""
-            self._added[key] = target, self._manifest.losses.setdefault(port, {})
+            self._added[key] = target, self.expectations.setdefault(port, {})
             if name is None:
-                self._manifest.targets.setdefault(owner, port)
+                self.names.setdefault(owner, port)
         target, listed = self._added[key]
         listed.update(entry | listed)
         if name is None:

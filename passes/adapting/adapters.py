@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import Names
+from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.ports import Functions
 from onnx_autodiff.passes.adapting.layers import Layer, Readers, layers_of, readers_of
 from onnx_autodiff.passes.adapting.side_branch import add_side_branch
@@ -20,7 +21,6 @@ from onnx_autodiff.passes.choosing.aliases import find_aliases, is_generated, na
 from onnx_autodiff.passes.choosing.matching import Matcher, NoMatch
 from onnx_autodiff.passes.choosing.weights import classify_weights
 from onnx_autodiff.passes.inlining import inline_call
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.normalising.normalise import gather_weights
 from onnx_autodiff.training.lora import SUFFIXES, Lora, initial_values
 
@@ -36,14 +36,15 @@ class Adapter:
     groups: int
 
 
-def attach_adapters(job: Job) -> None:
-    if job.options.lora is None:
-        return
-    lora = Lora.parse(job.options.lora)
-    gather_weights(job.model)
-    adapters = plan_adapters(job.model, lora, job.head, job.options.wrt)
-    add_side_branches(Context(job.model, job.options), adapters, lora)
-    job.adapters = [factor for adapter in adapters for factor in adapter.factors]
+def attach_adapters(model: ir.Model, options: Options, head: list[ir.Value]) -> list[ir.Value]:
+    """Return the factors of the adapters that `--lora` asks for."""
+    if options.lora is None:
+        return []
+    lora = Lora.parse(options.lora)
+    gather_weights(model)
+    adapters = plan_adapters(model, lora, head, options.wrt)
+    add_side_branches(Context(model, options), adapters, lora)
+    return [factor for adapter in adapters for factor in adapter.factors]
 
 
 def plan_adapters(

@@ -21,8 +21,8 @@ from onnx_autodiff.passes.adapting.modes import set_for_inference
 from onnx_autodiff.passes.adapting.statistics import separate_as_in
 from onnx_autodiff.passes.adapting.storage import Homes, discard, set_values, values_of
 from onnx_autodiff.passes.adapting.tying import reshare
-from onnx_autodiff.passes.job import Origin
 from onnx_autodiff.passes.normalising.normalise import gather_weights
+from onnx_autodiff.passes.results import Origin
 from onnx_autodiff.training.lora import SUFFIXES, Lora
 
 State = Mapping[str, Array]

@@ -12,13 +12,13 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import describe, is_op, rewire
+from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.adapting.layers import Layer, layers_of, stored_source, stored_tensor
 from onnx_autodiff.passes.adapting.storage import discard, new_weight
 from onnx_autodiff.passes.adapting.tail import Tail, resize_tail, tail_of
 from onnx_autodiff.passes.choosing.aliases import name_for_input
 from onnx_autodiff.passes.inlining import inline_call
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.normalising.normalise import gather_weights
 from onnx_autodiff.training.lora import initial_values
 
@@ -34,10 +34,12 @@ class _Head:
     tail: Tail
 
 
-def attach_head(job: Job) -> None:
-    if job.options.new_head is not None:
-        gather_weights(job.model)
-        job.head = replace_head(Context(job.model, job.options), job.options.new_head)
+def attach_head(model: ir.Model, options: Options) -> list[ir.Value]:
+    """Return the weights of the head that `--new-head` asks for."""
+    if options.new_head is None:
+        return []
+    gather_weights(model)
+    return replace_head(Context(model, options), options.new_head)
 
 
 def replace_head(context: Context, classes: int) -> list[ir.Value]:

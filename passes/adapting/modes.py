@@ -7,36 +7,36 @@ import itertools
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.effects import RANDOM_OPERATORS
 from onnx_autodiff.compiler.graphs import Names, all_nodes, is_op, rewire
 from onnx_autodiff.passes.adapting.storage import discard
-from onnx_autodiff.passes.job import Job
 
 
-def set_modes(job: Job) -> None:
-    options = job.options
+def set_modes(context: Context) -> None:
+    options = context.options
     if options.batch_norm is not None:
         absent = (
             "The model has no BatchNormalization, so --batch-norm changes nothing. It was probably fused "
             "into the convolutions at export; export in training mode to keep it"
         )
-        for node in _nodes(job, "BatchNormalization", absent):
+        for node in _nodes(context, "BatchNormalization", absent):
             if options.batch_norm == "train":
                 node.attributes.add(ir.AttrInt64("training_mode", 1))
             else:
-                _freeze(node, job.context.node_names)
+                _freeze(node, context.node_names)
     if options.dropout is not None:
         absent = (
             "The model has no Dropout, so --dropout changes nothing. Exporters keep it only in training mode"
         )
-        for node in _nodes(job, "Dropout", absent):
-            _switch(job, node, options.dropout == "on")
+        for node in _nodes(context, "Dropout", absent):
+            _switch(context, node, options.dropout == "on")
 
 
-def _nodes(job: Job, op_type: str, absent: str) -> list[ir.Node]:
-    found = [node for node in all_nodes(job.model) if is_op(node, op_type)]
+def _nodes(context: Context, op_type: str, absent: str) -> list[ir.Node]:
+    found = [node for node in all_nodes(context.model) if is_op(node, op_type)]
     if not found:
-        job.context.warn(absent)
+        context.warn(absent)
     return found
 
 
@@ -73,8 +73,8 @@ def _drop_switch(node: ir.Node) -> None:
         discard(switch)
 
 
-def _switch(job: Job, node: ir.Node, on: bool) -> None:
-    op = Builder(job.context)
+def _switch(context: Context, node: ir.Node, on: bool) -> None:
+    op = Builder(context)
     node.resize_inputs(3)
     node.replace_input_with(2, op.constant(on).value)
     node.prepend(op.release())

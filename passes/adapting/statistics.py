@@ -11,15 +11,18 @@ from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr, prod
 from onnx_autodiff.compiler.graphs import describe, is_op, operands
+from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.adapting.norm_layers import Norm, Use, layers_of, norms_of, origin
 from onnx_autodiff.passes.adapting.storage import discard
 from onnx_autodiff.passes.adapting.tying import reshare
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.choosing.roles import reads_only_shape
 from onnx_autodiff.passes.inlining import inline_call
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.lower import substitute
 from onnx_autodiff.passes.normalising.normalise import constant_to_initializer, gather_weights
+from onnx_autodiff.passes.results import (
+    Selection,
+)
 
 _WAY_OUT = "Use --batch-norm frozen."
 _ONE_VALUE = (
@@ -28,18 +31,17 @@ _ONE_VALUE = (
 )
 
 
-def _is_carried(job: Job, norm: Norm) -> bool:
-    mode = job.options.batch_norm
-    return mode == "train" or (mode is None and job.options.optimizer is not None and norm.is_training)
+def _is_carried(options: Options, norm: Norm) -> bool:
+    mode = options.batch_norm
+    return mode == "train" or (mode is None and options.optimizer is not None and norm.is_training)
 
 
-def separate_statistics(job: Job) -> None:
-    """Where statistics are carried, give each layer initializers of its own."""
-    model = job.model
-    if not any(_is_carried(job, norm) for norm in norms_of(model)):
-        return
+def separate_statistics(model: ir.Model, options: Options) -> dict[str, str]:
+    """Give each layer that carries statistics its own. Return each new name, with its original's."""
+    if not any(_is_carried(options, norm) for norm in norms_of(model)):
+        return {}
     _gather(model)
-    job.sharing.untied |= _split(model, _has_towers_apart(job.options.resumed_state, model))
+    return _split(model, _has_towers_apart(options.resumed_state, model))
 
 
 def _gather(model: ir.Model) -> None:
@@ -108,44 +110,46 @@ def separate_as_in(state: Collection[str], model: ir.Model) -> None:
         _split(model, towers_apart)
 
 
-def _lift(job: Job) -> None:
+def _lift(context: Context) -> None:
     """Bring the nodes whose statistics are carried out of their functions."""
-    model = job.model
-    while inner := [norm for norm in norms_of(model) if norm.within and _is_carried(job, norm)]:
+    model = context.model
+    while inner := [norm for norm in norms_of(model) if norm.within and _is_carried(context.options, norm)]:
         outermost = inner[0].within[0]
         if outermost.op_identifier() not in model.functions:
             raise AutodiffError(
                 f"Cannot carry the running statistics of {describe(inner[0].node)}: it is inside "
                 f"{describe(outermost)}, which may run it any number of times. {_WAY_OUT}"
             )
-        inline_call(job.context, outermost, "carry running statistics")
+        inline_call(context, outermost, "carry running statistics")
 
 
-def carry_statistics(job: Job) -> None:
-    graph = job.model.graph
-    _lift(job)
+def carry_statistics(context: Context) -> dict[ir.Value, ir.Value]:
+    """Make the running statistics inputs. Return each with its next value."""
+    graph = context.model.graph
+    _lift(context)
+    state: dict[ir.Value, ir.Value] = {}
     owners: dict[ir.Value, list[ir.Value]] = {}
-    for norm in [norm for norm in norms_of(job.model) if _is_carried(job, norm)]:
+    for norm in [norm for norm in norms_of(context.model) if _is_carried(context.options, norm)]:
         norm.node.resize_outputs(3)
         for now, following in zip(norm.statistics, norm.node.outputs[1:], strict=True):
             _require_own(norm, now, owners.setdefault(now, norm.statistics))
-            following.name = following.name or job.context.names.fresh(f"{now.name}/updated")
-            job.state[now] = following  # A layer's last run has the last word.
-    job.statistics += owners
-    graph.inputs.extend([x for x in job.state if not x.is_graph_input()])
+            following.name = following.name or context.names.fresh(f"{now.name}/updated")
+            state[now] = following  # A layer's last run has the last word.
+    graph.inputs.extend([x for x in state if not x.is_graph_input()])
+    return state
 
 
-def spell_out_norms(job: Job) -> None:
+def spell_out_norms(context: Context, selection: Selection) -> None:
     """onnxruntime's kernel for training overwrites its inputs, even where no gradient passes through it."""
-    carried = [norm for norm in norms_of(job.model) if _is_carried(job, norm)]
+    carried = [norm for norm in norms_of(context.model) if _is_carried(context.options, norm)]
     latest: dict[ir.Value, ir.Value] = {}
     for norm in carried:
         # Each run of a layer goes on from the statistics that the one before it left.
         statistics, updated = norm.statistics, norm.node.outputs[1:]
-        _spell_out(job.context, norm.node, [latest.get(x, x) for x in statistics])
+        _spell_out(context, norm.node, [latest.get(x, x) for x in statistics])
         latest |= dict(zip(statistics, updated, strict=False))
     if carried:
-        annotate(job)
+        annotate(context, selection)
 
 
 def _require_own(norm: Norm, statistic: ir.Value, of_its_layer: list[ir.Value]) -> None:

@@ -13,24 +13,25 @@ from onnx_autodiff.passes.adapting.copies import find_copies, float_initializers
 from onnx_autodiff.passes.choosing.aliases import find_aliases, name_for_input
 from onnx_autodiff.passes.choosing.matching import Matcher
 from onnx_autodiff.passes.choosing.roles import KERNEL, reads_only_shape, roles_of
-from onnx_autodiff.passes.job import Accidents, Job, Origin, Sharing
+from onnx_autodiff.passes.compiled import TyingCandidates
 from onnx_autodiff.passes.normalising.normalise import gather_weights
+from onnx_autodiff.passes.results import (
+    Origin,
+    Sharing,
+)
 
 Layer = list[tuple[ir.Node, int]]
 
 
-def tie_weights(job: Job) -> None:
-    job.sharing = reshare(job.model, job.options.tie, job.options.untie)
-
-
-def find_accidents(job: Job) -> None:
+def find_tying_candidates(model: ir.Model, wrt: Sequence[ir.Value], sharing: Sharing) -> TyingCandidates:
+    """Return the trained weights that an exporter may have copied apart or merged."""
     # In a training model the backward graph reads each weight again.
-    if "autodiff" in job.model.metadata_props:
-        return
-    trained = {value.name or "": value for value in job.selection.wrt if value.is_initializer()}
-    meant = {tie.original for tie in job.sharing.tied.values()}.union(*job.sharing.untied.items())
-    copies = find_copies(job.model, lambda value: value.name in trained)
-    job.accidents = Accidents(
+    if "autodiff" in model.metadata_props:
+        return TyingCandidates()
+    trained = {value.name or "": value for value in wrt if value.is_initializer()}
+    meant = {tie.original for tie in sharing.tied.values()}.union(*sharing.untied.items())
+    copies = find_copies(model, lambda value: value.name in trained)
+    return TyingCandidates(
         copies={
             copy.name or "": Origin(original.name or "", transposed)
             for copy, (original, transposed) in copies.items()
@@ -39,9 +40,7 @@ def find_accidents(job: Job) -> None:
         shared={
             name: count
             for name, value in trained.items()
-            if name not in meant
-            and (count := len(_layers(value))) > 1
-            and not _is_tied_table(job.model, value)
+            if name not in meant and (count := len(_layers(value))) > 1 and not _is_tied_table(model, value)
         },
     )
 

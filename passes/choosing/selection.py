@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.graphs import all_graphs, defined, describe, is_op, operator_name
 from onnx_autodiff.compiler.shapes.facts import facts_of
@@ -13,49 +15,61 @@ from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.choosing.aliases import find_aliases
 from onnx_autodiff.passes.choosing.matching import Matcher
 from onnx_autodiff.passes.choosing.weights import judge_weights
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    Loss,
+    Program,
+    Selection,
+)
 
 
-def select(job: Job) -> None:
-    graph, options, selection = job.model.graph, job.options, job.selection
-    job.aliases = find_aliases(job.model)
-    hidden = job.loss_tensors.difference(graph.inputs, graph.outputs)
-    tensors = Matcher((x for x in defined(graph) if x not in hidden), job.aliases)
-    _refuse_inner_names(job, tensors)
-    selection.stopped = tensors.match_all("--stop-gradient", options.stop_gradient)
-    wanted = _wanted(job, tensors)
-    seeded = [job.manifest.loss] if job.manifest.loss else options.of
-    selection.of = _floats("--of", tensors.match_all("--of", seeded, set(graph.outputs)))
-    selection.of = selection.of or _default_seeds(job, wanted)
-    selection.wrt = _reachable(
-        job, wanted, {x for name in options.wrt if tensors.is_exact(name) for x in tensors.match("", name)}
+def select(program: Program, loss: Loss) -> Selection:
+    """Resolve `--wrt`, `--of`, `--freeze` and `--stop-gradient`, and make the required weights inputs."""
+    context = program.context
+    graph, options, aliases = context.model.graph, context.options, find_aliases(context.model)
+    hidden = set(loss.tensors).difference(graph.inputs, graph.outputs)
+    tensors = Matcher((x for x in defined(graph) if x not in hidden), aliases)
+    _refuse_inner_names(context, tensors)
+    stopped = tensors.match_all("--stop-gradient", options.stop_gradient)
+    selection = replace(_wanted(program, loss, tensors, stopped), aliases=aliases)
+    seeded = _floats(
+        "--of", tensors.match_all("--of", [loss.name] if loss.name else options.of, set(graph.outputs))
     )
-    _choose_overrides(job)
-    _make_overridable(job)
+    selection = replace(selection, of=seeded or _default_seeds(context, selection))
+    named = {x for name in options.wrt if tensors.is_exact(name) for x in tensors.match("", name)}
+    selection = _reachable(context, selection, named)
+    _choose_overrides(context, aliases)
+    _make_overridable(context, selection)
+    return selection
 
 
-def _wanted(job: Job, tensors: Matcher) -> list[ir.Value]:
-    graph, options, left_out = job.model.graph, job.options, job.selection.left_out
-    weights = judge_weights(job.model)
+def _wanted(program: Program, loss: Loss, tensors: Matcher, stopped: list[ir.Value]) -> Selection:
+    """The tensors that the flags or the defaults ask for, whether or not a seed reaches them."""
+    model, options, adapted = program.context.model, program.context.options, program.adapted
+    weights = judge_weights(model)
     trainable = [weight for weight, verdict in weights.items() if verdict.trained]
-    inputs = [x for x in graph.inputs if _is_float_tensor(x) and not x.is_initializer()]
-    inputs = [x for x in inputs if x not in job.loss_tensors]
+    inputs = [x for x in model.graph.inputs if _is_float_tensor(x) and not x.is_initializer()]
+    inputs = [x for x in inputs if x not in loss.tensors]
     named = _floats("--wrt", tensors.match_all("--wrt", options.wrt, {*trainable, *inputs}))
-    candidates = [*named, *job.head, *job.adapters] if job.adapters else named or trainable or inputs
+    candidates = (
+        [*named, *adapted.head, *adapted.adapters] if adapted.adapters else named or trainable or inputs
+    )
     if not candidates:
         raise AutodiffError("The model has no trainable weight and no float input. Name a tensor with --wrt.")
     frozen = {x for pattern in options.freeze for x in tensors.match("--freeze", pattern)}
-    frozen.update(x for x in job.selection.stopped if x.producer() is None and not named)
+    frozen.update(x for x in stopped if x.producer() is None and not named)
     wanted = dict.fromkeys(value for value in candidates if value not in frozen)
     if not wanted:
         raise AutodiffError("Every tensor is frozen, so nothing is left to differentiate. Freeze less.")
+    # A resumed run's --wrt comes from its checkpoint, and is not the user's.
+    unnamed = "not trained in the checkpoint" if options.resumed_state else "not in --wrt"
+    left_out, doubtful = {}, {}
     for weight, verdict in weights.items():
         if weight not in wanted:
             objection = None if verdict.trained else verdict.reason
-            left_out[weight.name or ""] = "frozen" if weight in frozen else objection or "not in --wrt"
-        elif verdict.reason and not (named or job.adapters):
-            job.selection.doubtful[weight.name or ""] = verdict.reason
-    return list(wanted)
+            left_out[weight.name or ""] = "frozen" if weight in frozen else objection or unnamed
+        elif verdict.reason and not (named or adapted.adapters):
+            doubtful[weight.name or ""] = verdict.reason
+    return Selection(list(wanted), [], stopped, left_out, doubtful)
 
 
 def _is_float_tensor(value: ir.Value) -> bool:
@@ -77,12 +91,12 @@ def float_outputs(graph: ir.Graph) -> list[ir.Value]:
     return [x for x in results if (dtype := facts_of(x).dtype) is not None and dtype.is_floating_point()]
 
 
-def _default_seeds(job: Job, wanted: Sequence[ir.Value]) -> list[ir.Value]:
-    graph = job.model.graph
+def _default_seeds(context: Context, selection: Selection) -> list[ir.Value]:
+    graph = context.model.graph
     outputs = float_outputs(graph)
     if not outputs:
         raise AutodiffError("The model has no float output to seed. Name a float tensor inside it with --of.")
-    varied = job.context.activity.varied(graph, wanted, set(job.selection.stopped))
+    varied = context.activity.varied(graph, selection.wrt, set(selection.stopped))
     dependent = [value for value in outputs if value in varied] or outputs
     return list(filter(_is_float_tensor, dependent)) or dependent
 
@@ -96,14 +110,14 @@ def _unzipped(output: ir.Value) -> ir.Value:
     return (node.inputs[0] if node is not None and is_zipped else None) or output
 
 
-def _reachable(job: Job, wanted: Sequence[ir.Value], named: Collection[ir.Value]) -> list[ir.Value]:
-    selection = job.selection
-    useful = job.context.activity.useful(job.model.graph, selection.of, set(selection.stopped))
-    blocked = {value: obstacle(job, value) for value in wanted if value not in useful}
-    if job.options.allow_unused:
+def _reachable(context: Context, selection: Selection, named: Collection[ir.Value]) -> Selection:
+    wanted = selection.wrt
+    useful = context.activity.useful(context.model.graph, selection.of, set(selection.stopped))
+    blocked = {value: _obstacle(context, selection, value) for value in wanted if value not in useful}
+    if context.options.allow_unused:
         for value, reason in blocked.items():
-            job.context.warn(f"The gradient of '{value.name}' is zero: {reason}")
-        return list(wanted)
+            context.warn(f"The gradient of '{value.name}' is zero: {reason}")
+        return selection
     fatal = list(blocked) if len(blocked) == len(wanted) else [value for value in blocked if value in named]
     if fatal:
         raise AutodiffError(
@@ -111,22 +125,26 @@ def _reachable(job: Job, wanted: Sequence[ir.Value], named: Collection[ir.Value]
             + "".join(f"  '{value.name}': {blocked[value]}\n" for value in fatal)
             + "Seed another tensor with --of, or take zeros with --allow-unused."
         )
-    for value, reason in blocked.items():
-        selection.left_out[value.name or ""] = f"no gradient reaches it: {reason}"
-        selection.doubtful.pop(value.name or "", None)
-        job.context.warn("Left out, because no gradient reaches them", about=value)
-    return [value for value in wanted if value not in blocked]
+    for value in blocked:
+        context.warn("Left out, because no gradient reaches them", about=value)
+    unreached = {value.name or "": f"no gradient reaches it: {reason}" for value, reason in blocked.items()}
+    return replace(
+        selection,
+        wrt=[value for value in wanted if value not in blocked],
+        left_out={**selection.left_out, **unreached},
+        doubtful={name: doubt for name, doubt in selection.doubtful.items() if name not in unreached},
+    )
 
 
-def obstacle(job: Job, start: ir.Value) -> str:
+def _obstacle(context: Context, selection: Selection, start: ir.Value) -> str:
     """Why no seed reaches `start`: where a path from it ends."""
-    top, stopped, value = job.model.graph, set(job.selection.stopped), start
+    top, stopped, value = context.model.graph, set(selection.stopped), start
     # A Shape or a comparison beside the path is not to blame, so go on while any reader does.
     while onward := [
         output
         for node in value.consumers()
         if node.graph is top
-        for output, read in job.context.activity.sources(node).items()
+        for output, read in context.activity.sources(node).items()
         if value in read
     ]:
         if cut := next((output for output in onward if output in stopped), None):
@@ -137,13 +155,13 @@ def obstacle(job: Job, start: ir.Value) -> str:
     return "no seeded tensor depends on it" if start.uses() else "nothing uses it"
 
 
-def _refuse_inner_names(job: Job, tensors: Matcher) -> None:
+def _refuse_inner_names(context: Context, tensors: Matcher) -> None:
     """A tensor in a function or a loop exists many times over, or not at all."""
-    options = job.options
+    options = context.options
     names = {
         name for name in (*options.wrt, *options.of, *options.stop_gradient) if not tensors.is_exact(name)
     }
-    for graph in list(all_graphs(job.model))[1:] if names else ():
+    for graph in list(all_graphs(context.model))[1:] if names else ():
         for value in defined(graph):
             if value.name in names:
                 raise AutodiffError(
@@ -152,23 +170,23 @@ def _refuse_inner_names(job: Job, tensors: Matcher) -> None:
                 )
 
 
-def _choose_overrides(job: Job) -> None:
-    options = job.options
+def _choose_overrides(context: Context, aliases: Mapping[str, str]) -> None:
+    options = context.options
     if not (options.save or options.recompute):
         return
-    everywhere = Matcher((value for graph in all_graphs(job.model) for value in defined(graph)), job.aliases)
+    everywhere = Matcher((value for graph in all_graphs(context.model) for value in defined(graph)), aliases)
     choices = [(name, True) for name in options.save] + [(name, False) for name in options.recompute]
     if both := sorted(set(options.save) & set(options.recompute)):
         raise UsageError(f"'{both[0]}' is given to both --save and --recompute.")
     # Exact names come last, so that they win over globs.
     for pattern, save in sorted(choices, key=lambda choice: everywhere.is_exact(choice[0])):
         for value in everywhere.match("--save" if save else "--recompute", pattern):
-            job.context.overrides[value.name or ""] = save
+            context.overrides[value.name or ""] = save
 
 
-def _make_overridable(job: Job) -> None:
+def _make_overridable(context: Context, selection: Selection) -> None:
     """List the required weights as inputs. From then on, nothing may rely on their values."""
-    weights = [x for x in job.selection.wrt if x.is_initializer() and not x.is_graph_input()]
-    job.model.graph.inputs.extend(weights)
+    weights = [x for x in selection.wrt if x.is_initializer() and not x.is_graph_input()]
+    context.model.graph.inputs.extend(weights)
     if any(facts_of(weight).data is not None for weight in weights):
-        annotate(job)
+        annotate(context, selection)

@@ -7,25 +7,24 @@ from collections import Counter
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import Names, defined, nested, prepend, release_outputs, remove
+from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.inference import constant_tensor
 from onnx_autodiff.passes.adapting.attributes import lift_attributes
 from onnx_autodiff.passes.choosing.weights import constants_that_are_weights
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.normalising.binding import bind_attributes
 from onnx_autodiff.passes.normalising.upgrade import upgrade
 
 _FIRST_IR_WITH_OPSET_18 = 8
 
 
-def normalise(job: Job) -> None:
-    model = job.model
+def to_normal_form(model: ir.Model, options: Options) -> None:
     # A model with operators of other domains alone may not import the standard one.
     model.opset_imports.setdefault("", 18)
     bind_attributes(model)
     upgrade(model)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OPSET_18)
     gather_weights(model)
-    lift_attributes(model, job.options)
+    lift_attributes(model, options)
     for function in model.functions.values():
         for graph in nested(function.graph):
             initializers_to_constants(graph)

@@ -13,29 +13,31 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.expr import END
-from onnx_autodiff.compiler.graphs import describe, is_op, operands, replace_input
+from onnx_autodiff.compiler.graphs import all_nodes, describe, is_op, operands, replace_input
 from onnx_autodiff.compiler.shapes.facts import facts_of, input_facts
 from onnx_autodiff.compiler.shapes.fallback import ask_onnx
 from onnx_autodiff.compiler.shapes.spatial import same_pool_padding
-from onnx_autodiff.passes.job import Job
 
 _FIRST_OPSET_THAT_DROPS = 22
 
 
-def respell_pools(job: Job) -> None:
-    for node in job.nodes:
+def respell_pools(context: Context) -> None:
+    for node in list(all_nodes(context.model)):
         if not is_op(node, "AveragePool", "ConvTranspose", "LpPool", "MaxPool"):
             continue
-        inferred = ask_onnx(node, input_facts(node), job.model.opset_imports[""])
+        inferred = ask_onnx(node, input_facts(node), context.model.opset_imports[""])
         is_disputed = inferred is not None and inferred[0].contradicts(facts_of(node.outputs[0]))
         if is_op(node, "ConvTranspose"):
             if is_disputed:
                 _spell_out_trimming(node)
         elif is_disputed:
-            _respell(Builder(job.context), node)
-        elif node.attributes.get_int("ceil_mode") and job.model.opset_imports[""] < _FIRST_OPSET_THAT_DROPS:
+            _respell(Builder(context), node)
+        elif (
+            node.attributes.get_int("ceil_mode") and context.model.opset_imports[""] < _FIRST_OPSET_THAT_DROPS
+        ):
             _round_down(node)
 
 

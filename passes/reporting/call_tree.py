@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import Source
 from onnx_autodiff.compiler.graphs import is_op
 from onnx_autodiff.compiler.options import STRATEGIES, Options
 from onnx_autodiff.compiler.ports import bodies
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.adapting.tying import find_accidents
-from onnx_autodiff.passes.growth import grow_backward
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.lower import require_rules
 from onnx_autodiff.passes.modifying import Modifications
-from onnx_autodiff.passes.pipeline import PASSES
-from onnx_autodiff.passes.stitching import stitch_backward
+from onnx_autodiff.passes.runner import Runner
+from onnx_autodiff.passes.stages import adapt, choose_objective, grow_and_sum, lower, normalise, stitch
+from onnx_autodiff.passes.target import STOCK_RUNTIMES
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ class Branch:
     saved: dict[str, Saved | None] = field(default_factory=dict)
 
 
-def call_tree(job: Job) -> list[Branch]:
-    effects, changes = job.context.effects, Modifications(job)
+def call_tree(context: Context) -> list[Branch]:
+    effects, changes = context.effects, Modifications(context.model, context.options)
     tree = []
-    for graph, depth, node in _walk(job, job.model.graph, 0, None, set()):
+    for graph, depth, node in _walk(context, context.model.graph, 0, None, set()):
         origins = {output: effects.origin(output) for output in graph.outputs}
         effect = effects.of_graph(graph)
         tree.append(
@@ -75,27 +75,23 @@ def add_savings(tree: list[Branch], source: Source, options: Options) -> None:
     for strategy in STRATEGIES:
         copy = replace(source, model=source.model.clone(), files=[])
         try:
-            found: list[Saved | None] = [*_savings(Job(copy, replace(options, stitch=strategy, split=True)))]
+            found: list[Saved | None] = [*_savings(copy, replace(options, stitch=strategy, split=True))]
         except AutodiffError:
             found = [None] * len(tree)
         for branch, saved in zip(tree, found, strict=True):
             branch.saved[strategy] = saved
 
 
-def _savings(job: Job) -> list[Saved]:
-    before: dict[ir.Graph, set[ir.Value]] = {}
-    for run in PASSES.values():
-        if run is grow_backward:
-            before = {
-                graph: set(graph.outputs) for graph, _, _ in _walk(job, job.model.graph, 0, None, set())
-            }
-        if run is not find_accidents:
-            run(job)
-        if run is stitch_backward:
-            break
+def _savings(source: Source, options: Options) -> list[Saved]:
+    run, model = Runner(source), source.model
+    program = run(normalise, model, options, run(adapt, model, options), STOCK_RUNTIMES.quirks)
+    objective, context = run(choose_objective, program), program.context
+    require_rules(run(lower, program, objective).blocked)
+    before = {graph: set(graph.outputs) for graph, _, _ in _walk(context, model.graph, 0, None, set())}
+    run(stitch, program, objective, run(grow_and_sum, program, objective))
     found = []
     for graph, outputs in before.items():
-        gained = [job.context.effects.origin(value) for value in graph.outputs if value not in outputs]
+        gained = [context.effects.origin(value) for value in graph.outputs if value not in outputs]
         sizes = [facts_of(value).nbytes for value in gained if not _is_placeholder(value)]
         found.append(Saved(len(sizes), sum(size or 0 for size in sizes), sizes.count(None)))
     return found
@@ -106,11 +102,11 @@ def _is_placeholder(value: ir.Value) -> bool:
 
 
 def _walk(
-    job: Job, graph: ir.Graph, depth: int, run_by: ir.Node | None, seen: set[ir.Graph]
+    context: Context, graph: ir.Graph, depth: int, run_by: ir.Node | None, seen: set[ir.Graph]
 ) -> Iterator[tuple[ir.Graph, int, ir.Node | None]]:
     if graph not in seen:
         seen.add(graph)
         yield graph, depth, run_by
         for node in graph:
-            for body in bodies(node, job.model.functions):
-                yield from _walk(job, body.graph, depth + 1, node, seen)
+            for body in bodies(node, context.model.functions):
+                yield from _walk(context, body.graph, depth + 1, node, seen)

@@ -7,11 +7,12 @@ not in a fixed proportion cannot share a backward pass.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.parts import extract
@@ -19,16 +20,23 @@ from onnx_autodiff.compiler.residuals import splice, stitch
 from onnx_autodiff.compiler.reverse import Backward, grow
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import dynamic_part
-from onnx_autodiff.passes.job import Closing, Job, LossPart, LossTerm
+from onnx_autodiff.passes.results import (
+    Closing,
+    LossPart,
+    LossTerm,
+    Objective,
+)
 from onnx_autodiff.training.update import Update, Updates
 
 
-def loss_parts(job: Job) -> list[LossPart]:
+def loss_parts(context: Context, objective: Objective) -> list[LossPart]:
     """The terms of the loss, grouped by what they count. Each of several groups gets a backward graph."""
-    context, graph, wrt, stopped = job.context, job.model.graph, job.selection.wrt, set(job.selection.stopped)
+    if context.options.accumulate == 1:
+        return [LossPart(None)]
+    graph, wrt, stopped = context.model.graph, objective.selection.wrt, set(objective.selection.stopped)
     varied = context.activity.varied(graph, wrt, stopped)
     groups: dict[Hashable, list[LossTerm]] = defaultdict(list)
-    for term in job.loss_terms:
+    for term in objective.loss.terms:
         if term.value in varied:
             groups[None if term.count is None else _proportion(term.count)].append(term)
     if len(groups) < 2:
@@ -55,26 +63,26 @@ def _proportion(count: ir.Value) -> Hashable:
     return dynamic_part(facts.entries[0]) if facts.entries else count
 
 
-def stitch_part(job: Job, backward: Backward, loss_scale: Expr | None) -> dict[ir.Value, ir.Value]:
+def stitch_part(context: Context, backward: Backward, loss_scale: Expr | None) -> dict[ir.Value, ir.Value]:
     """Join a part's backward graph to the model, and return its gradient for each weight."""
-    stitch(job.context, backward, "add-fwd-outputs", shape_suffices=lambda _: False, late=True)
-    op = Builder(job.context, job.model.graph, prefix="accumulation")
+    stitch(context, backward, "add-fwd-outputs", shape_suffices=lambda _: False, late=True)
+    op = Builder(context, context.model.graph, prefix="accumulation")
     seed = op.constant(1.0) if loss_scale is None else op.wrap(loss_scale.value)
     ports = {port: op.wrap(value) for value, port in backward.values.items()}
     ports |= {port: seed.cast(op.wrap(port).dtype) for port in backward.seeds}
     gradients = {w: g.value for w, g in splice(op, backward, ports).items()}
     for w, g in gradients.items():
-        g.name = job.context.names.fresh(f"{w.name}_grad")
+        g.name = context.names.fresh(f"{w.name}_grad")
     return gradients
 
 
-def closing_model(job: Job, update: Update, updates: Updates) -> Closing:
+def closing_model(context: Context, update: Update, updates: Updates, weights: Collection[Expr]) -> Closing:
     """The update alone, cut off where this run has joined the window, so that the state is the window."""
     assert update.is_due is not None
     counters = [update.scalars[role] for role in ("step", "skipped") if role in update.scalars]
-    updated = [*(x for x in updates if x.value.name in job.manifest.applied), *counters]
+    updated = [*(x for x in updates if x in weights), *counters]
     given = [update.is_due.value, *(total.value for total in update.window.values())]
-    model = extract(job.model, "closing", given, [updates[x].value for x in updated])
+    model = extract(context.model, "closing", given, [updates[x].value for x in updated])
     graph = model.graph
     for port in graph.inputs:
         graph.initializers.pop(port.name or "", None)

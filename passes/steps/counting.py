@@ -10,15 +10,15 @@ from onnx_autodiff.compiler.expr import INT64, prod
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.parts import extract
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.compiled import Compiled
 from onnx_autodiff.passes.lower import substitute
 
 
-def counting_model(job: Job) -> ir.Model:
+def counting_model(compiled: Compiled) -> ir.Model:
     """Sizes are read from the inputs where that is provably the same, which spares the forward pass."""
-    outputs = [x for x in job.model.graph.outputs if x.name in job.manifest.totals]
-    model = extract(job.model, "counts", [], outputs)
-    graph, op = model.graph, Builder(Context(model, job.options), prefix="counts")
+    outputs = [x for x in compiled.model.graph.outputs if x.name in compiled.manifest.totals]
+    model = extract(compiled.model, "counts", [], outputs)
+    graph, op = model.graph, Builder(Context(model, compiled.options), prefix="counts")
     for value in graph.inputs:
         op.offer_sizes(op.wrap(value))
     for node in [node for node in graph if is_op(node, "Shape", "Size")]:

@@ -4,13 +4,25 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.ports import Functions, loop_body
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.choosing.roles import BIAS, INSTANCE_NORM, KERNEL, NORM, places_of, roles_of
+from onnx_autodiff.passes.results import (
+    Selection,
+)
+from onnx_autodiff.training.update import Recipe
 
 # These are learned like kernels, but scale entry by entry: PRelu's slopes and an LSTM's peepholes.
 _ENTRYWISE = {("PRelu", 1), ("LSTM", 7)}
+
+
+def undecayed_weights(context: Context, selection: Selection) -> list[ir.Value]:
+    optimizer = context.options.optimizer
+    if optimizer is None or Recipe.parse(optimizer).settings["decay"] != "matrices":
+        return []
+    return [w for w in selection.wrt if not is_matrix(w, context.model.functions)]
 
 
 def is_matrix(weight: ir.Value, functions: Functions) -> bool:

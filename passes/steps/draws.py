@@ -18,8 +18,8 @@ from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.effects import RANDOM_OPERATORS, Effects
 from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr
 from onnx_autodiff.compiler.graphs import all_nodes, is_op, prepend, rewire, subgraphs
+from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Array, Facts, declare
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.lower import substitute
 
 UINT32 = ir.DataType.UINT32
@@ -42,17 +42,16 @@ class Keys:
         return {self.name: words.reshape(self.rows, 2)}
 
 
-def key_draws(job: Job) -> Keys:
+def key_draws(model: ir.Model, warn: Callable[[str], None]) -> Keys:
     """Rewrite a finished model. Every node that draws gets a row of keys of its own."""
-    model = job.model
     effects = Effects(model.functions)
     if not effects.of_graph(model.graph).random:
         return Keys()
     if any(effects.of_graph(function.graph).random for function in model.functions.values()):
         InlinePass()(model)  # Each call needs its own keys.
     if any(node.domain and node.op_type in RANDOM_OPERATORS for node in all_nodes(model)):
-        job.context.warn("An operator outside the standard draws random numbers, which --seed cannot fix")
-    rewriter = _Rewriter(Context(model, job.options))
+        warn("An operator outside the standard draws random numbers, which --seed cannot fix.")
+    rewriter = _Rewriter(Context(model, Options()))
     rewriter.visit(model.graph, [])
     if not rewriter.rows:
         return Keys()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -14,61 +14,79 @@ from onnx_autodiff.compiler.manifest import KEY, Manifest
 from onnx_autodiff.compiler.parts import append_model, extract
 from onnx_autodiff.compiler.replicas import differing_values
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    LossWeights,
+    Objective,
+    TrainingModel,
+)
+from onnx_autodiff.passes.steps.optimizer import AttachedUpdate
 
 
-def split_step(job: Job) -> None:
-    """Gradients and running statistics cross the cut. Those that can differ are reduced on the way."""
-    if not job.options.replicated:
-        return
-    graph, manifest, data = job.model.graph, job.manifest, job.data_inputs
-    statistics = [_propose(job, statistic) for statistic in job.statistics]
+def split_step(
+    training: TrainingModel,
+    objective: Objective,
+    update: AttachedUpdate,
+    running: Mapping[ir.Value, ir.Value],
+) -> TrainingModel:
+    """Gradients and `running` statistics cross the cut. Those that can differ are reduced on the way."""
+    if objective.loss_weights is None:
+        return training
+    model, graph, effects = training.model, training.model.graph, training.context.effects
+    is_shared = {*objective.selection.wrt, *update.state, *running}
+    shared = [x for x in graph.inputs if x in is_shared or x.name == training.manifest.learning_rate]
+    statistics = [_propose(training, statistic, following) for statistic, following in running.items()]
     values = {x.name: x for x in defined(graph)}
-    gradients, summed = job.plan.gradients, job.plan.counts
-    differing = differing_values(job.model, data)
-    _list_crossing(job, gradients, statistics, differing)
-    manifest.reduce |= dict.fromkeys(x.name or "" for x in summed)
-
-    shared = [x for x in graph.inputs if x not in data]
+    differing = differing_values(model, set(graph.inputs).difference(shared))
+    manifest = _with_crossing(training.manifest, objective.loss_weights, update, statistics, differing)
+    if any(value in differing for value in statistics):
+        training.context.warn(
+            "BatchNormalization sees each replica's shard alone, so the result depends on their number"
+        )
+    crossing = [*update.gradients, *statistics, *update.counts]
     following = [values[name] for name in manifest.state.values()]
-    job.update_model = extract(job.model, "update", [*gradients, *statistics, *summed, *shared], following)
-    _require_equal_state(job.update_model, manifest, {x.name for x in differing})
+    update_model = extract(model, "update", [*crossing, *shared], following)
+    _require_equal_state(update_model, manifest, {x.name for x in differing})
 
     counts = [values[name] for name in (*manifest.reduce.values(), *manifest.totals) if name]
-    sent = [declare(x, facts_of(x)) for x in dict.fromkeys([*counts, *gradients, *statistics, *summed])]
+    sent = [declare(x, facts_of(x)) for x in dict.fromkeys([*counts, *crossing])]
     graph.outputs[:] = [*graph.outputs[: -len(following)], *sent]
-    prune(graph, job.named_tensors, must_run=lambda node: job.context.effects.of_node(node).side_effect)
-    unread = {x for x in shared if not x.uses() and not x.is_graph_output()} - job.named_tensors
+    prune(graph, training.kept, must_run=lambda node: effects.of_node(node).side_effect)
+    unread = {x for x in shared if not x.uses() and not x.is_graph_output()}.difference(training.kept)
     graph.inputs[:] = [x for x in graph.inputs if x not in unread]
+    return replace(training, manifest=manifest, update_model=update_model)
 
 
-def _propose(job: Job, statistic: ir.Value) -> ir.Value:
+def _propose(training: TrainingModel, statistic: ir.Value, following: ir.Value) -> ir.Value:
     """One replica's next value of a statistic, apart from the state output that all will agree on."""
-    name, op = job.manifest.state[statistic.name or ""], Builder(job.context)
-    (output,) = (node for node in job.state[statistic].consumers() if node.outputs[0].name == name)
-    local = op.copy(op.wrap(job.state[statistic])).value
-    local.name = job.context.names.fresh(f"{statistic.name}_local")
+    name, op = training.manifest.state[statistic.name or ""], Builder(training.context)
+    (output,) = (node for node in following.consumers() if node.outputs[0].name == name)
+    local = op.copy(op.wrap(following)).value
+    local.name = training.context.names.fresh(f"{statistic.name}_local")
     output.prepend(op.release())
     output.replace_input_with(0, local)
     return local
 
 
-def _list_crossing(
-    job: Job, gradients: list[ir.Value], statistics: list[ir.Value], differing: Collection[ir.Value]
-) -> None:
-    manifest = job.manifest
-    assert job.examples is not None
-    weights = dict.fromkeys(gradients, manifest.reduce[manifest.loss])
-    for value, weight in (weights | dict.fromkeys(statistics, job.examples.name)).items():
+def _with_crossing(
+    manifest: Manifest,
+    weights: LossWeights,
+    update: AttachedUpdate,
+    statistics: list[ir.Value],
+    differing: Collection[ir.Value],
+) -> Manifest:
+    """`manifest` with what the replicas exchange, and how."""
+    of_loss = None if weights.weight is None else weights.weight.name
+    reduce, equal = {manifest.loss: of_loss}, []
+    crossing = dict.fromkeys(update.gradients, of_loss) | dict.fromkeys(statistics, weights.examples.name)
+    for value, weight in crossing.items():
         # The mean of equal tensors is any one of them, but their sum is not.
         if value in differing or weight is None:
-            manifest.reduce[value.name or ""] = weight
+            reduce[value.name or ""] = weight
         else:
-            manifest.equal.append(value.name or "")
-    if any(value in differing for value in statistics):
-        job.context.warn(
-            "BatchNormalization sees each replica's share alone, so the result depends on their number"
-        )
+            equal.append(value.name or "")
+    reduce |= dict.fromkeys(x.name or "" for x in update.counts)
+    totals = {count.name or "": total.name or "" for count, total in weights.totals.items()}
+    return replace(manifest, reduce=reduce, equal=equal, totals=totals)
 
 
 def _require_equal_state(update: ir.Model, manifest: Manifest, differing: Collection[str | None]) -> None:

@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.expr import DOUBLE, FLOAT, Expr
 from onnx_autodiff.compiler.graphs import defined
 from onnx_autodiff.compiler.ranks import with_fixed_rank
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
 from onnx_autodiff.passes.annotate import annotate
+from onnx_autodiff.passes.attached import load_attachment
 from onnx_autodiff.passes.choosing.aliases import find_aliases
 from onnx_autodiff.passes.choosing.matching import Matcher
 from onnx_autodiff.passes.choosing.selection import float_outputs
-from onnx_autodiff.passes.job import Job, LossTerm
+from onnx_autodiff.passes.results import (
+    Loss,
+    LossTerm,
+    Program,
+)
 from onnx_autodiff.passes.steps.class_labels import declared_labels, unzipped
 from onnx_autodiff.passes.steps.own_loss import inline_loss
 from onnx_autodiff.passes.steps.reading import Reader
@@ -50,28 +57,41 @@ class _Request:
         return self.name in LOG_LOSSES and self.settings["probabilities"] is not False
 
 
-def attach_losses(job: Job) -> None:
-    if not job.options.loss:
-        return
-    graph = job.model.graph
-    job.aliases = find_aliases(job.model) | job.aliases
-    requests = [_parsed(job, text) for text in job.options.loss]
+def attach_losses(program: Program) -> Loss:
+    context = program.context
+    if not context.options.loss:
+        return Loss()
+    graph, aliases = context.model.graph, find_aliases(context.model)
+    requests = [_parsed(context, aliases, text) for text in context.options.loss]
     patterns = {x.settings.get("of", "") for x in requests}
-    if None not in patterns and not patterns.issuperset(job.options.of):
-        job.context.warn("--of has no effect, because each loss names its own tensors")
-    Reader(job).inline_activations(x.tensor for x in requests if x.tensor is not None and x.seeks_logits)
+    if None not in patterns and not patterns.issuperset(context.options.of):
+        context.warn("--of has no effect, because each loss names its own tensors")
+    Reader(context, aliases).inline_activations(
+        x.tensor for x in requests if x.tensor is not None and x.seeks_logits
+    )
     before = set(defined(graph))
-    job.manifest.loss = job.context.names.fresh("loss")
-    losses = _Losses(job)
-    job.loss_terms = [losses.build(request, position) for position, request in enumerate(requests)]
-    terms = [losses.op.wrap(term.value) for term in job.loss_terms]
+    name = context.names.fresh("loss")
+    losses = _Losses(program, aliases)
+    built = [losses.build(request, position) for position, request in enumerate(requests)]
+    terms = [losses.op.wrap(term.value) for term in built]
     dtype = DOUBLE if any(term.dtype == DOUBLE for term in terms) else FLOAT
     first, *others = (term.cast(dtype) for term in terms)
     output = losses.op.copy(sum(others, first)).value
-    output.name = job.manifest.loss
+    output.name = name
     graph.outputs.append(declare(output, Facts(dtype, ())))
-    job.loss_tensors = set(defined(graph)) - before
-    annotate(job)
+    tensors = set(defined(graph)) - before
+    annotate(context)
+    targets = losses.targets
+    return Loss(
+        name,
+        built,
+        tensors,
+        losses.predictions,
+        losses.accuracy,
+        targets.names,
+        targets.expectations,
+        losses.files,
+    )
 
 
 @contextmanager
@@ -82,7 +102,7 @@ def _blaming(name: str) -> Iterator[None]:
         raise type(error)(f"--loss {name}: {error}") from error
 
 
-def _parsed(job: Job, text: str) -> _Request:
+def _parsed(context: Context, aliases: Mapping[str, str], text: str) -> _Request:
     path, *rest = re.split(r",(?=\s*\w+\s*=)", text, maxsplit=1)
     if "." in path or os.sep in path:
         return _Request(path, parse_settings(f"--loss {path}", "".join(rest), {"scale": _SHARED["scale"]}))
@@ -95,13 +115,13 @@ def _parsed(job: Job, text: str) -> _Request:
         reductions = ("mean", "sum", "batchmean") if name == "kl-div" else ("mean", "sum")
         if settings["reduction"] not in reductions:
             raise UsageError(f"reduction is {' or '.join(reductions)}, not '{settings['reduction']}'.")
-        return _Request(name, settings, _judged(job, settings["of"]))
+        return _Request(name, settings, _judged(context, aliases, settings["of"]))
 
 
-def _judged(job: Job, pattern: str | None) -> ir.Value:
-    graph, patterns = job.model.graph, job.options.of if pattern is None else [pattern]
+def _judged(context: Context, aliases: Mapping[str, str], pattern: str | None) -> ir.Value:
+    graph, patterns = context.model.graph, context.options.of if pattern is None else [pattern]
     outputs = float_outputs(graph)
-    found = Matcher(defined(graph), job.aliases).match_all("of", patterns, outputs) if patterns else outputs
+    found = Matcher(defined(graph), aliases).match_all("of", patterns, outputs) if patterns else outputs
     found = list(map(unzipped, found))
     if len(found) != 1:
         listed = ", ".join(f"'{value.name}'" for value in found[:5])
@@ -114,17 +134,23 @@ def _judged(job: Job, pattern: str | None) -> ir.Value:
 
 
 class _Losses:
-    def __init__(self, job: Job) -> None:
-        self.job, self.graph, self.reader = job, job.model.graph, Reader(job)
-        self.op = Builder(job.context, self.graph, prefix="loss")
-        self.targets = Targets(self.op, job.manifest)
+    def __init__(self, program: Program, aliases: Mapping[str, str]) -> None:
+        context, self.aliases, self.has_new_head = program.context, aliases, bool(program.adapted.head)
+        self.graph, self.reader = context.model.graph, Reader(context, aliases)
+        self.op = Builder(context, self.graph, prefix="loss")
+        self.targets = Targets(self.op)
+        self.predictions: list[ir.Value] = []
+        self.accuracy: list[tuple[ir.Value, ir.Value]] = []
+        self.files: list[Path] = []
         self.tensors = {value.name or "": value for value in defined(self.graph)}
-        self.matcher = Matcher(self.tensors.values(), job.aliases)
+        self.matcher = Matcher(self.tensors.values(), aliases)
 
     def build(self, request: _Request, position: int) -> LossTerm:
         with _blaming(request.name):
             if request.tensor is None:
-                total, count = inline_loss(self.job, self.op, request.name), None
+                graph, read = load_attachment(self.op.context, request.name, "the file")
+                total, count = inline_loss(self.op, graph, self.aliases), None
+                self.files += read
             else:
                 total, count = self._built_in(request, request.tensor, position)
         # A quotient's gradient may be infinite, which would make every rule before it take its slow form.
@@ -139,7 +165,7 @@ class _Losses:
     def _built_in(self, request: _Request, judged: ir.Value, position: int) -> tuple[Expr, Expr | None]:
         """The loss's total, and what to divide it by."""
         name, settings, tensor = request.name, request.settings, with_fixed_rank(self.op.wrap(judged))
-        self.job.pinned.append(tensor.value)
+        self.predictions.append(tensor.value)
         found = self._probabilities(judged, settings.get("probabilities"))
         mask = self._pooling_mask(tensor, settings) if settings["pool"] else self._mask(tensor, request)
         p = Prediction(
@@ -153,7 +179,7 @@ class _Losses:
             entry["labels"] = labels
         if term.accuracy is not None:
             right, counted = (x.cast(FLOAT).value for x in term.accuracy)
-            self.job.accuracy.append((right, counted))
+            self.accuracy.append((right, counted))
         if settings["reduction"] == "batchmean":
             term = replace(term, count=p.examples(term.total.dtype))
         return term.total, None if settings["reduction"] == "sum" else self.op.Max(term.count, LEAST_COUNT)
@@ -167,7 +193,9 @@ class _Losses:
     def _labels(self, tensor: ir.Value, classes: int | None) -> list[Any]:
         """The model's own labels for the classes of its only scores, unless they are 0, 1, 2 and so on."""
         labels = declared_labels(self.graph)
-        fit = float_outputs(self.graph) == [tensor] and classes in (len(labels), None) and not self.job.head
+        fit = (
+            float_outputs(self.graph) == [tensor] and classes in (len(labels), None) and not self.has_new_head
+        )
         return labels if fit and labels != list(range(len(labels))) else []
 
     def _mask(self, tensor: Expr, request: _Request) -> Mask | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
@@ -13,23 +14,20 @@ from onnx_autodiff.compiler.graphs import Names, defined
 from onnx_autodiff.compiler.ranks import with_fixed_rank
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, declared
 from onnx_autodiff.compiler.shapes.sizes import Size, name_of, unknown
-from onnx_autodiff.passes.attached import load_attachment
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.training.targets import add_input
 
 
-def inline_loss(job: Job, op: Builder, path: str) -> Expr:
+def inline_loss(op: Builder, graph: ir.Graph, aliases: Mapping[str, str]) -> Expr:
     """The file's inputs are the model's tensors of the same names, and the others become inputs."""
-    graph = load_attachment(job, path, "the file")
-    tensors = {value.name: value for value in defined(job.model.graph)}
-    tensors = {alias: tensors[name] for name, alias in job.aliases.items()} | tensors
+    tensors = {value.name: value for value in defined(op.graph)}
+    tensors = {alias: tensors[name] for name, alias in aliases.items()} | tensors
     arguments = {x: _fitted(op.wrap(tensors[x.name]), x) for x in graph.inputs if x.name in tensors}
     if not arguments:
         raise AutodiffError(
             f"none of its inputs ({_names(list(graph.inputs))}) is a tensor of the model. "
-            f"Name one after an output ({_names(list(job.model.graph.outputs))})."
+            f"Name one after an output ({_names(list(op.graph.outputs))})."
         )
-    sizes = _named_sizes(job, graph, arguments)
+    sizes = _named_sizes(op.graph, graph, arguments)
     arguments |= {x: _new_input(op, x, sizes) for x in graph.inputs if x not in arguments}
     if len(graph.outputs) != 1:
         raise AutodiffError(f"it has the outputs {_names(list(graph.outputs))}. Keep the loss alone.")
@@ -61,9 +59,10 @@ def _fitted(x: Expr, port: ir.Value) -> Expr:
     return x
 
 
-def _named_sizes(job: Job, graph: ir.Graph, arguments: dict[ir.Value, Expr]) -> dict[str | None, Dim | str]:
+def _named_sizes(
+    ours: ir.Graph, graph: ir.Graph, arguments: dict[ir.Value, Expr]
+) -> dict[str | None, Dim | str]:
     """What the file's names for sizes stand for: a size of the model, or a name that the model lacks."""
-    ours = job.model.graph
     taken = Names(name_of(n) for x in (*ours.inputs, *ours.outputs) for n in _sizes(x))
     sizes: dict[str | None, Dim | str] = {}
     for port, x in arguments.items():

@@ -20,7 +20,9 @@ from onnx_autodiff.compiler.expr import FLOAT, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.shapes.facts import Facts, record
 from onnx_autodiff.compiler.shapes.sizes import non_negative
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    Selection,
+)
 
 # Holds if any of its bool scalars does. None stands for true.
 Condition = tuple[ir.Value | None, ...]
@@ -29,15 +31,14 @@ NEVER: Condition = ()
 _FLAG = Facts(ir.DataType.BOOL, ())
 
 
-def reached_weights(job: Job) -> dict[ir.Value, ir.Value]:
+def reached_weights(context: Context, selection: Selection) -> dict[ir.Value, ir.Value]:
     """For each weight that some run may leave without a gradient, a bool scalar: whether this run has one."""
-    graph, selection = job.model.graph, job.selection
-    analysis = _Analysis(job.context)
+    if context.options.optimizer is None:
+        return {}
+    graph = context.model.graph
+    analysis = _Analysis(context)
     found = analysis.of_graph(graph, selection.wrt, selection.of, set(selection.stopped))
-    flags = {w: analysis.flag(graph, found[w]).value for w in selection.wrt if found[w] != ALWAYS}
-    if flags:
-        job.context.forget_analyses()
-    return flags
+    return {w: analysis.flag(graph, found[w]).value for w in selection.wrt if found[w] != ALWAYS}
 
 
 def _either(a: Condition, b: Condition) -> Condition:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from functools import cached_property
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import all_nodes, defined, is_op, operands
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.choosing.matching import Matcher, NoMatch
 from onnx_autodiff.passes.choosing.weights import classify_weights
 from onnx_autodiff.passes.inlining import inline_call
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.training import layout_rules, probability_rules  # noqa: F401  (they register rules)
 from onnx_autodiff.training.logits import Analysis, as_probabilities
 from onnx_autodiff.training.probabilities import Probabilities
@@ -33,37 +33,37 @@ _SMALLEST_LAYER = 24
 
 
 class Reader:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, context: Context, aliases: Mapping[str, str]) -> None:
+        self._context, self._aliases = context, aliases
 
     def inline_activations(self, tensors: Iterable[ir.Value]) -> None:
         """Inline the calls that stand between these tensors and their logits, where that is allowed."""
         for tensor in tensors:
             while self._inlined(self._analysed(tensor)[1]):
-                annotate(self._job)
+                annotate(self._context)
 
     def probabilities(self, tensor: ir.Value) -> Probabilities | None:
         return self._analysed(tensor)[0]
 
     def is_from_layer(self, tensor: ir.Value) -> bool:
         """Whether it is a linear layer's result, and so free to take any value."""
-        with closing(Trace(self._job.context)) as trace:
+        with closing(Trace(self._context)) as trace:
             return any(
                 trace.node(x, *_INTEGER_LAYERS) or _has_signed_weight(trace, trace.node(x, *_LAYERS))
                 for x in _ancestors(trace, tensor)
             )
 
     def _analysed(self, tensor: ir.Value) -> tuple[Probabilities | None, list[ir.Node]]:
-        analysis = Analysis(self._job.context, self._is_held)
+        analysis = Analysis(self._context, self._is_held)
         with closing(analysis.trace):
             found = as_probabilities(analysis.read(tensor))
         return found, [] if found is None else analysis.calls
 
     def _inlined(self, calls: list[ir.Node]) -> bool:
-        present, is_changed = set(all_nodes(self._job.model) if calls else ()), False
+        present, is_changed = set(all_nodes(self._context.model) if calls else ()), False
         for call in (call for call in dict.fromkeys(calls) if call in present):
             with suppress(AutodiffError):  # The loss then starts from the call's result.
-                inline_call(self._job.context, call, "reach the logits")
+                inline_call(self._context, call, "reach the logits")
                 is_changed = True
         return is_changed
 
@@ -72,13 +72,13 @@ class Reader:
 
     @cached_property
     def _trainable(self) -> set[ir.Value]:
-        return {weight for weight, reason in classify_weights(self._job.model).items() if reason is None}
+        return {weight for weight, reason in classify_weights(self._context.model).items() if reason is None}
 
     @cached_property
     def _named(self) -> set[ir.Value]:
         """The tensors of `--stop-gradient` and `--wrt`. The selection reports a name that matches none."""
-        graph, options = self._job.model.graph, self._job.options
-        tensors, found = Matcher(defined(graph), self._job.aliases), set()
+        graph, options = self._context.model.graph, self._context.options
+        tensors, found = Matcher(defined(graph), self._aliases), set()
         for pattern in options.stop_gradient:
             with suppress(NoMatch):
                 found.update(tensors.match("", pattern))

@@ -15,7 +15,13 @@ from onnx_autodiff.compiler.expr import FLOAT, Expr
 from onnx_autodiff.compiler.graphs import operands, prepend
 from onnx_autodiff.compiler.replicas import differing_values
 from onnx_autodiff.compiler.shapes.facts import Facts, declare
-from onnx_autodiff.passes.job import Job, LossTerm
+from onnx_autodiff.passes.results import (
+    LossTerm,
+    LossWeights,
+    Objective,
+    Program,
+    Selection,
+)
 from onnx_autodiff.passes.steps.reductions import Reductions
 from onnx_autodiff.training.prediction import LEAST_COUNT
 
@@ -25,36 +31,41 @@ _ASSUMED = (
 )
 
 
-def weigh_replicas(job: Job) -> None:
-    if not job.options.replicated:
-        return
-    shares = _Shares(job)
-    terms = job.loss_terms or [LossTerm(job.selection.of[0])]
-    terms = [shares.understood(term) for term in terms if term.value in shares.differing]
-    if len(job.loss_terms) > 1:
+def weigh_losses(program: Program, objective: Objective) -> LossWeights | None:
+    """Return what weighs this replica's loss, or None without replicas."""
+    if not program.context.options.replicated:
+        return None
+    shares = _Shares(program, objective.selection)
+    terms = [shares.understood(term) for term in objective.terms if term.value in shares.differing]
+    if len(objective.terms) > 1:
         for term in terms:
             shares.rescale(term)
         weight: ir.Value | None = shares.examples
     else:
         weight = shares.count_of(terms[0]) if terms else shares.examples
-    job.manifest.reduce[job.manifest.loss] = None if weight is None else weight.name
-    job.examples = shares.examples
-    job.pinned += filter(None, [weight, shares.examples])
-    job.context.forget_analyses()
+    return LossWeights(shares.examples, weight, shares.fed_totals)
+
+
+def data_inputs(program: Program, selection: Selection) -> list[ir.Value]:
+    """Return the inputs of the forward model that replicas may be fed differently."""
+    shared = {*selection.wrt, *program.statistics}
+    return [x for x in program.context.model.graph.inputs if x not in shared]
 
 
 class _Shares:
-    def __init__(self, job: Job) -> None:
-        self.job, self.graph = job, job.model.graph
-        self.op = op = Builder(job.context, prefix="replica")
-        self.differing = differing_values(job.model, job.data_inputs)
-        required = (op.wrap(x) for x in job.data_inputs if not x.is_initializer())
+    def __init__(self, program: Program, selection: Selection) -> None:
+        context, data = program.context, data_inputs(program, selection)
+        self.context, self.graph = context, context.model.graph
+        self.op = op = Builder(context, prefix="replica")
+        self.differing = differing_values(context.model, data)
+        self.fed_totals: dict[ir.Value, ir.Value] = {}
+        required = (op.wrap(x) for x in data if not x.is_initializer())
         firsts = [x.shape[0] for x in required if x.facts.shape and not x.facts.containers] or [1]
         # A recurrent state may have its batch on another axis. A target, which comes last, does not.
         batch = next((size for size in firsts if isinstance(size, Expr)), firsts[-1])
         self.examples = self._named(op.tensor(batch, FLOAT), "examples")
         prepend(self.graph, op.release())
-        trained = job.context.activity.varied(self.graph, job.selection.wrt)
+        trained = context.activity.varied(self.graph, selection.wrt)
         self._reductions = Reductions(op, op.size_of(batch), self.differing, trained)
         self._totals: dict[ir.Value, Expr] = {}
 
@@ -66,7 +77,7 @@ class _Shares:
             return replace(term, is_sum=True)
         count = self._reductions.count(term.value)
         if count is None:
-            self.job.context.warn(_ASSUMED)
+            self.context.warn(_ASSUMED)
         self._insert_before(term.value)
         return replace(term, count=self.examples if count is None else count.value)
 
@@ -98,14 +109,13 @@ class _Shares:
             fed.value.const_value = ir.tensor(0.0, FLOAT)
             self.graph.inputs.append(declare(fed.value, fed.facts))
             self.graph.register_initializer(fed.value)
-            self.job.manifest.totals[count.name or ""] = fed.value.name or ""
-            self.job.pinned.append(count)
+            self.fed_totals[count] = fed.value
             self._totals[count] = self.op.Max(self.op.where(fed > 0, fed, self.op.wrap(count)), LEAST_COUNT)
         return self._totals[count]
 
     def _named(self, x: Expr, name: str) -> ir.Value:
         value = self.op.copy(x).value
-        value.name = self.job.context.names.fresh(name)
+        value.name = self.context.names.fresh(name)
         return value
 
     def _insert_before(self, value: ir.Value) -> None:

@@ -16,7 +16,9 @@ from onnx_autodiff.compiler.expr import Dim, Expr, prod
 from onnx_autodiff.compiler.graphs import operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, product, roughly
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    TrainingModel,
+)
 from onnx_autodiff.passes.tuning.rewriting import rewrite
 from onnx_autodiff.rules.blocks import LONGEST_RUN, block_length
 
@@ -24,8 +26,8 @@ from onnx_autodiff.rules.blocks import LONGEST_RUN, block_length
 _FEWEST_COLUMNS = 16
 
 
-def multiply_column_sums(job: Job) -> None:
-    rewrite(job, _tuned_sum, "ReduceSum")
+def multiply_column_sums(training: TrainingModel) -> None:
+    rewrite(training, _tuned_sum, "ReduceSum")
 
 
 def _tuned_sum(op: Builder, node: ir.Node) -> Expr | None:

@@ -11,11 +11,14 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.graphs import is_op
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.lower import substitute
+from onnx_autodiff.passes.results import (
+    Selection,
+)
 from onnx_autodiff.passes.tuning.images import Scope
 from onnx_autodiff.rules.batch_norm import frozen_coefficients, is_frozen
 from onnx_autodiff.rules.planes import likely
@@ -24,14 +27,14 @@ from onnx_autodiff.rules.planes import likely
 _FEWEST_ENTRIES = 2**14
 
 
-def fold_norms(job: Job) -> None:
-    scope = Scope(job)
+def fold_norms(context: Context, selection: Selection) -> None:
+    scope = Scope(context, selection)
     free = set(scope.nodes)
     for norm in scope.nodes:
         conv = norm.inputs[0].producer() if is_frozen(norm) and norm.inputs[0] is not None else None
         if conv is not None and conv in free and is_op(conv, "Conv") and _pays(scope, conv, norm):
-            _fold(Builder(job.context), conv, norm)
-    job.context.forget_analyses()
+            _fold(Builder(context), conv, norm)
+    context.forget_analyses()
 
 
 def _pays(scope: Scope, conv: ir.Node, norm: ir.Node) -> bool:

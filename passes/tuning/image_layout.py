@@ -12,14 +12,17 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import describe, is_op
 from onnx_autodiff.compiler.malformed import refusing_misfits
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.lower import substitute
+from onnx_autodiff.passes.results import (
+    Selection,
+)
 from onnx_autodiff.passes.tuning.images import Scope, is_image
 from onnx_autodiff.rules.batch_norm import frozen_coefficients, is_frozen
 from onnx_autodiff.rules.plane_layers import best_form, max_pool
@@ -34,10 +37,10 @@ _ELEMENTWISE = (
 Results = tuple[Planes, Sequence[Expr]]
 
 
-def lay_out_images(job: Job) -> None:
-    scope = Scope(job)
-    layout = _Layout(Builder(job.context), scope)
-    for value in job.model.graph.inputs:
+def lay_out_images(context: Context, selection: Selection) -> None:
+    scope = Scope(context, selection)
+    layout = _Layout(Builder(context), scope)
+    for value in context.model.graph.inputs:
         layout.op.offer_sizes(layout.op.wrap(value))
     for node in scope.nodes:
         try:
@@ -45,7 +48,7 @@ def lay_out_images(job: Job) -> None:
                 layout.visit(node)
         except Unsupported as error:
             raise AutodiffError(f"Cannot differentiate {describe(node)}: {error}.") from error
-    job.context.forget_analyses()
+    context.forget_analyses()
 
 
 def _wanted_channels_last(nodes: Sequence[ir.Node]) -> set[ir.Value | None]:

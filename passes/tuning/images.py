@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.effects import SIDE_EFFECT
 from onnx_autodiff.compiler.graphs import is_op, operator_name
 from onnx_autodiff.compiler.registry import RULES
 from onnx_autodiff.compiler.residuals import SAVING_STRATEGIES
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    Selection,
+)
 
 
 def is_image(value: ir.Value | None) -> bool:
@@ -22,14 +25,14 @@ def is_image(value: ir.Value | None) -> bool:
     return known and facts.dtype == ir.DataType.FLOAT and not facts.containers
 
 
-def _may_rewrite(job: Job) -> bool:
-    options = job.options
+def _may_rewrite(context: Context) -> bool:
+    options = context.options
     return (
         options.tune == "cpu"
         # The strategies that recompute promise the forward model as it was.
         and (not options.split or options.stitch in SAVING_STRATEGIES)
         # A gradient that was supplied for a standard operator would also reach the nodes that are new.
-        and all("::" in name for name in job.context.supplied)
+        and all("::" in name for name in context.supplied)
     )
 
 
@@ -47,13 +50,15 @@ def _under_a_where(graph: ir.Graph) -> set[ir.Node]:
 class Scope:
     """The part of the top graph that may be rewritten."""
 
-    def __init__(self, job: Job) -> None:
-        self._context, selection, graph = job.context, job.selection, job.model.graph
-        self.active = job.context.activity.active(graph, selection.wrt, selection.of, set(selection.stopped))
+    def __init__(self, context: Context, selection: Selection) -> None:
+        self._context, graph = context, context.model.graph
+        self.active = selection.active(context)
         # Every reader of these has to go on reading them.
-        self.selected = {*selection.wrt, *selection.of, *selection.stopped}
+        self.selected = set(selection.tensors)
         guarded = _under_a_where(graph)
-        self.nodes = [x for x in graph if x not in guarded and self._is_free(x)] if _may_rewrite(job) else []
+        self.nodes = (
+            [x for x in graph if x not in guarded and self._is_free(x)] if _may_rewrite(context) else []
+        )
 
     def _is_free(self, node: ir.Node) -> bool:
         ports = [value for value in (*node.inputs, *node.outputs) if value is not None]

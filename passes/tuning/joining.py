@@ -16,7 +16,9 @@ from onnx_autodiff.compiler.expr import Dim, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, product
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    TrainingModel,
+)
 from onnx_autodiff.passes.tuning.rewriting import rewrite
 from onnx_autodiff.rules.index import zero_pad
 from onnx_autodiff.rules.pieces import dense, entries, margins, piece_of, piece_shape, placing
@@ -26,8 +28,8 @@ _SCATTER_COST = 8
 _FEWEST_PIECES = 8
 
 
-def join_pieces(job: Job) -> None:
-    rewrite(job, _joined, "Sum")
+def join_pieces(training: TrainingModel) -> None:
+    rewrite(training, _joined, "Sum")
 
 
 def _joined(op: Builder, node: ir.Node) -> Expr | None:

@@ -15,23 +15,25 @@ from onnx_autodiff.compiler.graphs import is_op, prepend, redirect
 from onnx_autodiff.compiler.ports import Body, loop_body
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.shapes.sizes import unknown
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.lower import substitute
+from onnx_autodiff.passes.results import (
+    TrainingModel,
+)
 from onnx_autodiff.rules.tapes import APPENDS, joined
 
 _CHUNK = 256
 _FLAG = Facts(ir.DataType.BOOL, ())
 
 
-def chunk_long_loops(job: Job) -> None:
-    for node in job.nodes:
+def chunk_long_loops(training: TrainingModel) -> None:
+    for node in training.nodes:
         if not is_op(node, "Loop"):
             continue
         body = loop_body(node)
         lists = [i for i, state in enumerate(body.carried) if _take_mark(state.current)]
         trips = body.graph.meta.get("trips")
         if lists and not (isinstance(trips, int) and trips <= _CHUNK):
-            _chunk(Builder(job.context, prefix=f"{node.name}/chunks"), node, body, lists)
+            _chunk(Builder(training.context, prefix=f"{node.name}/chunks"), node, body, lists)
 
 
 def _take_mark(state: ir.Value) -> bool:

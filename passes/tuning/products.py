@@ -9,17 +9,19 @@ from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    TrainingModel,
+)
 from onnx_autodiff.passes.tuning.rewriting import rewrite, sole_producer
 
 # From this width on, a transposed copy costs less than what Gemm loses by reading its left side transposed.
 _NARROWEST_COPIED = 300
 
 
-def tune_products(job: Job) -> None:
-    rewrite(job, _scaled_product, "Mul")
-    if job.options.tune == "cpu":
-        rewrite(job, _transposed_copy, "Gemm")
+def tune_products(training: TrainingModel) -> None:
+    rewrite(training, _scaled_product, "Mul")
+    if training.options.tune == "cpu":
+        rewrite(training, _transposed_copy, "Gemm")
 
 
 def _scaled_product(op: Builder, node: ir.Node) -> Expr | None:

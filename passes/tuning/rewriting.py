@@ -11,17 +11,19 @@ from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import is_op, redirect, remove
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.lower import substitute
+from onnx_autodiff.passes.results import (
+    TrainingModel,
+)
 
 # Builds another way to a node's result, or returns None.
 Rewrite = Callable[[Builder, ir.Node], Expr | None]
 
 
-def rewrite(job: Job, rule: Rewrite, *op_types: str) -> None:
+def rewrite(training: TrainingModel, rule: Rewrite, *op_types: str) -> None:
     """Replace what `rule` has another way for. Nodes come in order, so it sees its earlier results."""
-    context, pinned = job.context, job.named_tensors
-    for graph in job.graphs:
+    context, pinned = training.context, set(training.kept)
+    for graph in training.graphs:
         op = Builder(context)
         for node in list(graph):
             if not is_op(node, *op_types) or (old := node.outputs[0]).name in context.source_names:

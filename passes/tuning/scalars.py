@@ -14,21 +14,23 @@ from onnx_autodiff.compiler import placement
 from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.graphs import is_op, operands, replace_input
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    TrainingModel,
+)
 
 _LONGEST_SLOW_AXIS = 16
 _FEWEST_ENTRIES = 2**10
 
 
-def raise_scalars(job: Job) -> None:
-    if job.options.tune != "cpu":
+def raise_scalars(training: TrainingModel) -> None:
+    if training.options.tune != "cpu":
         return
-    for graph in job.graphs:
-        op = Builder(job.context)
+    for graph in training.graphs:
+        op = Builder(training.context)
         for node in list(graph):
             added = (
                 is_op(node, "Add", "Sub", "Mul", "Div")
-                and node.outputs[0].name not in job.context.source_names
+                and node.outputs[0].name not in training.context.source_names
             )
             if added and (rank := _slow_rank(node.outputs[0])):
                 _raise(op, node, rank)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -12,7 +13,9 @@ from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.graphs import is_op, operands, prepend
 from onnx_autodiff.compiler.ordering import can_be_waited_for, hold_back, token
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    TrainingModel,
+)
 
 # Below this, a second buffer costs less than the nodes that would make one buffer safe.
 _SMALLEST_IN_PLACE = 2**14
@@ -20,33 +23,34 @@ _SMALLEST_IN_PLACE = 2**14
 _ENTRYWISE = ("Add", "Max", "Mul", "ScatterElements", "Sub")
 
 
-def allow_in_place(job: Job) -> None:
+def allow_in_place(training: TrainingModel) -> TrainingModel:
     """Make each large update wait for all that read the old value, and list it in the manifest."""
-    graph = (job.update_model or job.model).graph
+    graph = (training.update_model or training.model).graph
     ports = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     writers = {
         ports[name]: writer
-        for name, output in job.manifest.state.items()
+        for name, output in training.manifest.state.items()
         if (writer := ports[output].producer()) is not None
         and is_op(writer, *_ENTRYWISE)
         and (facts_of(ports[name]).nbytes or 0) >= _SMALLEST_IN_PLACE
     }
     if not writers:
-        return
+        return training
     readers = _readers(graph, writers)
     position = {node: index for index, node in enumerate(graph)}
     waits = _not_yet_ordered(graph, readers, writers)
-    op = Builder(job.context, prefix="in_place")
+    op, in_place = Builder(training.context, prefix="in_place"), []
     for state, writer in writers.items():
         results = [value for node in waits[state] for value in node.outputs if value.name]
         # onnxruntime inlines a call, and may then finish one of its results before it reads the state.
-        if any(node.op_identifier() in job.model.functions for node in readers[state]):
+        if any(node.op_identifier() in training.model.functions for node in readers[state]):
             continue
         if all(map(can_be_waited_for, results)) and all(position[x] < position[writer] for x in waits[state]):
             if results:
                 hold_back(op, writer, len(writer.inputs) - 1, token(op, results))
                 _insert_before(writer, op.release(), graph)
-            job.manifest.in_place.append(state.name or "")
+            in_place.append(state.name or "")
+    return replace(training, manifest=replace(training.manifest, in_place=in_place))
 
 
 def _insert_before(writer: ir.Node, nodes: list[ir.Node], graph: ir.Graph) -> None:
@@ -98,15 +102,15 @@ def _not_yet_ordered(
     }
 
 
-def order_results(job: Job) -> None:
+def order_results(training: TrainingModel) -> None:
     """List the last node of each result in the reverse of the order in which they can finish.
 
     onnxruntime works depth first from the last such node in the file. So it now finishes each layer's
     gradients and update before it goes on, and does not hold every activation until the end.
     """
-    if job.options.tune != "cpu":
+    if training.options.tune != "cpu":
         return
-    for model in job.models:
+    for model in training.models:
         graph = model.graph
         ready: dict[ir.Node | None, int] = {None: 0}
         for index, node in enumerate(graph):
@@ -115,5 +119,5 @@ def order_results(job: Job) -> None:
                 max((ready[x.producer()] for x in operands(node)), default=0) if is_update else index
             )
         last = [node for node in graph if not any(value.uses() for value in node.outputs)]
-        added = [node for node in last if node.outputs[0].name not in job.context.source_names]
+        added = [node for node in last if node.outputs[0].name not in training.context.source_names]
         graph.extend(sorted(last if added else (), key=lambda node: -ready[node]))

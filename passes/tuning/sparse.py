@@ -10,7 +10,9 @@ from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.expr import INT64, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.job import Job
+from onnx_autodiff.passes.results import (
+    TrainingModel,
+)
 from onnx_autodiff.passes.tuning.rewriting import rewrite
 from onnx_autodiff.rules.index import scatter_slices
 
@@ -29,14 +31,14 @@ class Rows:
         return scatter_slices(dense, self.indices, self.rows, 0)
 
 
-def keep_rows_sparse(job: Job) -> None:
-    graph, manifest = job.model.graph, job.manifest
-    gradients = {x: scatter for x in job.pinned if (scatter := _scatter_of_rows(job, x)) is not None}
-    if not gradients or job.options.replicated:  # Replicas use different rows.
-        return
+def keep_rows_sparse(training: TrainingModel) -> TrainingModel:
+    graph = training.model.graph
+    gradients = {x: scatter for x in training.kept if (scatter := _scatter_of_rows(training, x)) is not None}
+    if not gradients or training.options.replicated:  # Replicas use different rows.
+        return training
     sparse: dict[ir.Value, Rows] = {}
     for gradient, scatter in gradients.items():
-        op = Builder(job.context, prefix=f"{gradient.name}/rows")
+        op = Builder(training.context, prefix=f"{gradient.name}/rows")
         sparse[gradient] = _merged(op, scatter)
         scatter.prepend(op.release())
 
@@ -49,19 +51,21 @@ def keep_rows_sparse(job: Job) -> None:
         sparse[dense.value] = result
         return dense
 
-    rewrite(job, with_rows, "Add", "Mul", "ReduceSumSquare")
-    for gradient in gradients:
-        found = sparse[gradient]
-        job.pinned += [found.indices.value, found.rows.value]
-        job.pinned.remove(gradient)
-        manifest.sparse[gradient.name or ""] = [found.indices.value.name or "", found.rows.value.name or ""]
+    rewrite(training, with_rows, "Add", "Mul", "ReduceSumSquare")
+    parts = {x.name or "": [sparse[x].indices.value, sparse[x].rows.value] for x in gradients}
+    names = {name: [x.name or "" for x in values] for name, values in parts.items()}
+    kept = [
+        *(x for x in training.kept if x not in gradients),
+        *(x for values in parts.values() for x in values),
+    ]
+    return replace(training, manifest=replace(training.manifest, sparse=names), kept=kept)
 
 
-def _scatter_of_rows(job: Job, gradient: ir.Value) -> ir.Node | None:
+def _scatter_of_rows(training: TrainingModel, gradient: ir.Value) -> ir.Node | None:
     """The node that makes the gradient of a long table, which only a Gather reads, out of its rows."""
-    facts, node = facts_of(gradient), job.context.effects.origin(gradient).producer()
+    facts, node = facts_of(gradient), training.context.effects.origin(gradient).producer()
     length, *width = facts.static_shape or [0]
-    if gradient.name not in job.manifest.applied.values() or facts.dtype != ir.DataType.FLOAT:
+    if gradient.name not in training.manifest.applied.values() or facts.dtype != ir.DataType.FLOAT:
         return None
     return (
         node

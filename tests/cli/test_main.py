@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from onnx_autodiff.passes import pipeline
+from onnx_autodiff.passes import stages
 
 
 def test_help_loads_no_heavy_library():
@@ -74,7 +74,7 @@ def test_no_arguments_is_wrong_usage(autodiff):
 
 
 def test_a_bug_shows_its_traceback_only_on_request(autodiff, monkeypatch):
-    monkeypatch.setitem(pipeline.PASSES, "lower", lambda job: 1 / 0)
+    monkeypatch.setattr(stages, "lower", lambda *_: 1 / 0)
     done = autodiff("model.onnx", "-o", "t.onnx")
     assert done.status == 1
     assert "--debug" in done.err

@@ -5,14 +5,14 @@ import pytest
 from support import parse
 
 from onnx_autodiff import AutodiffError, differentiate
-from onnx_autodiff.passes.pipeline import PASSES
+from onnx_autodiff.passes import stages
 
 SINE = "g (float[2] x) => (float[2] y) { y = Sin(x) }"
 
 
 @pytest.fixture
 def tripping_pass(monkeypatch):
-    monkeypatch.setitem(PASSES, "lower", lambda job: [][0])
+    monkeypatch.setattr(stages, "lower", lambda *_: [][0])
 
 
 def test_a_rule_that_trips_names_its_node():

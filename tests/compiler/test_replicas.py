@@ -1,11 +1,11 @@
 import pytest
 from support import LOCAL, parse
 
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.replicas import differing_values
 from onnx_autodiff.passes.annotate import annotate
-from onnx_autodiff.passes.job import Job
 
 
 def differing(body, functions="", marked=None):
@@ -15,10 +15,10 @@ def differing(body, functions="", marked=None):
     proto = parse(text)
     if marked is not None:
         proto.graph.node[marked].metadata_props.add(key="autodiff.side_effect", value="true")
-    job = Job(load_model(proto), Options())
-    annotate(job)
-    found = differing_values(job.model, job.model.graph.inputs)
-    return "".join(value.name for value in job.model.graph.outputs if value in found)
+    context = Context(load_model(proto).model, Options())
+    annotate(context)
+    found = differing_values(context.model, context.model.graph.inputs)
+    return "".join(value.name for value in context.model.graph.outputs if value in found)
 
 
 def branch(condition, then="w", otherwise="w"):

@@ -8,8 +8,7 @@ from support import normal, parse
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.pipeline import run_passes
+from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.runtime.data import match_data
 from onnx_autodiff.runtime.default_loss import default_loss
 from onnx_autodiff.runtime.layout import Layout
@@ -24,9 +23,7 @@ GOOD = {"image": IMAGE, "token": np.zeros(4, np.int32), "heat": np.array(1, np.f
 
 @functools.cache
 def compiled(loss, text=MODEL):
-    job = Job(load_model(parse(text)), Options(loss=(loss,), optimizer="sgd"))
-    list(run_passes(job))
-    return job
+    return compile_source(load_model(parse(text)), Options(loss=(loss,), optimizer="sgd"))
 
 
 def matched(changes, loss="cross-entropy"):

@@ -6,8 +6,7 @@ from support import normal, parse
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.pipeline import run_passes
+from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.runtime.hidden_probabilities import correct_losses, misread_tensors
 
 # No rule looks through an Einsum.
@@ -18,31 +17,29 @@ X = 1 + np.abs(normal(6, 2, 4))
 def compiled(body, loss, w):
     model = parse(f"g (float[N, 2, 4] x) => (float[N, 2, C] y) {{ z = MatMul(x, w)  {body} }}")
     model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
-    job = Job(load_model(model), Options.parse(loss=loss, optimizer="sgd"))
-    list(run_passes(job))
-    return job
+    return compile_source(load_model(model), Options.parse(loss=loss, optimizer="sgd"))
 
 
 @pytest.mark.parametrize(
     ("activation", "loss"), [("Softmax", "cross-entropy"), ("Sigmoid", "bce-with-logits")]
 )
 def test_the_first_batch_shows_probabilities(activation, loss, tmp_path):
-    job = compiled(f"p = {activation}(z)  {COPIED}", ["mse", loss], normal(4, 3))
-    losses, (warning,) = correct_losses(job, {"x": X}, tmp_path)
+    result = compiled(f"p = {activation}(z)  {COPIED}", ["mse", loss], normal(4, 3))
+    losses, (warning,) = correct_losses(result, {"x": X}, tmp_path)
     assert losses == ("mse", f"{loss},probabilities")
     assert "probabilities=false" in warning
 
 
 @pytest.mark.parametrize("weight", [0, 0.05, 1])
 def test_logits_that_start_between_0_and_1_stay_logits(weight, tmp_path):
-    job = compiled(f"p = Identity(z)  {COPIED}", "bce-with-logits", weight * np.abs(normal(4, 3)))
-    assert correct_losses(job, {"x": X}, tmp_path) == (("bce-with-logits",), [])
+    result = compiled(f"p = Identity(z)  {COPIED}", "bce-with-logits", weight * np.abs(normal(4, 3)))
+    assert correct_losses(result, {"x": X}, tmp_path) == (("bce-with-logits",), [])
 
 
 def test_probabilities_along_another_axis_are_refused(tmp_path):
-    job = compiled(f"p = Softmax<axis=1>(z)  {COPIED}", "cross-entropy", normal(4, 3))
+    result = compiled(f"p = Softmax<axis=1>(z)  {COPIED}", "cross-entropy", normal(4, 3))
     with pytest.raises(AutodiffError, match="Add axis=1"):
-        correct_losses(job, {"x": X}, tmp_path)
+        correct_losses(result, {"x": X}, tmp_path)
 
 
 @pytest.mark.parametrize(("body", "keys"), [("y = Identity(z)", ""), ("y = Abs(z)", ",probabilities=false")])

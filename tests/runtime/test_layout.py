@@ -6,7 +6,6 @@ from tuning import with_weights
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.steps.evaluation import forward_job
 from onnx_autodiff.runtime.layout import find_layout
 
 WEIGHTS = {"w": normal(1, 12, 4), "r": normal(1, 12, 4), "square": normal(4, 4), "table": normal(9, 4)}
@@ -22,7 +21,7 @@ def layout(inputs, nodes, functions=""):
     model = with_weights(
         f"g ({inputs}) => (float[?, ?, ?] y) {{ {nodes} }} {functions}", **WEIGHTS, **constants
     )
-    return find_layout(forward_job(load_model(model), Options()), {})
+    return find_layout(load_model(model), Options(), {})
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,7 @@ from tuning import with_weights
 
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.pipeline import run_passes
+from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.runtime.data import match_data
 from onnx_autodiff.runtime.launch import Launcher
 from onnx_autodiff.runtime.layout import Layout
@@ -31,14 +30,15 @@ def warnings_of(folder, body, batch="N", dtype="float32", examples=64, **keyword
         w=normal(4, 3).astype(dtype),
         zero=[0],
     )
-    job = Job(
+    compiled = compile_source(
         load_model(source), Options.parse(**{"loss": "mse"} | keywords, optimizer="sgd", replicated=True)
     )
-    list(run_passes(job))
     layout = Layout(fixed_batch=None if batch == "N" else batch)
-    data = match_data("data", {"x": normal(examples, 4), "y_target": normal(examples, 3)}, job, layout)
-    stepper = Launcher(folder, 1, None, FirstOfTwo()).stepper(job, data, Plan(examples, examples, 1))
-    return mixing_warnings(job, stepper)
+    data = match_data("data", {"x": normal(examples, 4), "y_target": normal(examples, 3)}, compiled, layout)
+    stepper = Launcher(folder, 1, None, FirstOfTwo()).stepper(
+        compiled, data, Plan(examples, examples, 1), print
+    )
+    return mixing_warnings(compiled, stepper)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ from support import assert_gradients_match, compile_model, gradients, normal, pa
 
 from onnx_autodiff import differentiate
 from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.ranks import with_fixed_rank
 from onnx_autodiff.passes.annotate import annotate
-from onnx_autodiff.passes.job import Job
 
 SQUEEZED = "u = Unsqueeze(x, one)  s = Squeeze(u)"
 FIRST_AXIS_SQUEEZED = """n = Shape<end=1>(x)  c = Equal(n, one)
@@ -83,9 +83,9 @@ def test_the_traced_batch_of_an_operator_without_a_schema():
     [("a scalar", "float[N]"), ("a vector", "float[N, 3]"), ("the result of an If", "float[?]")],
 )
 def test_fixing_a_rank(name, facts):
-    job = Job(load_model(source_of(*STALE[name])), Options.parse())
-    annotate(job)
-    y = Builder(job.context).wrap(job.model.graph.outputs[0])
+    context = Context(load_model(source_of(*STALE[name])).model, Options())
+    annotate(context)
+    y = Builder(context).wrap(context.model.graph.outputs[0])
     assert str(with_fixed_rank(y).facts) == facts
 
 

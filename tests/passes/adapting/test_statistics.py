@@ -7,8 +7,7 @@ from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.pipeline import run_passes
+from onnx_autodiff.passes.pipeline import compile_source
 
 FEEDS = {"x": f32([1], [3]), "y_target": f32([0], [1])}
 STEP = {"loss": "mse", "optimizer": "sgd,lr=0.1"}
@@ -116,10 +115,9 @@ def siamese(weights, kernels="uu", norm="BatchNormalization"):
 
 def tuned_norms(source, **keywords):
     """The tuned model's parameters for each of its two norms."""
-    job = Job(load_model(source), Options.parse(batch_norm="train", **STEP, **keywords))
-    list(run_passes(job))
-    results = run(to_proto(job.model), PAIRS)
-    tuned = export(source, {name: results[output] for name, output in job.manifest.state.items()})
+    compiled = compile_source(load_model(source), Options.parse(batch_norm="train", **STEP, **keywords))
+    results = run(to_proto(compiled.model), PAIRS)
+    tuned = export(source, {name: results[output] for name, output in compiled.manifest.state.items()})
     norms = [node for node in tuned.graph.node if "Norm" in node.op_type]
     return [{name: stored(tuned)[name] for name in node.input[1:]} for node in norms]
 

@@ -9,7 +9,7 @@ from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.adapting.tying import reshare
-from onnx_autodiff.passes.job import Accidents, Job, Origin
+from onnx_autodiff.passes.compiled import Accidents, Origin
 from onnx_autodiff.passes.reporting.inspection import inspect_model
 
 TIED = """g (int64[2] ids) => (float[2, 3] y)
@@ -25,7 +25,7 @@ IDS = {"ids": np.array([2, 0])}
 
 
 def inspected(text, **flags):
-    return inspect_model(Job(load_model(parse(text)), Options.parse(**flags)))
+    return inspect_model(load_model(parse(text)), Options.parse(**flags))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@ from support import LOCAL, parse
 
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.job import Job
 from onnx_autodiff.passes.reporting.inspection import inspect_model
 
 MODEL = f"""top (float[4] x) => (float[4] y) {{ a, same = local.Outer(x)  y = Mul(a, same) }}
@@ -11,7 +10,7 @@ MODEL = f"""top (float[4] x) => (float[4] y) {{ a, same = local.Outer(x)  y = Mu
 
 
 def test_facts_are_carried_through_calls_and_savings_are_counted():
-    top, outer, inner = inspect_model(Job(load_model(parse(MODEL)), Options())).graphs
+    top, outer, inner = inspect_model(load_model(parse(MODEL)), Options()).graphs
     assert [(branch.depth, branch.random) for branch in (top, outer, inner)] == [
         (0, True),
         (1, True),
@@ -27,7 +26,7 @@ def test_activation_memory_is_estimated_for_given_sizes():
     )
 
     def held(sizes, **keywords):
-        return inspect_model(Job(load_model(parse(text)), Options(**keywords)), sizes).activations
+        return inspect_model(load_model(parse(text)), Options(**keywords), sizes).activations
 
     assert held({}).unknown == 4
     assert (held({"N": 10}).bytes, held({"N": 10}, memory_budget=0.5).bytes) == (640, 320)

@@ -6,8 +6,7 @@ from support import LOCAL, count, manifest, parse, runner
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.pipeline import run_passes
+from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.passes.steps.draws import key_draws
 
 SIZE = 40_000
@@ -17,10 +16,9 @@ SETTINGS = "ratio = Constant<value = float {0.25}>()  on = Constant<value = bool
 
 def keyed(text):
     """The compiled model, and a function from a step's number to its outputs."""
-    job = Job(load_model(parse(text)), Options(wrt=("x",), of=("y",)))
-    list(run_passes(job))
-    keys = key_draws(job)
-    model = to_proto(job.model)
+    result = compile_source(load_model(parse(text)), Options(wrt=("x",), of=("y",)))
+    keys = key_draws(result.model, pytest.fail)
+    model = to_proto(result.model)
     run = runner(model)
     return model, lambda step: run({"x": ONES, "y_grad": ONES} | keys.feeds(0, step))
 

@@ -7,8 +7,7 @@ from onnx_autodiff import AutodiffError, Trainer
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.pipeline import run_passes
+from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.passes.steps import halves
 from onnx_autodiff.passes.steps.counting import counting_model
 
@@ -36,11 +35,10 @@ def source(text):
 
 
 def split(text, **keywords):
-    job = Job(load_model(source(text)), Options.parse(**keywords, replicated=True))
-    list(run_passes(job))
-    for model in job.models:
+    compiled = compile_source(load_model(source(text)), Options.parse(**keywords, replicated=True))
+    for model in compiled.models:
         onnx.checker.check_model(to_proto(model), full_check=True)
-    return job
+    return compiled
 
 
 def step_of_replicas(gradients, server, shares):
@@ -81,16 +79,20 @@ def step_of_replicas(gradients, server, shares):
 )
 def test_unequal_shares_train_like_the_whole_batch(text, keywords):
     keywords |= {"optimizer": "sgd,lr=0.1,momentum=0.9"}
-    job, whole = split(text, **keywords), compile_model(source(text), **keywords)
-    gradients, server, alone = to_proto(job.model), Trainer(to_proto(job.update_model)), Trainer(whole)
+    compiled, whole = split(text, **keywords), compile_model(source(text), **keywords)
+    gradients, server, alone = (
+        to_proto(compiled.model),
+        Trainer(to_proto(compiled.update_model)),
+        Trainer(whole),
+    )
     batch = {name: x for name, x in DATA.items() if name in names(whole.graph.input)}
     for _ in range(4):
         loss = step_of_replicas(gradients, server, [slice(0, 1), slice(1, 3), slice(3, 7)])
-        assert loss == pytest.approx(alone.step(batch)[job.manifest.loss], rel=1e-5)
+        assert loss == pytest.approx(alone.step(batch)[compiled.manifest.loss], rel=1e-5)
     assert list(server.state) == list(alone.state)
     for name, want in alone.state.items():
         np.testing.assert_allclose(server.state[name], want, rtol=1e-5, atol=1e-5)
-    assert not any("mean over examples" in warning for warning in job.warnings)
+    assert not any("mean over examples" in warning for warning in compiled.warnings)
 
 
 @pytest.mark.parametrize(
@@ -116,20 +118,20 @@ def test_an_equal_gradient_may_come_out_of_a_call_that_reads_data():
         fit, size = local.F(x, w, lone)  cost = Add(fit, size) }}
     {LOCAL} F (a, b, c) => (p, q) {{
         y = MatMul(a, b)  p = ReduceMean<keepdims=0>(y)  q = ReduceSumSquare<keepdims=0>(c) }}"""
-    job = split(text, optimizer="sgd,lr=0.25")
-    server = Trainer(to_proto(job.update_model))
-    step_of_replicas(to_proto(job.model), server, [slice(0, 2), slice(2, 7)])
-    assert job.manifest.equal == ["lone_grad"]
+    compiled = split(text, optimizer="sgd,lr=0.25")
+    server = Trainer(to_proto(compiled.update_model))
+    step_of_replicas(to_proto(compiled.model), server, [slice(0, 2), slice(2, 7)])
+    assert compiled.manifest.equal == ["lone_grad"]
     np.testing.assert_allclose(server.state["lone"], [0.5, 1])
 
 
 def test_a_gradient_that_no_data_reaches_is_not_reduced():
-    job = split(PENALISED, optimizer="sgd,lr=0.25")
-    assert job.manifest.reduce == {"cost": "examples", "w_grad": "examples"}
-    assert "mean over examples" in job.warnings[0]
-    server = Trainer(to_proto(job.update_model))
-    step_of_replicas(to_proto(job.model), server, [slice(0, 2), slice(2, 7)])
-    assert job.manifest.equal == ["lone_grad"]
+    compiled = split(PENALISED, optimizer="sgd,lr=0.25")
+    assert compiled.manifest.reduce == {"cost": "examples", "w_grad": "examples"}
+    assert "mean over examples" in compiled.warnings[0]
+    server = Trainer(to_proto(compiled.update_model))
+    step_of_replicas(to_proto(compiled.model), server, [slice(0, 2), slice(2, 7)])
+    assert compiled.manifest.equal == ["lone_grad"]
     np.testing.assert_allclose(server.state["lone"], [0.5, 1])
 
 
@@ -146,9 +148,9 @@ def test_a_gradient_that_no_data_reaches_is_not_reduced():
 def test_a_loss_file_among_several_losses(tmp_path, text):
     onnx.save(parse(text), tmp_path / "p.onnx")
     keywords = {"loss": ["cross-entropy,of=y", str(tmp_path / "p.onnx")], "optimizer": "sgd,lr=0.1"}
-    job, alone = split(HEADS, **keywords), Trainer(compile_model(source(HEADS), **keywords))
-    server = Trainer(to_proto(job.update_model))
-    step_of_replicas(to_proto(job.model), server, [slice(0, 1), slice(1, 3), slice(3, 7)])
+    compiled, alone = split(HEADS, **keywords), Trainer(compile_model(source(HEADS), **keywords))
+    server = Trainer(to_proto(compiled.update_model))
+    step_of_replicas(to_proto(compiled.model), server, [slice(0, 1), slice(1, 3), slice(3, 7)])
     alone.step({name: DATA[name] for name in ("x", "y_target", "mask") if name in f"x y_target {text}"})
     np.testing.assert_allclose(server.state["w"], alone.state["w"], atol=1e-6)
 
@@ -168,14 +170,14 @@ def test_only_statistics_of_the_data_are_reduced():
 
 
 def test_state_that_could_differ_after_the_update_is_refused(monkeypatch):
-    monkeypatch.setattr(halves, "_list_crossing", lambda *_: None)
+    monkeypatch.setattr(halves, "_with_crossing", lambda manifest, *_: manifest)
     with pytest.raises(AutodiffError, match="'w' could differ between replicas"):
         split(HEADS, loss="mse,of=z", optimizer="sgd")
 
 
 def test_counting_needs_no_forward_pass():
-    job = split(HEADS, loss=["cross-entropy,of=y", "mse,of=z"], optimizer="sgd")
-    model = to_proto(counting_model(job))
+    compiled = split(HEADS, loss=["cross-entropy,of=y", "mse,of=z"], optimizer="sgd")
+    model = to_proto(counting_model(compiled))
     assert "w" not in names(model.graph.input)
     assert sorted(runner(model)(DATA).values()) == [4, 7, 21]
 
@@ -190,8 +192,8 @@ def test_a_weight_is_updated_if_any_replica_took_its_branch():
         y = MatMul(x, w)  total = ReduceSum<keepdims=0>(x)  up = Greater(total, zero)  z = If(up) <
         then_branch = t () => (float[N, 3] p) { p = Add(y, b) },
         else_branch = e () => (float[N, 3] q) { q = Neg(y) }> }"""
-    job = split(text, loss="mse", optimizer="adamw,lr=0.1")
-    gradients, server = to_proto(job.model), Trainer(to_proto(job.update_model))
+    compiled = split(text, loss="mse", optimizer="adamw,lr=0.1")
+    gradients, server = to_proto(compiled.model), Trainer(to_proto(compiled.update_model))
     up, down = (np.flatnonzero(sign * DATA["x"].sum(1) > 0) for sign in (1, -1))
     moved = []
     for shares in [down, up], [down, down[:1]], [up, up]:

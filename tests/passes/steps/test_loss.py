@@ -9,8 +9,8 @@ from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
-from onnx_autodiff.passes.job import Job
-from onnx_autodiff.passes.pipeline import run_passes
+from onnx_autodiff.passes.forward import forward_program
+from onnx_autodiff.passes.steps.loss import attach_losses
 
 ONE = "g (float[N, 3] x) => (float[N, 3] y) { hidden = Neg(x)  y = Neg(hidden) }"
 TWO = "g (float[N, 3] x) => (float[N, 3] a, float[N, 3] b) { a = Neg(x)  b = Identity(x) }"
@@ -108,11 +108,13 @@ def test_pooling_honours_the_mask(mask, keys, shares):
     ],
 )
 def test_the_scalars_for_validation(loss, target, want):
-    job = Job(load_model(parse(ONE)), Options.parse(loss=loss))
-    assert "loss" in run_passes(job)
-    scalars = [*job.accuracy[0], job.loss_terms[0].count]
-    job.model.graph.outputs.extend(declare(x, facts_of(x)) for x in dict.fromkeys(scalars))
-    results = run(to_proto(job.model), {"x": f32([1, -1, -1], [1, -1, -1], [-1, -1, 1]), "y_target": target})
+    source = load_model(parse(ONE))
+    attached = attach_losses(forward_program(source, Options.parse(loss=loss)))
+    scalars = [*attached.accuracy[0], attached.terms[0].count]
+    source.model.graph.outputs.extend(declare(x, facts_of(x)) for x in dict.fromkeys(scalars))
+    results = run(
+        to_proto(source.model), {"x": f32([1, -1, -1], [1, -1, -1], [-1, -1, 1]), "y_target": target}
+    )
     assert [results[x.name] for x in scalars] == want
 
 

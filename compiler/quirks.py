@@ -1,0 +1,19 @@
+"""Faults of runtimes that a rule has to avoid while it builds, because they decide what is saved or read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Quirks:
+    """The defaults are those of a runtime that follows the standard."""
+
+    # GatherElements fails where the data is longer than the indices along another axis.
+    gather_needs_equal_axes: bool = False
+    # A Scan whose body reads no slice runs only once.
+    scan_must_read_a_slice: bool = False
+    # Ranks are taken from the length of a saved shape, so both branches of an If must agree on it.
+    branches_must_agree_on_ranks: bool = False
+    # A Conv does not run with a kernel of dynamic size.
+    conv_needs_static_kernel: bool = False

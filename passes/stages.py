@@ -1,0 +1,153 @@
+"""The stages of the compiler, each as the list of its passes. `pipeline.py` puts them in order."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+import onnx_autodiff.rules  # noqa: F401  (importing registers them)
+from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.compiler.quirks import Quirks
+from onnx_autodiff.passes.adapting.adapters import attach_adapters
+from onnx_autodiff.passes.adapting.head import attach_head
+from onnx_autodiff.passes.adapting.modes import set_modes
+from onnx_autodiff.passes.adapting.statistics import carry_statistics, separate_statistics, spell_out_norms
+from onnx_autodiff.passes.adapting.tying import reshare
+from onnx_autodiff.passes.annotate import annotate, settle_axes
+from onnx_autodiff.passes.choosing.selection import select
+from onnx_autodiff.passes.cleanup import clean_up
+from onnx_autodiff.passes.gradient_nodes import expand_gradient_nodes
+from onnx_autodiff.passes.growth import grow_backward
+from onnx_autodiff.passes.guarded_calls import inline_guarded_calls
+from onnx_autodiff.passes.interface import expose_state, finish_interface
+from onnx_autodiff.passes.kernels import fill_kernel_gaps
+from onnx_autodiff.passes.lower import decompose_path
+from onnx_autodiff.passes.modifying import refuse_modifying_nodes
+from onnx_autodiff.passes.named_axes import guard_axes
+from onnx_autodiff.passes.normalising.normalise import to_normal_form
+from onnx_autodiff.passes.normalising.pools import respell_pools
+from onnx_autodiff.passes.results import (
+    Adapted,
+    Emitted,
+    Gradients,
+    Lowered,
+    Objective,
+    Program,
+    TrainingModel,
+)
+from onnx_autodiff.passes.steps.accumulation import loss_parts
+from onnx_autodiff.passes.steps.decay import undecayed_weights
+from onnx_autodiff.passes.steps.halves import split_step
+from onnx_autodiff.passes.steps.loss import attach_losses
+from onnx_autodiff.passes.steps.optimizer import attach_optimizer
+from onnx_autodiff.passes.steps.reached import reached_weights
+from onnx_autodiff.passes.steps.scalar import scalar_to_minimise
+from onnx_autodiff.passes.steps.shares import weigh_losses
+from onnx_autodiff.passes.stitching import stitch_backward
+from onnx_autodiff.passes.supplied import supply_gradients
+from onnx_autodiff.passes.target import Target
+from onnx_autodiff.passes.tuning.column_sums import multiply_column_sums
+from onnx_autodiff.passes.tuning.fold_norms import fold_norms
+from onnx_autodiff.passes.tuning.image_layout import lay_out_images
+from onnx_autodiff.passes.tuning.joining import join_pieces
+from onnx_autodiff.passes.tuning.long_loops import chunk_long_loops
+from onnx_autodiff.passes.tuning.products import tune_products
+from onnx_autodiff.passes.tuning.scalars import raise_scalars
+from onnx_autodiff.passes.tuning.sparse import keep_rows_sparse
+
+
+def check_modifying_ops(model: ir.Model, options: Options) -> None:
+    """Refuse nodes that overwrite values, which a backward graph may need."""
+    refuse_modifying_nodes(model, options)
+
+
+def adapt(model: ir.Model, options: Options) -> Adapted:
+    """Change the weights as the flags ask. It works at the source's opset, because `export` does the same."""
+    sharing = reshare(model, options.tie, options.untie)
+    separated = separate_statistics(model, options)
+    head = attach_head(model, options)
+    adapters = attach_adapters(model, options, head)
+    return Adapted(replace(sharing, untied=sharing.untied | separated), head, adapters)
+
+
+def normalise(model: ir.Model, options: Options, adapted: Adapted, quirks: Quirks) -> Program:
+    """Bring the model to the one form that the rules know, and infer its shapes."""
+    to_normal_form(model, options)
+    context = Context(model, options, quirks)
+    set_modes(context)
+    statistics = carry_statistics(context)
+    files = supply_gradients(context)
+    annotate(context)
+    respell_pools(context)
+    expand_gradient_nodes(context)
+    return Program(context, adapted, statistics, files)
+
+
+def choose_objective(program: Program) -> Objective:
+    """Attach the loss, so that ordinary rules differentiate it, and resolve `--wrt` and `--of`."""
+    context = program.context
+    loss = attach_losses(program)
+    selection = select(program, loss)
+    undecayed = undecayed_weights(context, selection)  # Roles are read before any layer is rewritten.
+    scalar = scalar_to_minimise(context, selection, loss)
+    settle_axes(context, selection)
+    objective = Objective(selection, loss, scalar, undecayed, loss_weights=None)
+    return replace(objective, loss_weights=weigh_losses(program, objective))
+
+
+def lower(program: Program, objective: Objective) -> Lowered:
+    """Rewrite the gradient's path into operators that have rules, and convolutions into fast forms."""
+    context, selection = program.context, objective.selection
+    fold_norms(context, selection)
+    lay_out_images(context, selection)
+    spell_out_norms(context, selection)
+    inline_guarded_calls(context, selection)
+    return Lowered(decompose_path(context, selection, assumed=selection))
+
+
+def grow_and_sum(program: Program, objective: Objective) -> Gradients:
+    """Backward growth for each subgraph, with gradient summation for each tensor."""
+    context = program.context
+    backward, seeds, gradients = grow_backward(context, objective)
+    parts = loss_parts(context, objective)
+    reached = reached_weights(context, objective.selection)
+    return Gradients(backward, seeds, gradients, parts, reached)
+
+
+def stitch(program: Program, objective: Objective, gradients: Gradients) -> TrainingModel:
+    """Join the backward graph to the forward one, or make it a model of its own."""
+    training = stitch_backward(program.context, objective, gradients)
+    guard_axes(program.context)
+    return training
+
+
+def build_step(
+    program: Program, objective: Objective, gradients: Gradients, training: TrainingModel
+) -> TrainingModel:
+    """Turn the gradient outputs into an update of state, which replicas run as a model of its own."""
+    training, update = attach_optimizer(training, objective, gradients)
+    state = {**update.state, **program.statistics}
+    training = expose_state(training, state)
+    return split_step(training, objective, update, program.statistics)
+
+
+def optimise(training: TrainingModel) -> TrainingModel:
+    """Rewrite what the compiler added into cheaper forms."""
+    join_pieces(training)
+    chunk_long_loops(training)
+    training = keep_rows_sparse(training)
+    tune_products(training)
+    multiply_column_sums(training)
+    raise_scalars(training)
+    return training
+
+
+def emit(training: TrainingModel, target: Target) -> Emitted:
+    """Clean up, work round the target's faults, and write the interface."""
+    fill_kernel_gaps(training, target.kernel_gaps)
+    clean_up(training)
+    for workaround in target.passes:
+        training = workaround(training) or training
+    return Emitted(training, finish_interface(training))
