@@ -24,8 +24,9 @@ from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.runtime.arrays import Arrays, read_arrays
 from onnx_autodiff.runtime.data import match_data
 from onnx_autodiff.runtime.launch import Launcher
+from onnx_autodiff.runtime.launcher import join_job
 from onnx_autodiff.runtime.layout import Layout
-from onnx_autodiff.runtime.ranks import Ranks, join_job
+from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.schedule import Plan
 
 VARIANTS = {"LoRA rank 8": {"lora": "rank=8,alpha=16"}, "All weights": {}}

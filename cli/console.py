@@ -73,10 +73,6 @@ def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _labelled(label: str, lines: Sequence[str], colour: str) -> list[str]:
     margins = [click.style(label.ljust(_LABEL_WIDTH), fg=colour, bold=True)] + [" " * _LABEL_WIDTH] * len(
         lines

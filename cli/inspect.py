@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from onnx_autodiff.cli.console import Console, aligned, counted
+from onnx_autodiff.cli.console import Console, aligned
 from onnx_autodiff.cli.flags import (
     PATH,
     adapter_flags,
@@ -20,6 +20,7 @@ from onnx_autodiff.cli.flags import (
 )
 from onnx_autodiff.cli.sharing import advice, changes
 from onnx_autodiff.compiler.errors import UsageError
+from onnx_autodiff.compiler.messages import counted
 from onnx_autodiff.compiler.options import Options
 
 if TYPE_CHECKING:

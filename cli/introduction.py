@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from onnx_autodiff.cli.console import Console, counted
+from onnx_autodiff.cli.console import Console
 from onnx_autodiff.cli.sharing import advice
 from onnx_autodiff.cli.summary import note_choice
+from onnx_autodiff.compiler.messages import counted, quoted
 from onnx_autodiff.passes.compiled import Compiled
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.identity import adjustments
-from onnx_autodiff.runtime.report import quoted
 from onnx_autodiff.runtime.resume import Record, Saved
 from onnx_autodiff.runtime.schedule import Plan
 

@@ -5,7 +5,6 @@ The commands import the compiler only when they run, so that `--help` answers at
 
 from __future__ import annotations
 
-import difflib
 import logging
 import os
 import sys
@@ -23,7 +22,9 @@ from onnx_autodiff.cli.ops import ops_command
 from onnx_autodiff.cli.train import Stopped, train_command
 from onnx_autodiff.cli.verdict import CheckFailed
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
-from onnx_autodiff.runtime.ranks import Failure, Ranks, join_job
+from onnx_autodiff.compiler.messages import did_you_mean, near_names
+from onnx_autodiff.runtime.launcher import join_job
+from onnx_autodiff.runtime.ranks import Failure, Ranks
 
 CANNOT_HANDLE, WRONG_USAGE, CHECK_FAILED, INTERRUPTED = 1, 2, 3, 130
 _HELP = ("-h", "--help")
@@ -42,8 +43,8 @@ class _CompileByDefault(click.Group):
         if first in self.commands:
             args.remove(first)
             return super().parse_args(ctx, [first, *args])
-        if not os.path.lexists(first) and (near := difflib.get_close_matches(first, self.commands, 1, 0.7)):
-            ctx.fail(f"'{first}' is neither a file nor a command. Did you mean '{near[0]}'?")
+        if not os.path.lexists(first) and (near := near_names(first, self.commands, cutoff=0.7)):
+            ctx.fail(f"'{first}' is neither a file nor a command. {did_you_mean(near)}")
         return super().parse_args(ctx, ["compile", *args])
 
     def list_commands(self, ctx: click.Context) -> list[str]:

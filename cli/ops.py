@@ -7,8 +7,9 @@ from dataclasses import asdict
 
 import click
 
-from onnx_autodiff.cli.console import Console, aligned, counted
+from onnx_autodiff.cli.console import Console, aligned
 from onnx_autodiff.cli.flags import with_console
+from onnx_autodiff.compiler.messages import counted
 
 
 @click.command("ops", short_help="List every operator, and how it is differentiated.")

@@ -8,9 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnx_autodiff.cli.console import Console, aligned, counted
+from onnx_autodiff.cli.console import Console, aligned
 from onnx_autodiff.cli.sharing import advice, changes
 from onnx_autodiff.cli.verdict import announce
+from onnx_autodiff.compiler.messages import abridged, counted, listing
 from onnx_autodiff.passes.compiled import Compiled, Tensor
 
 if TYPE_CHECKING:
@@ -88,20 +89,15 @@ def _total(tensors: Sequence[Tensor]) -> str:
 
 
 def _rows(tensors: Sequence[Tensor]) -> list[str]:
-    shown = tensors if len(tensors) <= _MOST_ROWS else tensors[: _MOST_ROWS - 1]
-    rest = len(tensors) - len(shown)
-    return aligned((x.label, x.signature) for x in shown) + ([f"and {rest:,} more"] if rest else [])
+    shown = _MOST_ROWS - (len(tensors) > _MOST_ROWS)
+    return abridged(aligned((x.label, x.signature) for x in tensors), shown)
 
 
 def _by_reason(left_out: Mapping[str, str], aliases: Mapping[str, str]) -> list[str]:
     groups: dict[str, list[str]] = defaultdict(list)
     for name, reason in left_out.items():
         groups[reason].append(aliases.get(name, name))
-    lines = []
-    for reason, names in groups.items():
-        rest = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-        lines.append(f"{reason}: {', '.join(names[:_MOST_NAMES])}{rest}")
-    return _shortened(lines)
+    return _shortened([f"{reason}: {listing(names, _MOST_NAMES)}" for reason, names in groups.items()])
 
 
 def _shortened(lines: list[str]) -> list[str]:

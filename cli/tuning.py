@@ -23,6 +23,7 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import data_path, write_model
 from onnx_autodiff.compiler.files.staging import handling, require_writable, staged
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.adapting.export import export_model
 from onnx_autodiff.passes.compiled import Compiled
@@ -43,7 +44,7 @@ from onnx_autodiff.runtime.microbatches import split_batch
 from onnx_autodiff.runtime.mixing import mixing_warnings
 from onnx_autodiff.runtime.plot import plot_history, require_plotting
 from onnx_autodiff.runtime.ranks import Ranks
-from onnx_autodiff.runtime.report import Report, quoted
+from onnx_autodiff.runtime.report import Report
 from onnx_autodiff.runtime.resume import Record, Saved, load_run
 from onnx_autodiff.runtime.schedule import Plan
 from onnx_autodiff.runtime.session import find_provider

@@ -11,6 +11,9 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.graphs import Partition, is_op, operands
+from onnx_autodiff.compiler.op_sets import (
+    VIEWS,
+)
 from onnx_autodiff.compiler.ports import bodies
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import dynamic_part, product, roughly
@@ -18,7 +21,6 @@ from onnx_autodiff.compiler.shapes.sizes import dynamic_part, product, roughly
 # A pass over one entry takes about as long as this many multiply-adds in a matrix product.
 _PRODUCTS_A_PASS = 16
 _PASSES_IN_A_SUBGRAPH = 100
-_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def choose_recomputed(
@@ -134,4 +136,4 @@ def _passes(context: Context, node: ir.Node) -> float:
         return entries * (1 + roughly(depth) / _PRODUCTS_A_PASS)
     if bodies(node, context.model.functions):
         return entries * _PASSES_IN_A_SUBGRAPH
-    return 0 if is_op(node, *_VIEWS) else entries
+    return 0 if is_op(node, *VIEWS) else entries

@@ -9,11 +9,10 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.activity import Activity
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.effects import Effects
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import Expr
-from onnx_autodiff.compiler.graphs import Names, all_graphs, all_nodes, defined, operator_name
+from onnx_autodiff.compiler.expr import Builder, Expr
+from onnx_autodiff.compiler.graphs import all_nodes, operator_name
 from onnx_autodiff.compiler.malformed import refusing_misfits
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.placement import last_stages
@@ -22,23 +21,19 @@ from onnx_autodiff.compiler.quirks import Quirks
 from onnx_autodiff.compiler.registry import DECOMPOSITIONS, RULES, Rule, call
 from onnx_autodiff.compiler.shapes.facts import Facts
 from onnx_autodiff.compiler.shapes.inference import Inference, attribute_values
+from onnx_autodiff.compiler.workspace import Workspace
 
 CALL = "(call)"
 
 
-class Context:
+class Context(Workspace):
     def __init__(self, model: ir.Model, options: Options, quirks: Quirks | None = None) -> None:
-        self.model, self.options, self.quirks = model, options, quirks or Quirks()
-        self.inference = Inference(model, self._facts_by_decomposition)
+        super().__init__(model, options, quirks or Quirks(), Inference(model, self._facts_by_decomposition))
         self.supplied: dict[str, Rule] = {}
         # The tensors that depart from the stitching strategy: True to save one, False to recompute it.
         self.overrides: dict[str, bool] = {}
         # Backward functions, by what they differentiate.
         self.grown: dict[Hashable, Any] = {}
-        # Each warning, with the names of the nodes or tensors that it is about.
-        self._warnings: dict[str, dict[str, None]] = {}
-        self.names, self.node_names = Names.of_values(model), Names.of_nodes(model)
-        self.source_names = frozenset(value.name for graph in all_graphs(model) for value in defined(graph))
         self.last_stages = last_stages(model)
         self.forget_analyses()
 
@@ -46,15 +41,6 @@ class Context:
         """Call this after changing what a graph computes."""
         self.activity = Activity(self.transparent_bodies)
         self.effects = Effects(self.model.functions)
-
-    def warn(self, message: str, about: ir.Node | ir.Value | None = None) -> None:
-        names = self._warnings.setdefault(message, {})
-        if about is not None and about.name:
-            names[about.name] = None
-
-    @property
-    def warnings(self) -> list[str]:
-        return [f"{text}{_listed(list(names))}." for text, names in self._warnings.items()]
 
     def source_name(self, node: ir.Node) -> str:
         """The name of a node's operator, or the name that its function has in the source model."""
@@ -120,8 +106,3 @@ def _expand(
     with refusing_misfits():
         outputs = call(function, [op, node, *inputs], attribute_values(node))
     return outputs if outputs is None else [outputs] if isinstance(outputs, Expr) else list(outputs)
-
-
-def _listed(names: list[str], most: int = 5) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return f" ({', '.join(map(repr, names[:most]))}{more})" if names else ""

@@ -1,19 +1,20 @@
-"""A tensor in a graph under construction, with operators and methods so that rules read like NumPy."""
+"""The language of the rules: tensors in a graph under construction, with NumPy's operators and methods."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.emitter import Emitter, Tensor
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.shapes.facts import HALF_TYPES, Array, Facts
-
-if TYPE_CHECKING:
-    from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.shapes.facts import HALF_TYPES, Array, Facts, facts_of
+from onnx_autodiff.compiler.shapes.sizes import Size, Symbol, unknown
+from onnx_autodiff.compiler.workspace import Workspace
 
 FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
@@ -21,10 +22,8 @@ END = 2**63 - 1
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Expr:
+class Expr(Tensor):
     op: Builder
-    value: ir.Value
-    facts: Facts
     # The forward tensor that this stands for, if it is one.
     source: ir.Value | None = None
 
@@ -278,6 +277,89 @@ class Expr:
 Dim: TypeAlias = int | Expr
 Operand: TypeAlias = Expr | float
 Axes: TypeAlias = int | Iterable[int] | Expr
+
+
+class Builder(Emitter[Expr]):
+    """Emits nodes as `Emitter` does, and builds sizes and tensors from what is known of them."""
+
+    def __init__(self, context: Workspace, graph: ir.Graph | None = None, prefix: str = "autodiff") -> None:
+        super().__init__(context, graph, prefix)
+        self._size_sources: dict[Size, tuple[Expr, int]] = {}
+
+    def wrap(self, value: ir.Value) -> Expr:
+        return Expr(value, facts_of(value), self)
+
+    def tensor(self, x: Expr | float | Array | Sequence[Dim], dtype: ir.DataType | None = None) -> Expr:
+        if not isinstance(x, Expr):
+            dynamic = isinstance(x, Sequence) and any(isinstance(entry, Expr) for entry in x)
+            x = self.pack(x) if isinstance(x, Sequence) and dynamic else self.constant(x, dtype)
+        return x if dtype is None else x.cast(dtype)
+
+    def offer_sizes(self, x: Expr) -> None:
+        """Read dynamic sizes from `x` where it has them, rather than from a tensor kept only for that."""
+        for axis, size in enumerate(() if x.facts.containers else x.facts.shape or ()):
+            if isinstance(size, Symbol):
+                self._size_sources.setdefault(size, (x, axis))
+
+    def offered_shape(self, facts: Facts) -> list[Dim] | None:
+        """This shape, if each of its dynamic sizes was offered."""
+        if facts.shape is None or any(
+            isinstance(n, Symbol) and n not in self._size_sources for n in facts.shape
+        ):
+            return None
+        return [n if isinstance(n, int) else self.size(*self._size_sources[n]) for n in facts.shape]
+
+    def size(self, x: Expr, axis: int) -> Dim:
+        size = (x.facts.shape or ())[axis]
+        if isinstance(size, int):
+            return size
+        key = (INT64, (), (size,))
+        if key not in self._shared:
+            source, axis = self._size_sources.get(size, (x, axis))
+            self._shared[key] = [self.Shape(source).take(axis)]
+        return self._shared[key][0]
+
+    def size_of(self, dim: Dim) -> Size:
+        """What is provable about a size."""
+        if not isinstance(dim, Expr):
+            return int(dim)
+        return dim.facts.entries[0] if dim.facts.entries else unknown()
+
+    def pack(self, dims: Iterable[Dim]) -> Expr:
+        """Sizes as an int64 vector."""
+        listed = list(dims)
+        sizes = tuple(map(self.size_of, listed))
+        if all(isinstance(size, int) for size in sizes):
+            return self.constant(sizes, INT64)
+        if known := self._shared.get((INT64, (len(sizes),), sizes)):
+            return known[0]
+        return self.concat(
+            [x.cast(INT64).unsqueeze(0) if isinstance(x, Expr) else self.pack([x]) for x in listed]
+        )
+
+    def concat(self, parts: Sequence[Expr], axis: int = 0) -> Expr:
+        return parts[0] if len(parts) == 1 else self.Concat(*parts, axis=axis)
+
+    def full(self, shape: Sequence[Dim] | Expr, value: float, dtype: ir.DataType) -> Expr:
+        if not isinstance(shape, Expr) and not shape:
+            return self.constant(value, dtype)
+        return self.ConstantOfShape(shape, value=np.array([value], dtype.numpy()))
+
+    def zeros_like(self, x: Expr, dtype: ir.DataType | None = None) -> Expr:
+        return self.full([] if x.facts.shape == () else x.shape_tensor, 0, dtype or x.dtype).shaped_as(x)
+
+    def arange(self, end: Dim, start: Dim = 0, step: Dim = 1) -> Expr:
+        return self.Range(start, end, step)
+
+    def where(self, condition: Expr, a: Operand, b: Operand) -> Expr:
+        """A true selection. It costs five multiplications, so use it only where infinity or NaN can arise."""
+        return self.Where(condition, a, b)
+
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.Min(a, b)
+
+    def maximum(self, a: Dim, b: Dim) -> Dim:
+        return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.Max(a, b)
 
 
 def prod(dims: Iterable[Dim]) -> Dim:

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr
+from onnx_autodiff.compiler.expr import INT64, Builder, Dim, Expr
 from onnx_autodiff.compiler.shapes import sizes
 from onnx_autodiff.compiler.shapes.facts import Facts, common, declare, with_symbolic_data
 from onnx_autodiff.compiler.shapes.inference import outside

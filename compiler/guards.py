@@ -8,18 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import is_op, operands, operator_name
 from onnx_autodiff.compiler.ports import bodies
 from onnx_autodiff.compiler.registry import RULES
-
-if TYPE_CHECKING:
-    from onnx_autodiff.compiler.context import Context
 
 # How many operators an infinity is followed through. A formula is shorter, and a residual stream longer.
 _REACH = 12
@@ -82,7 +79,7 @@ class Guards:
                 spread |= incoming[0] & incoming[1]
             found = incoming[1] & incoming[2] if is_op(node, "Where") else set().union(*incoming)
             # A decomposition sees to its own rows.
-            is_source = node.outputs[0].name in self._context.source_names
+            is_source = not self._context.is_generated(node)
             if _is_softmax(node) and is_source and self._may_be_masked(node):
                 found.add(node)
             if found := found - spread:

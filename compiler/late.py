@@ -7,9 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.graphs import Partition, is_op, operands, prepend
 from onnx_autodiff.compiler.ordering import can_be_waited_for, hold_back, token
 from onnx_autodiff.compiler.reverse import Backward

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Expr
+from onnx_autodiff.compiler.expr import INT64, Builder, Expr
 from onnx_autodiff.compiler.graphs import replace_input
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 

@@ -11,6 +11,9 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.activity import reachable
 from onnx_autodiff.compiler.graphs import all_nodes, is_op, operator_name
+from onnx_autodiff.compiler.op_sets import (
+    COPYING,
+)
 from onnx_autodiff.compiler.ports import bodies
 from onnx_autodiff.compiler.registry import RULES
 from onnx_autodiff.compiler.shapes.facts import facts_of, input_facts, record
@@ -21,10 +24,9 @@ _COUNTING = ("ArgMax", "ArgMin", "NonZero", "Shape", "Size")
 _FIRST_ONLY = ("DynamicQuantizeLinear", "MaxPool", "TopK", "Unique")
 # Their rules hold for integers too, because they never multiply a gradient by a forward value.
 _INTEGER_SAFE = (
-    *("Add", "Cast", "CastLike", "Clip", "Concat", "DepthToSpace", "DynamicQuantizeLinear", "Expand"),
-    *("Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Max", "MaxPool", "Min", "Neg", "Pad"),
-    *("Relu", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Sub", "Tile", "Transpose"),
-    *("Unsqueeze", "Where"),
+    *COPYING,
+    *("Add", "CastLike", "Clip", "Concat", "DepthToSpace", "DynamicQuantizeLinear", "GatherElements"),
+    *("GatherND", "Max", "MaxPool", "Min", "Neg", "Pad", "Relu", "Resize", "SpaceToDepth", "Sub", "Where"),
 )
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Dim, Expr
+from onnx_autodiff.compiler.expr import Builder, Dim, Expr
 from onnx_autodiff.compiler.graphs import is_op, subgraphs
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size

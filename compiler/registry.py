@@ -10,14 +10,12 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import Unsupported
-
-if TYPE_CHECKING:
-    from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Expr
 
 
 class Selected(NamedTuple):
@@ -27,7 +25,7 @@ class Selected(NamedTuple):
     mask: Expr
 
 
-Grads: TypeAlias = Iterator[tuple["Expr", "Expr | Selected"]]
+Grads: TypeAlias = Iterator[tuple[Expr, Expr | Selected]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

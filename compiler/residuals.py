@@ -9,11 +9,10 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.cloning import Cloner
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.expr import INT64, Expr
+from onnx_autodiff.compiler.expr import INT64, Builder, Expr
 from onnx_autodiff.compiler.graphs import OWN_PREFIX, describe, is_op, nested, prepend, redirect, subgraphs
 from onnx_autodiff.compiler.late import insert_late
 from onnx_autodiff.compiler.ports import bodies
@@ -57,7 +56,7 @@ def stitch(
     def runs_loop(node: ir.Node) -> bool:
         """Whether recomputing `node` would recompute the carried values of one of the model's own loops."""
         if is_op(node, "Loop", "Scan"):
-            return any(value.name in context.source_names for value in node.outputs)
+            return any(not context.is_generated(value) for value in node.outputs)
         return any(runs_loop(inner) for body in bodies(node, context.model.functions) for inner in body.graph)
 
     def kept(value: ir.Value, node: ir.Node) -> bool:

@@ -11,10 +11,9 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
 from onnx_autodiff.compiler.activity import gradient_facts
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.graphs import captures, describe, operands, operator_name, prune
 from onnx_autodiff.compiler.guards import Guards, strong_zero, without_nan
 from onnx_autodiff.compiler.malformed import refusing_misfits
@@ -93,7 +92,7 @@ class _Walk:
             return replace(self.op.constant(facts.constant), source=value)
         port = self.backward.port(value)
         self.counterparts[port] = value
-        return Expr(self.op, port, facts, value)
+        return Expr(port, facts, self.op, value)
 
     def read_without_nan(self, value: ir.Value) -> Expr:
         """For rules that sum over entries, where it is too late to take a NaN out afterwards."""
@@ -118,7 +117,7 @@ class _Walk:
         flowing = [value for value in node.outputs if value in self.active and value not in self.stopped]
         if not flowing or self.active.isdisjoint(operands(node)):
             return
-        site = Site(self.op, node, self.read, self.active, unbounded=False)
+        site = Site(self.context, self.op, node, self.read, self.active, unbounded=False)
         if any(value in self.pending for value in flowing):
             with self.op.serving(f"{node.name}/grad") as emitted:
                 try:

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TypeGuard
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.placement import shard_like
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, input_facts, record
-
-if TYPE_CHECKING:
-    from onnx_autodiff.compiler.context import Context
 
 
 @dataclass
 class Site:
+    context: Context
     op: Builder
     node: ir.Node
     # Any forward value, as the backward graph reads it.
@@ -28,10 +26,6 @@ class Site:
     unbounded: bool
     # Whether this node's contributions depart from the true derivative on purpose.
     approximate: bool = False
-
-    @property
-    def context(self) -> Context:
-        return self.op.context
 
     @property
     def y(self) -> Expr:
@@ -53,7 +47,7 @@ class Site:
         """The output through which the node's graph hands out its value `inside`."""
         result = self.output(index, facts)
         output = self.node.outputs[index]
-        if output.name not in self.context.source_names:
+        if self.context.is_generated(output):
             output.meta["saves"] = inside.meta.get("saves", inside)
         if facts.rank == facts_of(inside).rank:
             shard_like(self.node, output, inside)

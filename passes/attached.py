@@ -9,20 +9,20 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.graphs import all_nodes, describe, nested
+from onnx_autodiff.compiler.op_sets import (
+    CHANGED_MEANING,
+)
 from onnx_autodiff.compiler.shapes.fallback import schema_of
+from onnx_autodiff.compiler.workspace import Workspace
 from onnx_autodiff.passes.normalising.normalise import initializers_to_constants
 from onnx_autodiff.passes.normalising.upgrade import upgrade
 
-# After opset 18, new versions of all other operators only admit more types or attributes.
-_CHANGED_MEANING = ("DFT", "GridSample", "GroupNormalization")
-
 
 def load_attachment(
-    context: Context, source: onnx.ModelProto | str | os.PathLike[str], role: str
+    context: Workspace, source: onnx.ModelProto | str | os.PathLike[str], role: str
 ) -> tuple[ir.Graph, list[Path]]:
     """Return a graph of nodes alone that mean the same at the model's opset, and the files that were read."""
     try:
@@ -53,5 +53,5 @@ def _same_meaning(node: ir.Node, theirs: int, ours: int) -> bool:
     written, read = (schema_of(node.domain, node.op_type, version) for version in (theirs, ours))
     if written is None or read is None:
         return written is None
-    unchanged = written.since_version == read.since_version or node.op_type not in _CHANGED_MEANING
+    unchanged = written.since_version == read.since_version or node.op_type not in CHANGED_MEANING
     return unchanged and set(node.attributes) <= set(read.attributes)

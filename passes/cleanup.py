@@ -42,7 +42,7 @@ def _remove_copies(context: Context, graph: ir.Graph, pinned: Collection[ir.Valu
     copies = []
 
     def has_to_stay(value: ir.Value) -> bool:
-        return value in fixed or value.name in context.source_names
+        return value in fixed or not context.is_generated(value)
 
     for node in graph:
         if not is_op(node, "Identity") or (original := node.inputs[0]) is None:
@@ -66,7 +66,7 @@ def _tidy_outputs(context: Context, node: ir.Node) -> None:
     schema = schema_of(node.domain, node.op_type, context.model.opset_imports.get(node.domain, 1))
     optional = [formal.option == _OPTIONAL for formal in schema.outputs] if schema is not None else []
     for index, value in reversed(list(enumerate(node.outputs))):
-        in_use = value.uses() or value.is_graph_output() or value.name in context.source_names
+        in_use = value.uses() or value.is_graph_output() or not context.is_generated(value)
         if in_use or not 0 < index < len(optional) or not optional[index]:
             break
         node.resize_outputs(index)
@@ -80,7 +80,7 @@ def _redeclare_ports(context: Context, node: ir.Node) -> None:
     for value in (port for graph in subgraphs(node) for port in (*graph.inputs, *graph.outputs)):
         facts = facts_of(value)
         is_known = facts.shape is not None or facts.rank_varies or value.type is None
-        if is_known and value.name in context.source_names:
+        if is_known and not context.is_generated(value):
             declare_numbers(value, facts)
 
 

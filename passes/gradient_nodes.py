@@ -6,15 +6,16 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.cloning import Cloner
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.graphs import all_nodes, defined, describe, operands
+from onnx_autodiff.compiler.replace import substitute
 from onnx_autodiff.compiler.residuals import splice, stitch
 from onnx_autodiff.compiler.reverse import grow
 from onnx_autodiff.passes.annotate import annotate
-from onnx_autodiff.passes.lower import decompose_path, require_rules, substitute
+from onnx_autodiff.passes.lower import decompose_path, require_rules
 from onnx_autodiff.passes.results import (
     Selection,
 )

@@ -11,7 +11,7 @@ from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.effects import SIDE_EFFECT
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import describe, release_outputs, remove
-from onnx_autodiff.passes.normalising.upgrade import OPSET
+from onnx_autodiff.compiler.op_sets import OPSET
 
 
 def inline_call(context: Context, call: ir.Node, purpose: str) -> None:

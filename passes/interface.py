@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import manifest
-from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.results import (
     TrainingModel,

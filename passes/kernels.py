@@ -11,11 +11,11 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
-from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.graphs import is_op
+from onnx_autodiff.compiler.replace import substitute
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
-from onnx_autodiff.passes.lower import substitute
 from onnx_autodiff.passes.results import (
     TrainingModel,
 )
@@ -43,7 +43,7 @@ def fill_kernel_gaps(training: TrainingModel, gaps: KernelGaps) -> None:
         first = 1 if is_op(node, "Where") else 0
         if node.domain or len(node.inputs) <= first or (x := node.inputs[first]) is None:
             continue
-        dtype, is_added = facts_of(x).dtype, node.outputs[0].name not in context.source_names
+        dtype, is_added = facts_of(x).dtype, context.is_generated(node)
         if is_added and dtype is not None and (node.op_type, dtype) in gaps:
             _compute_in_stand_in(Builder(context), node, dtype, gaps[node.op_type, dtype], first)
 

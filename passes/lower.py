@@ -14,13 +14,14 @@ import onnx
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.effects import SIDE_EFFECT
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
-from onnx_autodiff.compiler.expr import Expr
-from onnx_autodiff.compiler.graphs import describe, operands, release_outputs, remove, subgraphs
+from onnx_autodiff.compiler.expr import Builder, Expr
+from onnx_autodiff.compiler.graphs import describe, operands, subgraphs
+from onnx_autodiff.compiler.messages import abridged
 from onnx_autodiff.compiler.quantized import computes_on_codes
+from onnx_autodiff.compiler.replace import substitute
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.shapes.fallback import schema_of, type_proto
 from onnx_autodiff.passes.annotate import annotate
@@ -104,19 +105,6 @@ def _lower(context: Context, node: ir.Node) -> bool:
     return True
 
 
-def substitute(op: Builder, node: ir.Node, results: Sequence[Expr | None]) -> None:
-    """Replace `node` by what `op` has built. Its outputs stay the same values, now copies of `results`."""
-    padded = [*results, *[None] * len(node.outputs)]
-    for value, result in zip(node.outputs, padded, strict=False):
-        if result is None and (value.uses() or value.is_graph_output()):
-            raise Unsupported(f"its output '{value.name}' cannot be computed from standard operators")
-    for value, result in zip(release_outputs(node), padded, strict=False):
-        if result is not None and value.name:
-            op.append(ir.Node("", "Identity", [result.value], outputs=[value]), [result.facts])
-    node.prepend(op.release())
-    remove(node)
-
-
 def _inline_schema_body(op: Builder, node: ir.Node) -> list[Expr | None]:
     context = op.context
     opset = context.model.opset_imports.get(node.domain, 1)
@@ -167,8 +155,7 @@ def _report(blocked: Mapping[str, Sequence[ir.Node]]) -> str:
     lines = ["These operators lie on a gradient's path, and cannot be differentiated:"]
     for reason, nodes in blocked.items():
         lines.append(f"  {reason}")
-        lines.extend(f"    {describe(node)}" for node in nodes[:_MOST_NAMED])
-        lines.extend([f"    and {len(nodes) - _MOST_NAMED} more"] if len(nodes) > _MOST_NAMED else [])
+        lines += [f"    {line}" for line in abridged(list(map(describe, nodes)), _MOST_NAMED)]
     lines.append(
         "Supply a backward graph with --gradient DOMAIN::NAME=FILE.onnx, cut the path with --stop-gradient "
         "on the node's output, or --freeze the weights before it."

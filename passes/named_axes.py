@@ -9,9 +9,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
-from onnx_autodiff.compiler.expr import DOUBLE, FLOAT, INT64, Expr
+from onnx_autodiff.compiler.expr import DOUBLE, FLOAT, INT64, Builder, Expr
 from onnx_autodiff.compiler.graphs import rewire
 from onnx_autodiff.compiler.shapes.axes import InputAxis, axes_in, axes_of
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of

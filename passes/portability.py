@@ -7,7 +7,7 @@ import math
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow, placement
-from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.graphs import (
     all_graphs,
     captures,
@@ -18,6 +18,10 @@ from onnx_autodiff.compiler.graphs import (
     rewire,
     subgraphs,
 )
+from onnx_autodiff.compiler.op_sets import (
+    VIEWS,
+    source_through,
+)
 from onnx_autodiff.compiler.ports import loop_body
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.results import (
@@ -25,7 +29,6 @@ from onnx_autodiff.passes.results import (
 )
 
 _MOST_CARRIED_BYTES = 2**17
-_VIEWS = ("Flatten", "Identity", "Reshape", "Split", "Squeeze", "Unsqueeze")
 _T = ir.DataType
 _LOWEST = dict.fromkeys([_T.FLOAT16, _T.FLOAT, _T.DOUBLE], -math.inf) | {
     x: x.min for x in (_T.INT32, _T.INT64)
@@ -118,25 +121,15 @@ def copy_shifted_states(training: TrainingModel) -> None:
         body = loop_body(node)
         op = Builder(training.context, body.graph, f"{node.name}/state")
         for state in body.carried:
-            viewed, x = _viewed(state.next), op.wrap(state.next)
+            viewed, x = source_through(state.next, *VIEWS, "Split"), op.wrap(state.next)
             is_shifted = (
                 viewed in body.graph.inputs and viewed is not state.current and not x.facts.containers
             )
-            if (
-                is_shifted
-                and state.next.name not in training.context.source_names
-                and x.facts.dtype in _LOWEST
-            ):
+            if is_shifted and training.context.is_generated(state.next) and x.facts.dtype in _LOWEST:
                 # It would drop an Identity, or a sum with 0.
                 copy = op.Max(x, _LOWEST[x.dtype])
                 index = body.graph.outputs.index(state.next)
                 body.graph.outputs[index] = flow.declare_numbers(copy.value, x.facts)
-
-
-def _viewed(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and is_op(node, *_VIEWS):
-        value = operands(node)[0]
-    return value
 
 
 def separate_square_weights(training: TrainingModel) -> None:
@@ -166,4 +159,4 @@ def _may_mistake_weight(node: ir.Node) -> bool:
 
 
 def _is_added(training: TrainingModel, node: ir.Node) -> bool:
-    return any(value.name not in training.context.source_names for value in node.outputs)
+    return any(training.context.is_generated(value) for value in node.outputs)

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.activity import gradient_facts
 from onnx_autodiff.compiler.budget import choose_recomputed
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.graphs import defined, operands, prepend
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.residuals import SAVING_STRATEGIES, reads_only_shape, shape_facts, splice, stitch

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.expr import Expr
 from onnx_autodiff.compiler.graphs import all_nodes
+from onnx_autodiff.compiler.messages import did_you_mean, near_names
 from onnx_autodiff.compiler.registry import Grads, Rule
 from onnx_autodiff.compiler.shapes.facts import declared
 from onnx_autodiff.compiler.site import Site
@@ -32,9 +32,8 @@ def supply_gradients(context: Context) -> list[Path]:
         nodes = [node for node in all_nodes(context.model) if context.source_name(node) == name]
         if not nodes:
             present = sorted({context.source_name(node) for node in all_nodes(context.model)})
-            near = difflib.get_close_matches(name, present, cutoff=0.5)
-            advice = f" Did you mean {' or '.join(near)}?" if near else ""
-            raise AutodiffError(f"--gradient names {name}, which the model never calls.{advice}")
+            advice = did_you_mean(near_names(name, present, most=3, cutoff=0.5))
+            raise AutodiffError(f"--gradient names {name}, which the model never calls. {advice}".strip())
         graph, read = load_attachment(context, source, f"The gradient for {name}")
         supplied = Supplied(name, graph)
         files += read

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr, prod, widened
+from onnx_autodiff.compiler.expr import Builder, Expr, prod, widened
 from onnx_autodiff.compiler.graphs import is_op
 from onnx_autodiff.compiler.registry import Grads, Rule, Whole, decomposition, vjp, whole
 from onnx_autodiff.compiler.shapes.facts import facts_of

@@ -9,9 +9,8 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow
 from onnx_autodiff.compiler.activity import Task
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr
+from onnx_autodiff.compiler.expr import INT64, Builder, Dim, Expr
 from onnx_autodiff.compiler.graphs import operands, subgraphs
 from onnx_autodiff.compiler.registry import Grads, decomposition, vjp
 from onnx_autodiff.compiler.residuals import splice, stitch

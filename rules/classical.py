@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import FLOAT, Expr, prod
+from onnx_autodiff.compiler.expr import FLOAT, Builder, Expr, prod
 from onnx_autodiff.compiler.registry import decomposition, no_derivative
 from onnx_autodiff.rules.index import count_of, zero_pad
 from onnx_autodiff.rules.surrogates import surrogate

@@ -9,8 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import FLOAT, INT64, Dim, Expr, prod
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Builder, Dim, Expr, prod
 from onnx_autodiff.rules.windows import Axis, Windows, crop, pad
 
 # Gathered columns are at most this many times the image, and this many entries as far as sizes are known.

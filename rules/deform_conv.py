@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Dim, Expr, prod, widened
+from onnx_autodiff.compiler.expr import Builder, Dim, Expr, prod, widened
 from onnx_autodiff.compiler.registry import decomposition
 from onnx_autodiff.rules.interpolation import linear_taps, weighted_pixels
 

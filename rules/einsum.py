@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import Dim, Expr, prod
+from onnx_autodiff.compiler.expr import Builder, Dim, Expr, prod
 from onnx_autodiff.compiler.registry import decomposition
 
 

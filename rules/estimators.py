@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Builder, Expr
 from onnx_autodiff.compiler.registry import Function, call, decomposition
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.compiler.shapes.inference import attribute_values

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.registry import decomposition
 from onnx_autodiff.rules.activation import GELU_CUBIC, GELU_SLOPE
 from onnx_autodiff.rules.heads import plus

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT32, Expr, widened
+from onnx_autodiff.compiler.expr import INT32, Builder, Expr, widened
 from onnx_autodiff.compiler.registry import decomposition
 from onnx_autodiff.rules.heads import plus
 from onnx_autodiff.rules.norm import trailing

@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr, prod, widened
+from onnx_autodiff.compiler.expr import INT64, Builder, Dim, Expr, prod, widened
 from onnx_autodiff.compiler.registry import Grads, decomposition, vjp
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.rules.index import scatter_slices

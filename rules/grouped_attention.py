@@ -6,9 +6,8 @@ import math
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import FLOAT, INT64, Dim, Expr, Operand
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Builder, Dim, Expr, Operand
 from onnx_autodiff.compiler.registry import decomposition
 from onnx_autodiff.rules import heads
 from onnx_autodiff.rules.fused_norm import simplified_layer_norm

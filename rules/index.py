@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr, prod, widened
+from onnx_autodiff.compiler.expr import INT64, Builder, Dim, Expr, prod, widened
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
 

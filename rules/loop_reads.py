@@ -12,8 +12,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow
 from onnx_autodiff.compiler.activity import gradient_type
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, prod
+from onnx_autodiff.compiler.expr import INT64, Builder, prod
 from onnx_autodiff.compiler.graphs import is_op, operands, prune, rewire, subgraphs
 from onnx_autodiff.compiler.reverse import Backward
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, record

@@ -11,8 +11,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow
 from onnx_autodiff.compiler.activity import gradient_facts
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import END, Dim, Expr
+from onnx_autodiff.compiler.expr import END, Builder, Dim, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.ports import loop_body, scan_layout
 from onnx_autodiff.compiler.registry import Grads, vjp

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.activity import Task
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.residuals import shape_facts
 from onnx_autodiff.compiler.reverse import Backward
 from onnx_autodiff.compiler.site import Site
+from onnx_autodiff.compiler.workspace import Workspace
 
 Seeds = dict[ir.Value | None, Expr]
 
@@ -24,7 +24,7 @@ def tasks(s: Site, gs: Sequence[Expr | None]) -> tuple[list[Task], Seeds]:
     return s.context.activity.tasks(s.node, s.active, seeds), dict(seeds.items())
 
 
-def editing(context: Context, graph: ir.Graph) -> Builder:
+def editing(context: Workspace, graph: ir.Graph) -> Builder:
     """A builder that appends to a forward graph."""
     return Builder(context, graph, prefix=f"{graph.name}/saved")
 

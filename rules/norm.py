@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr, prod, widened
+from onnx_autodiff.compiler.expr import Builder, Expr, prod, widened
 from onnx_autodiff.compiler.registry import Grads, decomposition, vjp
 from onnx_autodiff.compiler.site import Site
 

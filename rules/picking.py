@@ -16,8 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.registry import Grads, Rule, Whole, whole
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.compiler.site import Site

@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr, prod, widened
+from onnx_autodiff.compiler.expr import INT64, Builder, Dim, Expr, prod, widened
 from onnx_autodiff.compiler.graphs import is_op, operands
+from onnx_autodiff.compiler.op_sets import (
+    source_through,
+)
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Sizes
 from onnx_autodiff.rules.index import scatter_elements
@@ -37,9 +39,7 @@ def placing(gradient: ir.Value) -> ir.Node | None:
 
 
 def source_of(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and is_op(node, "Cast", "Identity", "Reshape"):
-        value = operands(node)[0]
-    return value
+    return source_through(value, "Cast", "Identity", "Reshape")
 
 
 def _places(node: ir.Node) -> bool:

@@ -7,8 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr, prod, widened
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Builder, Expr, prod, widened
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.compiler.site import Site

@@ -6,8 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr, prod
+from onnx_autodiff.compiler.expr import Builder, Expr, prod
 from onnx_autodiff.rules.quantization import dequantize, quantize
 from onnx_autodiff.rules.quantized import always
 from onnx_autodiff.rules.surrogates import surrogate

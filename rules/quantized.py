@@ -6,9 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import FLOAT, INT32, Expr
+from onnx_autodiff.compiler.expr import FLOAT, INT32, Builder, Expr
 from onnx_autodiff.compiler.registry import Grads, vjp
 from onnx_autodiff.compiler.site import Site
 from onnx_autodiff.rules.quantization import as_codes, dequantize, dequantize_packed, quantize

@@ -7,16 +7,19 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import is_op, operands
+from onnx_autodiff.compiler.op_sets import (
+    COPYING,
+)
 from onnx_autodiff.compiler.shapes.facts import Array, facts_of
 
 _DEPTH = 8
 _SAFE_EXPONENTS: dict[ir.DataType | None, float] = {ir.DataType.FLOAT16: 3.5, ir.DataType.FLOAT: 29}
 # Each entry of the result is an entry of the first operand, or a sum or a mean of them.
 _COPY_OR_SUM = (
-    "AveragePool", "Cast", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "GlobalAveragePool",
-    "Identity", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Reshape", "Slice", "Split", "Squeeze",
-    "Tile", "Transpose", "Unsqueeze",
-)  # fmt: skip
+    *COPYING,
+    *("AveragePool", "GatherElements", "GatherND", "GlobalAveragePool"),
+    *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"),
+)
 _NEVER_NEGATIVE = (
     "Abs", "Exp", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Relu", "Sigmoid", "Softmax", "Softplus",
 )  # fmt: skip

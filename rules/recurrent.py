@@ -9,9 +9,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import INT64, Expr
+from onnx_autodiff.compiler.expr import INT64, Builder, Expr
 from onnx_autodiff.compiler.registry import call, decomposition
 from onnx_autodiff.rules.cells import CELLS, Cell, Layer, activation_functions, fitted
 

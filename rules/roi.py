@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr, prod, widened
+from onnx_autodiff.compiler.expr import INT64, Builder, Dim, Expr, prod, widened
 from onnx_autodiff.compiler.registry import decomposition
 from onnx_autodiff.rules.index import scatter_slices
 from onnx_autodiff.rules.interpolation import (

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr
+from onnx_autodiff.compiler.expr import INT64, Builder, Dim, Expr
 from onnx_autodiff.compiler.registry import decomposition
 from onnx_autodiff.rules.heads import split_last
 

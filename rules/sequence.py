@@ -8,9 +8,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.containers import zero_container
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr
+from onnx_autodiff.compiler.expr import INT64, Builder, Dim, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.registry import Grads, Rule, Whole, decomposition, vjp, whole
 from onnx_autodiff.compiler.shapes.facts import facts_of

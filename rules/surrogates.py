@@ -7,8 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.graphs import redirect
 from onnx_autodiff.compiler.registry import Function, Grads, call, vjp
 from onnx_autodiff.compiler.reverse import grow
@@ -34,7 +33,7 @@ def surrogate(
                 results = call(formula, [s.op, s.node, *inputs], attributes)
             outputs = [results] if isinstance(results, Expr) else results
             seeds = {y.value: g.value for y, g in zip(outputs, gs, strict=False) if g is not None}
-            yield from _pull_back(s.op, graph, {x.value: x for x in inputs if s.needs(x)}, seeds)
+            yield from _pull_back(s, graph, {x.value: x for x in inputs if s.needs(x)}, seeds)
 
         vjp(*names, many=True, surrogate=formula)(rule)
         return formula
@@ -43,10 +42,11 @@ def surrogate(
 
 
 def _pull_back(
-    op: Builder, graph: ir.Graph, wanted: dict[ir.Value, Expr], seeds: dict[ir.Value, ir.Value]
+    s: Site, graph: ir.Graph, wanted: dict[ir.Value, Expr], seeds: dict[ir.Value, ir.Value]
 ) -> Grads:
     """Emit `graph` and its backward graph. Whatever no gradient reads is pruned later."""
-    backward = grow(op.context, graph, list(wanted), list(seeds), sparse=wanted)
+    op = s.op
+    backward = grow(s.context, graph, list(wanted), list(seeds), sparse=wanted)
     for port, seed in zip(backward.seeds, seeds.values(), strict=True):
         redirect(port, seed)
     for value, port in backward.values.items():

@@ -12,9 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Builder, Expr
 from onnx_autodiff.compiler.shapes.facts import Facts
 from onnx_autodiff.rules.estimators import (
     Attributes,

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.graphs import is_op, rewire
 from onnx_autodiff.compiler.ports import loop_body, scan_layout
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, record

@@ -24,7 +24,7 @@ def identity(s: Site, g: Expr, x: Expr) -> Grads:
 def cast(s: Site, g: Expr, x: Expr, like: Expr | None = None, **conversion: Any) -> Grads:
     y = s.node.outputs[0]
     # A surrogate's own casts are left out, because it reports its rounding itself.
-    if facts_of(y).quantized and not x.facts.quantized and y.name in s.context.source_names:
+    if facts_of(y).quantized and not x.facts.quantized and not s.context.is_generated(y):
         s.estimate(STRAIGHT_THROUGH)
     yield x, g.cast(gradient_type(x.facts) or x.dtype)
 

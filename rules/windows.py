@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import END, Dim, Expr, prod
+from onnx_autodiff.compiler.expr import END, Builder, Dim, Expr, prod
 
 
 @dataclass(frozen=True)

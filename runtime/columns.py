@@ -14,11 +14,13 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import is_op
+from onnx_autodiff.compiler.op_sets import (
+    REARRANGING,
+)
 from onnx_autodiff.compiler.shapes.facts import Array, facts_of
 from onnx_autodiff.runtime.stored import AnyArray, chunks, take
 
 _ROUNDING = 1e-5
-_RESHAPING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 # Which entries are wrong, and why.
 Fault = tuple[Callable[[Array], Array], str]
@@ -194,7 +196,7 @@ def _loss_faults(loss: Mapping[str, Any]) -> Iterator[Fault]:
 def _table_faults(value: ir.Value) -> Iterator[Fault]:
     """A token beyond an embedding table would otherwise end the run when its batch comes up."""
     for node, position in value.uses():
-        if is_op(node, *_RESHAPING) and position == 0:
+        if is_op(node, *REARRANGING) and position == 0:
             yield from _table_faults(node.outputs[0])
         elif is_op(node, "Gather") and position == 1 and (table := node.inputs[0]) is not None:
             shape = facts_of(table).static_shape

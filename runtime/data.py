@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -13,12 +12,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.messages import listing, near_names, quoted
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.compiled import Compiled
 from onnx_autodiff.runtime.arrays import IN_MEMORY_BYTES, ArrayFile, Arrays
 from onnx_autodiff.runtime.columns import Column, Shape, fit_column, zero_column
 from onnx_autodiff.runtime.layout import Layout
-from onnx_autodiff.runtime.report import listing, quoted
 from onnx_autodiff.runtime.stored import AnyArray, take
 from onnx_autodiff.runtime.target_data import class_indices, counted_entries, target_doubts
 
@@ -141,7 +140,7 @@ def _keys(path: Path, arrays: Collection[str], inputs: Collection[str], targets:
     if not (missing := [key for key in keys.values() if key not in arrays]):
         return keys
     spare = [key for key in arrays if key not in keys.values()]
-    if near := difflib.get_close_matches(missing[0], spare, n=1):
+    if near := near_names(missing[0], spare):
         advice = f"Should '{near[0]}' be '{missing[0]}'?"
     elif missing == targets and len(targets) == 1:
         advice = "Save the targets under that name, or as 'labels'."

@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.passes.steps.class_labels import declared_labels, unzipped
 from onnx_autodiff.runtime.data import label_key
-from onnx_autodiff.runtime.report import quoted
 from onnx_autodiff.runtime.stored import AnyArray
 
 

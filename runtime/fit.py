@@ -16,13 +16,13 @@ import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.staging import STOP_SIGNALS, handling
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.arrays import Arrays
 from onnx_autodiff.runtime.checkpoint import FILE_NAME
 from onnx_autodiff.runtime.checkpoint_folder import spare_folders
 from onnx_autodiff.runtime.history import History, Log, Score
 from onnx_autodiff.runtime.ranks import Ranks
-from onnx_autodiff.runtime.report import quoted
 from onnx_autodiff.runtime.resume import Record, Saved, save_run
 from onnx_autodiff.runtime.schedule import Plan
 from onnx_autodiff.runtime.stepper import Stepper

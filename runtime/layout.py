@@ -12,13 +12,13 @@ from onnx_ir.passes.common import InlinePass
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import Source
 from onnx_autodiff.compiler.graphs import describe, is_op
+from onnx_autodiff.compiler.messages import listing
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, name_of
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.forward import forward_program
 from onnx_autodiff.passes.steps.axes import RECURRENT, initial_states, sequences_first
-from onnx_autodiff.runtime.report import listing
 
 _STATE_NAME = re.compile(r"state|hidden|cell|memory|(?<![a-z])[hc](x|n|in)?(?![a-z])", re.IGNORECASE)
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs|bsz)$", re.IGNORECASE)

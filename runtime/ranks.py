@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
-
-from onnx_autodiff.compiler.errors import AutodiffError
 
 if TYPE_CHECKING:
     from onnx_autodiff.compiler.shapes.facts import Array
 
 Item = TypeVar("Item")
-# Where Open MPI, and MPICH with its kin and Slurm's PMI-2, tell a process how many were started.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 class Failure(NamedTuple):
@@ -54,23 +49,3 @@ class Ranks:
         """End the whole job, have one rank `report` why, and return the exit status."""
         report(failure)
         return failure.status
-
-
-def join_job() -> Ranks:
-    launched = _launched()
-    if launched == 1:
-        return Ranks()
-    try:
-        from onnx_autodiff.runtime.mpi import MpiRanks
-    except (ImportError, RuntimeError) as error:  # mpi4py raises the latter when it finds no MPI library.
-        reason = str(error).partition("\n")[0]
-        raise AutodiffError(
-            f"This is one of {launched} MPI processes, but MPI cannot be loaded ({reason}). "
-            "To get it, run pip install '.[mpi]' in a clone."
-        ) from error
-    return MpiRanks(launched)
-
-
-def _launched() -> int:
-    names = (*_SIZE_VARIABLES, *(["SLURM_STEP_NUM_TASKS"] if "PMIX_RANK" in os.environ else []))
-    return next((int(text) for name in names if (text := os.environ.get(name, "")).isdecimal()), 1)

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from onnx_autodiff.compiler.messages import listing, quoted
+
 Verdict = Literal["passed", "failed", "undecided", "estimated", "unchecked"]
 Status = Literal["passed", "failed", "inconclusive"]
-_NAMES_SHOWN = 8
 _EXAMPLES_SHOWN = 2
 
 
@@ -68,15 +69,6 @@ def summarize(
         return report("inconclusive", "No gradient was compared.", _counted(omitted))
     matches = f"{passed} {'gradient matches' if passed == 1 else 'gradients match'} finite differences."
     return report("passed", matches, also, _counted(omitted))
-
-
-def quoted(names: Sequence[str]) -> str:
-    return listing([f"'{name}'" for name in names])
-
-
-def listing(items: Sequence[str], shown: int = _NAMES_SHOWN) -> str:
-    hidden = len(items) - shown
-    return ", ".join(items[:shown]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
 def _counted(omitted: Sequence[Omission]) -> str:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.runtime.arrays import Arrays, read_arrays
 from onnx_autodiff.runtime.checkpoint import CURVE, FILE_NAME, read_record, write_checkpoint
 from onnx_autodiff.runtime.data import Dataset
 from onnx_autodiff.runtime.history import History, Score
 from onnx_autodiff.runtime.identity import Identity, differences
-from onnx_autodiff.runtime.report import quoted
 
 
 @dataclass(frozen=True)

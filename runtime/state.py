@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -11,6 +10,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.manifest import Manifest
+from onnx_autodiff.compiler.messages import did_you_mean, near_names
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.numerics.given import conform_value
 from onnx_autodiff.runtime.session import Binding, Buffer, Session
@@ -111,8 +111,9 @@ class State(MutableMapping[str, Array]):
     def _unknown(self, name: str) -> NoSuchState:
         if name in self._carrier.ports:
             return NoSuchState(f"'{name}' has a dynamic shape and no value yet. Write it first.")
-        near = difflib.get_close_matches(str(name), self._carrier.ports, n=1)
-        hint = f"Did you mean '{near[0]}'?" if near else "list(trainer.state) gives the names."
+        hint = did_you_mean(
+            near_names(str(name), self._carrier.ports), "list(trainer.state) gives the names."
+        )
         return NoSuchState(f"The state has no '{name}'. {hint}")
 
 

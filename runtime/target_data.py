@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.runtime.report import quoted
 
 Entry = Mapping[str, Any]
 # Labels may have been rounded to two digits, or stored in half precision.

@@ -18,10 +18,10 @@ from onnx_autodiff.compiler.files.load import Model, load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.limits import MAX_FILE_BYTES
 from onnx_autodiff.compiler.manifest import Manifest
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.arrays import Arrays, read_arrays
 from onnx_autodiff.runtime.numerics.given import conform
-from onnx_autodiff.runtime.report import quoted
 from onnx_autodiff.runtime.session import Session
 from onnx_autodiff.runtime.state import Carrier, State, is_static
 

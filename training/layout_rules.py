@@ -8,9 +8,11 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
+from onnx_autodiff.compiler.op_sets import (
+    RESHAPES,
+)
 from onnx_autodiff.compiler.ports import bodies
 from onnx_autodiff.compiler.shapes.facts import facts_of, record
 from onnx_autodiff.compiler.shapes.inference import attribute_values
@@ -19,7 +21,6 @@ from onnx_autodiff.training.logits import Analysis, rule
 from onnx_autodiff.training.probabilities import Formula, Probabilities, combined, given, joined, rounded
 
 Found = Probabilities | None
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 PICKS = ("Slice", "Split", "Gather", "GatherElements", "GatherND", "Compress", "Expand", "Tile")
 # Their results lie within the range of their first input.
 BLENDS = ("Resize", "GridSample", "AveragePool", "MaxPool", "GlobalMaxPool")

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr, prod, widened
+from onnx_autodiff.compiler.expr import Builder, Expr, prod, widened
 from onnx_autodiff.compiler.shapes.facts import facts_of
 
 # Emits a tensor. Nothing is built until a loss asks, and then in the graph that it asks in.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from onnx_autodiff.compiler.errors import UsageError
+from onnx_autodiff.compiler.messages import did_you_mean, near_names
 
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -58,5 +58,4 @@ def _converted(what: str, text: str, default: Any) -> Any:
 
 
 def _advice(word: str, known: list[str]) -> str:
-    near = difflib.get_close_matches(word, known, n=1)
-    return f"{f'Did you mean {near[0]}? ' if near else ''}It takes {', '.join(known)}."
+    return f"{did_you_mean(near_names(word, known))} It takes {', '.join(known)}.".lstrip()

@@ -7,8 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Dim, Expr
+from onnx_autodiff.compiler.expr import INT64, Builder, Dim, Expr
 from onnx_autodiff.compiler.shapes.facts import Facts, declare
 from onnx_autodiff.compiler.shapes.sizes import name_of, unknown
 

@@ -11,9 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import UsageError
-from onnx_autodiff.compiler.expr import DOUBLE, FLOAT, INT64, Expr, widened
+from onnx_autodiff.compiler.expr import DOUBLE, FLOAT, INT64, Builder, Expr, widened
 from onnx_autodiff.compiler.shapes.facts import HALF_TYPES, Array, Facts, declare
 from onnx_autodiff.compiler.shapes.sizes import unknown
 from onnx_autodiff.training.optimizers import OPTIMIZERS, Step

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.op_sets import (
+    VIEWS,
+)
 from onnx_autodiff.compiler.shapes import sizes
 from onnx_autodiff.compiler.shapes.facts import INDEX_TYPES, Array, Facts, as_data
 from onnx_autodiff.compiler.shapes.sizes import Size, Symbol
@@ -84,7 +87,7 @@ def _same(x: Array, *_: object, **__: object) -> Array:
 
 # Results are given their proper shape and type afterwards, so a mere change of either is `_same`.
 _EVALUATE: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze"], _same),
+    **dict.fromkeys([*VIEWS, "Cast", "CastLike"], _same),
     "Add": _each(lambda a, b: a + b, np.add),
     "Sub": _each(lambda a, b: a - b, np.subtract),
     "Mul": _each(lambda a, b: a * b, np.multiply),

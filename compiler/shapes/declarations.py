@@ -12,17 +12,19 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import is_op
+from onnx_autodiff.compiler.op_sets import (
+    COPYING,
+)
 from onnx_autodiff.compiler.shapes.facts import Facts, declared, facts_of, with_symbolic_data
 from onnx_autodiff.compiler.shapes.operators import ARITHMETIC, REDUCTIONS, UNARY
 from onnx_autodiff.compiler.shapes.sizes import unknown
 
 # Their gradients work at any rank, or they have none.
 _AT_ANY_RANK = (
-    *f"{UNARY} {ARITHMETIC} {REDUCTIONS} Cast CastLike Identity Pow Where".split(),
+    *f"{UNARY} {ARITHMETIC} {REDUCTIONS} CastLike Pow Where".split(),
     *("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape", "Size"),
-    *("Concat", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
+    *(*COPYING, "Concat", "Pad"),
     *("CumSum", "Dropout", "LayerNormalization", "LogSoftmax", "LpNormalization", "Softmax", "TopK"),
-    *("Transpose", "Unsqueeze"),
 )
 
 

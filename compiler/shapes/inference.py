@@ -11,6 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import is_op, operator_name, subgraphs
+from onnx_autodiff.compiler.op_sets import (
+    source_through,
+)
 from onnx_autodiff.compiler.ports import Body, bodies, scan_layout
 from onnx_autodiff.compiler.shapes import classical, contents, sizes, spatial  # noqa: F401  (for rules)
 from onnx_autodiff.compiler.shapes.axes import are_equal, axes_of, facts_of_input
@@ -229,11 +232,7 @@ def _scan_length(scanned: Sequence[Facts], axes: Sequence[int]) -> Size:
 
 def _trip_count(node: ir.Node, body: Body) -> Size:
     limit, start = [*node.inputs, None][:2]
-    condition = body.graph.outputs[0]
-    while (
-        (producer := condition.producer()) is not None and is_op(producer, "Identity") and producer.inputs[0]
-    ):
-        condition = producer.inputs[0]
+    condition = source_through(body.graph.outputs[0])
     never_stops = condition is body.graph.inputs[1] or _is_true(condition)
     entries = None if limit is None else facts_of(limit).entries
     if entries and never_stops and (start is None or _is_true(start)):

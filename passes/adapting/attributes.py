@@ -7,16 +7,15 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.compiler.expr import FLOAT
+from onnx_autodiff.compiler.expr import FLOAT, Builder
 from onnx_autodiff.compiler.graphs import Names, operator_name, remove_all
 from onnx_autodiff.compiler.malformed import refusing_misfits
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.compiler.replace import substitute
 from onnx_autodiff.compiler.shapes.facts import Facts
 from onnx_autodiff.passes.adapting.storage import new_weight, values_of
-from onnx_autodiff.passes.lower import substitute
 from onnx_autodiff.rules.estimators import ESTIMATORS
 
 AttributeWeights = Mapping[ir.Node, Mapping[str, ir.Value]]

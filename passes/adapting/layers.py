@@ -9,6 +9,9 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import is_op, operator_name
+from onnx_autodiff.compiler.op_sets import (
+    source_through,
+)
 from onnx_autodiff.compiler.ports import Functions
 from onnx_autodiff.compiler.shapes.inference import constant_tensor
 from onnx_autodiff.passes.choosing.roles import reads_only_shape
@@ -147,9 +150,7 @@ def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
 def stored_source(value: ir.Value | None) -> ir.Value | None:
     """What `value` was before it was cast, dequantized or reshaped."""
     passing = ("Identity", "Cast", "DequantizeLinear", "Reshape", "Unsqueeze")
-    while value is not None and (node := value.producer()) is not None and is_op(node, *passing):
-        value = node.inputs[0]
-    return value
+    return None if value is None else source_through(value, *passing)
 
 
 def _ends(

@@ -6,9 +6,9 @@ import itertools
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.effects import RANDOM_OPERATORS
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.graphs import Names, all_nodes, is_op, rewire
 from onnx_autodiff.passes.adapting.storage import discard
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
-from onnx_autodiff.compiler.expr import INT64, Expr
+from onnx_autodiff.compiler.expr import INT64, Builder, Expr
 from onnx_autodiff.compiler.graphs import rewire
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.passes.adapting.layers import Cut, Layer

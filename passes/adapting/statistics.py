@@ -6,19 +6,18 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
-from onnx_autodiff.compiler.expr import Expr, prod
+from onnx_autodiff.compiler.expr import Builder, Expr, prod
 from onnx_autodiff.compiler.graphs import describe, is_op, operands
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.compiler.replace import substitute
 from onnx_autodiff.passes.adapting.norm_layers import Norm, Use, layers_of, norms_of, origin
 from onnx_autodiff.passes.adapting.storage import discard
 from onnx_autodiff.passes.adapting.tying import reshare
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.choosing.roles import reads_only_shape
 from onnx_autodiff.passes.inlining import inline_call
-from onnx_autodiff.passes.lower import substitute
 from onnx_autodiff.passes.normalising.normalise import constant_to_initializer, gather_weights
 from onnx_autodiff.passes.results import (
     Selection,

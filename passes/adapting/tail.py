@@ -12,6 +12,9 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import OWN_PREFIX, describe, is_op
+from onnx_autodiff.compiler.op_sets import (
+    VIEWS,
+)
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.passes.adapting.layers import stored_tensor
 from onnx_autodiff.passes.adapting.storage import discard, new_weight
@@ -32,7 +35,7 @@ _ANY_WIDTH = (
         "Dropout",
         "Cast",
     ),
-    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Resize", "Upsample"),
+    *(*VIEWS, "Transpose", "Resize", "Upsample"),
     *("GlobalAveragePool", "GlobalMaxPool", "AveragePool", "MaxPool", "ReduceMean", *_PICKING),
 )
 

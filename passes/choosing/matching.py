@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import fnmatch
 from collections.abc import Collection, Iterable, Mapping
 
@@ -10,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.activity import carries_gradient
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.messages import did_you_mean, near_names
 
 
 class NoMatch(AutodiffError):
@@ -36,11 +36,9 @@ class Matcher:
             or fnmatch.fnmatchcase(self._aliases.get(name, name), pattern)
         ]
         if not found:
-            near = difflib.get_close_matches(pattern, self._exact, cutoff=0.5)
+            near = near_names(pattern, self._exact, most=3, cutoff=0.5)
             near = near or [name for name in self._exact if pattern.strip("*").lower() in name.lower()][:3]
-            advice = (
-                f"Did you mean {' or '.join(map(repr, near))}?" if near else "`autodiff inspect` lists them."
-            )
+            advice = did_you_mean(near, "`autodiff inspect` lists them.")
             raise NoMatch(f"{flag} '{pattern}' matches no tensor. {advice}")
         return [x for x in found if x in preferred] or list(filter(carries_gradient, found)) or found
 

@@ -7,6 +7,10 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import is_op
+from onnx_autodiff.compiler.op_sets import (
+    COPYING,
+    source_through,
+)
 from onnx_autodiff.compiler.ports import Functions
 
 # Places of learned values.
@@ -72,9 +76,8 @@ _PLACES: dict[str, dict[int, str]] = {
     for op_type in op_types.split()
 }
 _REARRANGING = {
-    *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose"),
-    *("Unsqueeze", "Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"),
-    *("SplitToSequence", "SequenceAt"),
+    *COPYING,
+    *("CastLike", "Concat", "DequantizeLinear", "QuantizeLinear", "SequenceAt", "SplitToSequence"),
 }
 MOVING = (*sorted(_REARRANGING), "Pad", "Resize")
 LINEAR = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
@@ -130,10 +133,11 @@ def _role(node: ir.Node, index: int) -> str:
 
 def origin_of(value: ir.Value | None) -> ir.Node | None:
     """The operator that computed the entries of `value`."""
-    node = None if value is None else value.producer()
-    while node is not None and is_op(node, "Cast", "Identity", "Reshape", "Transpose") and node.inputs[0]:
-        node = node.inputs[0].producer()
-    return node
+    return (
+        None
+        if value is None
+        else source_through(value, "Cast", "Identity", "Reshape", "Transpose").producer()
+    )
 
 
 def _origins(node: ir.Node | None, *op_types: str) -> list[ir.Node | None]:

@@ -9,7 +9,10 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
-from onnx_autodiff.compiler.graphs import all_graphs, defined, describe, is_op, operator_name
+from onnx_autodiff.compiler.graphs import all_graphs, defined, describe, operator_name
+from onnx_autodiff.compiler.op_sets import (
+    source_through,
+)
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.choosing.aliases import find_aliases
@@ -103,9 +106,7 @@ def _default_seeds(context: Context, selection: Selection) -> list[ir.Value]:
 
 def _unzipped(output: ir.Value) -> ir.Value:
     """A map cannot be seeded, but the probabilities that a classifier puts into it can."""
-    node = output.producer()
-    while node is not None and is_op(node, "Identity") and node.inputs[0] is not None:
-        node = node.inputs[0].producer()
+    node = source_through(output).producer()
     is_zipped = node is not None and operator_name(node) == "ai.onnx.ml::ZipMap"
     return (node.inputs[0] if node is not None and is_zipped else None) or output
 

@@ -12,10 +12,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.expr import END
+from onnx_autodiff.compiler.expr import END, Builder
 from onnx_autodiff.compiler.graphs import all_nodes, describe, is_op, operands, replace_input
 from onnx_autodiff.compiler.shapes.facts import facts_of, input_facts
 from onnx_autodiff.compiler.shapes.fallback import ask_onnx

@@ -13,14 +13,15 @@ import onnx_ir as ir
 from onnx_autodiff.compiler import graphs
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.malformed import refusing_misfits
+from onnx_autodiff.compiler.op_sets import (
+    CHANGED_MEANING,
+    OPSET,
+)
 from onnx_autodiff.passes.normalising.retired import RETIRED
 from onnx_autodiff.passes.normalising.upgrade_operators import ADAPTERS, TYPED_ADAPTERS, Adapters, Edit
 from onnx_autodiff.passes.normalising.upgrade_types import proven_types
 
-OPSET = 18
-_IR_VERSION = 8  # The first that has this opset.
-# Beyond opset 18, only these operators changed their meaning.
-_LATER_CHANGES = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
+_IR_VERSION = 8  # The first that has opset 18.
 
 
 def upgrade(model: ir.Model) -> None:
@@ -71,7 +72,7 @@ def _check_meaning(node: ir.Node, opset: int, target: int) -> None:
     """A function that imports another opset than its model must mean the same under the model's."""
     if opset == target or not onnx.defs.has(node.op_type, opset):
         return
-    change = _LATER_CHANGES.get(node.op_type, 0)
+    change = CHANGED_MEANING.get(node.op_type, 0)
     if (opset < change) != (target < change) or not onnx.defs.has(node.op_type, target):
         raise AutodiffError(
             f"The {graphs.describe(node)} is not the same operator at its function's opset as at the "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import fnmatch
 import re
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ import onnx_autodiff.rules  # noqa: F401  (importing registers them)
 from onnx_autodiff.compiler import limits
 from onnx_autodiff.compiler.context import CALL
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.messages import did_you_mean, near_names
 from onnx_autodiff.compiler.registry import DECOMPOSITIONS, RULES
 from onnx_autodiff.compiler.shapes.fallback import schema_of
 
@@ -44,8 +44,7 @@ def _matching(names: Sequence[str], pattern: str) -> list[str]:
         if any(fnmatch.fnmatchcase(x.lower(), pattern.lower()) for x in (name, name.rpartition("::")[2]))
     ]
     if not found:
-        near = difflib.get_close_matches(pattern, names)
-        advice = f"Did you mean {' or '.join(near)}?" if near else "Without a pattern, all are listed."
+        advice = did_you_mean(near_names(pattern, names, most=3), "Without a pattern, all are listed.")
         raise AutodiffError(f"No known operator matches '{pattern}'. {advice}")
     return found
 

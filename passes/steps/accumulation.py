@@ -11,9 +11,8 @@ from collections.abc import Collection, Hashable
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.parts import extract
 from onnx_autodiff.compiler.residuals import splice, stitch

@@ -8,16 +8,20 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import is_op, subgraphs
+from onnx_autodiff.compiler.op_sets import (
+    COPYING,
+    RESHAPES,
+    source_through,
+)
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, product
 
 RECURRENT = ("RNN", "LSTM", "GRU")
-_RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Pow", "Where", "Concat")
 # These may put an axis elsewhere, or read only a shape.
 _OPAQUE = ("Einsum", "GatherND", "NonZero", "Shape", "ConstantOfShape", "Loop", "Scan")
 # Those that a state passes through on its way from an input to its layer.
-_MOVING = (*_RESHAPING, "Transpose", "Gather", "Slice", "Split", "Concat", "Identity", "Cast", "Expand")
+_MOVING = (*COPYING, "Concat")
 
 
 class Axis(NamedTuple):
@@ -105,13 +109,7 @@ def _takes_steps(node: ir.Node) -> bool:
     if body is None or "trips" not in body.meta:
         return False
     carried = zip(body.inputs[2:], body.outputs[1:], strict=False)
-    return any(_is_float(now) and _copied(following) is not now for now, following in carried)
-
-
-def _copied(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and is_op(node, "Identity") and node.inputs[0] is not None:
-        value = node.inputs[0]
-    return value
+    return any(_is_float(now) and source_through(following) is not now for now, following in carried)
 
 
 def _origins(
@@ -149,7 +147,7 @@ def _before(node: ir.Node, axis: Axis) -> Iterator[Axis]:
         return
     if is_op(node, "Transpose"):
         yield Axis(first, attributes.get_ints("perm", range(rank)[::-1])[index], size)
-    elif is_op(node, *_RESHAPING):
+    elif is_op(node, *RESHAPES):
         yield from _before_reshape(first, axis)
     elif is_op(node, "Gather") and (picks := node.inputs[1]) is not None and _shape(first):
         start, count = attributes.get_int("axis", 0) % len(_shape(first)), len(_shape(picks))

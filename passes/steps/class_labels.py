@@ -7,9 +7,12 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graphs import is_op, operands, operator_name
+from onnx_autodiff.compiler.op_sets import (
+    VIEWS,
+    source_through,
+)
 from onnx_autodiff.compiler.shapes.inference import attribute_values, constant_tensor
 
-_VIEWS = ("Identity", "Cast", "Reshape", "Squeeze", "Flatten")
 _LOOKUPS = ("Gather", "ai.onnx.ml::ArrayFeatureExtractor")
 
 
@@ -27,9 +30,7 @@ def unzipped(value: ir.Value) -> ir.Value:
 
 
 def _source(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and is_op(node, *_VIEWS):
-        value = operands(node)[0]
-    return value
+    return source_through(value, *VIEWS, "Cast")
 
 
 def _declared(node: ir.Node) -> list[Any]:

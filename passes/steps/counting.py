@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
-from onnx_autodiff.compiler.expr import INT64, prod
+from onnx_autodiff.compiler.expr import INT64, Builder, prod
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.parts import extract
+from onnx_autodiff.compiler.replace import substitute
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.compiled import Compiled
-from onnx_autodiff.passes.lower import substitute
 
 
 def counting_model(compiled: Compiled) -> ir.Model:

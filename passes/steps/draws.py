@@ -13,14 +13,13 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.effects import RANDOM_OPERATORS, Effects
-from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Builder, Expr
 from onnx_autodiff.compiler.graphs import all_nodes, is_op, prepend, rewire, subgraphs
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.compiler.replace import substitute
 from onnx_autodiff.compiler.shapes.facts import Array, Facts, declare
-from onnx_autodiff.passes.lower import substitute
 
 UINT32 = ir.DataType.UINT32
 # The multipliers of MurmurHash3's finalizer, and the golden ratio's.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.files.load import Source
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.options import Options

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.graphs import defined, prune
 from onnx_autodiff.compiler.manifest import KEY, Manifest
 from onnx_autodiff.compiler.parts import append_model, extract

@@ -12,10 +12,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
-from onnx_autodiff.compiler.expr import DOUBLE, FLOAT, Expr
+from onnx_autodiff.compiler.expr import DOUBLE, FLOAT, Builder, Expr
 from onnx_autodiff.compiler.graphs import defined
 from onnx_autodiff.compiler.ranks import with_fixed_rank
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of

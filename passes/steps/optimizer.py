@@ -8,9 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
-from onnx_autodiff.compiler.expr import FLOAT, Expr
+from onnx_autodiff.compiler.expr import FLOAT, Builder, Expr
 from onnx_autodiff.compiler.graphs import redirect
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.results import (

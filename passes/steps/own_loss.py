@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.expr import Dim, Expr, widened
+from onnx_autodiff.compiler.expr import Builder, Dim, Expr, widened
 from onnx_autodiff.compiler.graphs import Names, defined
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.ranks import with_fixed_rank
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, declared
 from onnx_autodiff.compiler.shapes.sizes import Size, name_of, unknown
@@ -43,7 +43,7 @@ def inline_loss(op: Builder, graph: ir.Graph, aliases: Mapping[str, str]) -> Exp
 
 
 def _names(values: list[ir.Value]) -> str:
-    return ", ".join(f"'{value.name}'" for value in values)
+    return quoted(value.name for value in values)
 
 
 def _fitted(x: Expr, port: ir.Value) -> Expr:

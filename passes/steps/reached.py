@@ -14,9 +14,8 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow
 from onnx_autodiff.compiler.activity import Task
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
-from onnx_autodiff.compiler.expr import FLOAT, Expr
+from onnx_autodiff.compiler.expr import FLOAT, Builder, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.shapes.facts import Facts, record
 from onnx_autodiff.compiler.shapes.sizes import non_negative

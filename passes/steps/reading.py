@@ -11,6 +11,9 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graphs import all_nodes, defined, is_op, operands
+from onnx_autodiff.compiler.op_sets import (
+    RESHAPES,
+)
 from onnx_autodiff.passes.annotate import annotate
 from onnx_autodiff.passes.choosing.matching import Matcher, NoMatch
 from onnx_autodiff.passes.choosing.weights import classify_weights
@@ -24,7 +27,7 @@ _LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _INTEGER_LAYERS = ("MatMulInteger", "ConvInteger", "com.microsoft::MatMulNBits")
 _KEEPING_SIGNS = (
     *("Add", "Transpose", "ReduceMean", "GlobalAveragePool", "Cast", "DequantizeLinear", "QuantizeLinear"),
-    *layout_rules.RESHAPES,
+    *RESHAPES,
     *layout_rules.PICKS,
     *layout_rules.BLENDS,
 )

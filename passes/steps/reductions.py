@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import FLOAT, INT64, Expr
+from onnx_autodiff.compiler.expr import FLOAT, INT64, Builder, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
+from onnx_autodiff.compiler.op_sets import (
+    VIEWS,
+)
 from onnx_autodiff.compiler.shapes.axes import nominal
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Symbol
@@ -17,7 +19,6 @@ from onnx_autodiff.rules.wholes import number_in
 
 _SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL1")
 _OF_LABELS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
-_VIEWS = ("Identity", "Cast", "Neg", "Reshape", "Squeeze", "Unsqueeze")
 # What may keep a count from 0, with the largest number that leaves any other count as it is.
 _GUARDS = {"Max": 1.0, "Clip": 1.0, "Add": 1e-6}
 
@@ -85,7 +86,7 @@ class Reductions:
 
 def _passes_on(node: ir.Node) -> bool:
     of_scalar = facts_of(operands(node)[0]).shape == ()
-    return is_op(node, *_VIEWS) or (of_scalar and is_op(node, "ReduceMean", "ReduceSum"))
+    return is_op(node, *VIEWS, "Cast", "Neg") or (of_scalar and is_op(node, "ReduceMean", "ReduceSum"))
 
 
 def _counted_labels(node: ir.Node, labels: Expr, weights: Expr | None = None) -> Expr:

@@ -10,8 +10,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import FLOAT, Expr
+from onnx_autodiff.compiler.expr import FLOAT, Builder, Expr
 from onnx_autodiff.compiler.graphs import operands, prepend
 from onnx_autodiff.compiler.replicas import differing_values
 from onnx_autodiff.compiler.shapes.facts import Facts, declare

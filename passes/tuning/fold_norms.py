@@ -10,12 +10,12 @@ import math
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.graphs import is_op
+from onnx_autodiff.compiler.replace import substitute
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
-from onnx_autodiff.passes.lower import substitute
 from onnx_autodiff.passes.results import (
     Selection,
 )

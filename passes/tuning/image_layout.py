@@ -11,15 +11,14 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.graphs import describe, is_op
 from onnx_autodiff.compiler.malformed import refusing_misfits
+from onnx_autodiff.compiler.replace import substitute
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
-from onnx_autodiff.passes.lower import substitute
 from onnx_autodiff.passes.results import (
     Selection,
 )

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Dim, Expr
+from onnx_autodiff.compiler.expr import Builder, Dim, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, product

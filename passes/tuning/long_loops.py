@@ -9,13 +9,12 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import flow, placement
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import END, INT64, Expr
+from onnx_autodiff.compiler.expr import END, INT64, Builder, Expr
 from onnx_autodiff.compiler.graphs import is_op, prepend, redirect
 from onnx_autodiff.compiler.ports import Body, loop_body
+from onnx_autodiff.compiler.replace import substitute
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.shapes.sizes import unknown
-from onnx_autodiff.passes.lower import substitute
 from onnx_autodiff.passes.results import (
     TrainingModel,
 )

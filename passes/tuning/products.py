@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.graphs import operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
@@ -27,9 +26,7 @@ def tune_products(training: TrainingModel) -> None:
 def _scaled_product(op: Builder, node: ir.Node) -> Expr | None:
     """A number times a Gemm is a Gemm, which saves a pass over memory."""
     for value, factor in node.inputs, node.inputs[::-1]:
-        number = (
-            None if factor is None or factor.name in op.context.source_names else facts_of(factor).constant
-        )
+        number = None if factor is None or not op.context.is_generated(factor) else facts_of(factor).constant
         view = sole_producer(value, node, "Reshape")
         gemm = (
             sole_producer(value, node, "Gemm")
@@ -38,7 +35,7 @@ def _scaled_product(op: Builder, node: ir.Node) -> Expr | None:
         )
         if number is None or number.ndim or number.dtype != "float32" or gemm is None or len(gemm.inputs) > 2:
             continue
-        if any(x.outputs[0].name in op.context.source_names for x in (gemm, view or gemm)):
+        if any(not op.context.is_generated(x) for x in (gemm, view or gemm)):
             continue
         alpha = gemm.attributes.get_float("alpha", 1.0) * number.item()
         product = op.Gemm(*map(op.wrap, operands(gemm)), **attribute_values(gemm) | {"alpha": alpha})

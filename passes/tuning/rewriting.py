@@ -7,11 +7,10 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import Expr
+from onnx_autodiff.compiler.expr import Builder, Expr
 from onnx_autodiff.compiler.graphs import is_op, redirect, remove
+from onnx_autodiff.compiler.replace import substitute
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.lower import substitute
 from onnx_autodiff.passes.results import (
     TrainingModel,
 )
@@ -26,7 +25,7 @@ def rewrite(training: TrainingModel, rule: Rewrite, *op_types: str) -> None:
     for graph in training.graphs:
         op = Builder(context)
         for node in list(graph):
-            if not is_op(node, *op_types) or (old := node.outputs[0]).name in context.source_names:
+            if not is_op(node, *op_types) or not context.is_generated(old := node.outputs[0]):
                 continue
             with op.serving(node.name or node.op_type) as emitted:
                 if (result := rule(op, node)) is None:

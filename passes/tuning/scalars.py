@@ -11,7 +11,7 @@ import math
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
-from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.graphs import is_op, operands, replace_input
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.results import (
@@ -28,10 +28,7 @@ def raise_scalars(training: TrainingModel) -> None:
     for graph in training.graphs:
         op = Builder(training.context)
         for node in list(graph):
-            added = (
-                is_op(node, "Add", "Sub", "Mul", "Div")
-                and node.outputs[0].name not in training.context.source_names
-            )
+            added = is_op(node, "Add", "Sub", "Mul", "Div") and training.context.is_generated(node)
             if added and (rank := _slow_rank(node.outputs[0])):
                 _raise(op, node, rank)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_autodiff.compiler import placement
-from onnx_autodiff.compiler.builder import Builder
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.graphs import is_op, operands, prepend
 from onnx_autodiff.compiler.ordering import can_be_waited_for, hold_back, token
 from onnx_autodiff.compiler.shapes.facts import facts_of
@@ -119,5 +119,5 @@ def order_results(training: TrainingModel) -> None:
                 max((ready[x.producer()] for x in operands(node)), default=0) if is_update else index
             )
         last = [node for node in graph if not any(value.uses() for value in node.outputs)]
-        added = [node for node in last if node.outputs[0].name not in training.context.source_names]
+        added = [node for node in last if training.context.is_generated(node)]
         graph.extend(sorted(last if added else (), key=lambda node: -ready[node]))

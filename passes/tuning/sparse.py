@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.builder import Builder
-from onnx_autodiff.compiler.expr import INT64, Expr
+from onnx_autodiff.compiler.expr import INT64, Builder, Expr
 from onnx_autodiff.compiler.graphs import is_op, operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.results import (

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from onnx_autodiff.compiler.files.load import Model
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.runtime.hidden_probabilities import misread_tensors
 from onnx_autodiff.runtime.isolation import Progress
 from onnx_autodiff.runtime.numerics import given, points, steps, updates
@@ -23,7 +24,7 @@ from onnx_autodiff.runtime.numerics.source import Source
 from onnx_autodiff.runtime.numerics.steadiness import Unsteady
 from onnx_autodiff.runtime.numerics.subject import Subject
 from onnx_autodiff.runtime.numerics.tape import TooLong
-from onnx_autodiff.runtime.report import Omission, Report, TensorResult, quoted, summarize
+from onnx_autodiff.runtime.report import Omission, Report, TensorResult, summarize
 from onnx_autodiff.runtime.session import RunError
 
 _SEVERITY = ("estimated", "unchecked", "passed", "undecided", "failed")

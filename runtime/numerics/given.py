@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.messages import did_you_mean, near_names, quoted
 from onnx_autodiff.runtime.arrays import read_arrays
 from onnx_autodiff.runtime.numerics.arrays import Array, Values
-from onnx_autodiff.runtime.report import quoted
 
 Inputs = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -31,8 +30,7 @@ def conform(given: Values, ports: Sequence[ir.Value], required: Collection[str])
     by_name = {str(port.name): port for port in ports}
     for name in given:
         if name not in by_name:
-            near = difflib.get_close_matches(str(name), by_name, n=1)
-            hint = f"Did you mean '{near[0]}'?" if near else f"It needs {quoted(list(required))}."
+            hint = did_you_mean(near_names(str(name), by_name), f"It needs {quoted(required)}.")
             raise AutodiffError(f"The inputs hold '{name}', which the model does not take. {hint}")
     if missing := [name for name in required if name not in given]:
         raise AutodiffError(f"The inputs lack {quoted(missing)}. Give an array for every input of the model.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.runtime.numerics import half_precision, points
 from onnx_autodiff.runtime.numerics.arrays import Values, is_finite, norm, tensors
 from onnx_autodiff.runtime.numerics.compare import ON_A_KINK, Comparison
@@ -17,7 +18,7 @@ from onnx_autodiff.runtime.numerics.points import Point
 from onnx_autodiff.runtime.numerics.steadiness import Unsteady, jittered
 from onnx_autodiff.runtime.numerics.subject import Subject
 from onnx_autodiff.runtime.numerics.tangents import Carrier
-from onnx_autodiff.runtime.report import TensorResult, quoted
+from onnx_autodiff.runtime.report import TensorResult
 from onnx_autodiff.runtime.session import RunError
 
 Results = dict[str, TensorResult]

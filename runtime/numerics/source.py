@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.runtime.numerics.arrays import Values
 from onnx_autodiff.runtime.numerics.outputs import differing
 from onnx_autodiff.runtime.numerics.prepare import random_tensors
 from onnx_autodiff.runtime.numerics.steadiness import Unsteady, jittered
 from onnx_autodiff.runtime.numerics.subject import Subject, open_model, run_in_turn
-from onnx_autodiff.runtime.report import quoted
 from onnx_autodiff.runtime.session import RunError
 
 

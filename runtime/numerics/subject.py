@@ -19,12 +19,12 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import Model, load_model
 from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.manifest import Manifest
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.passes.steps.halves import rejoin
 from onnx_autodiff.runtime.numerics import branches, made_up, objective, prepare, steps
 from onnx_autodiff.runtime.numerics.arrays import Values, converted
 from onnx_autodiff.runtime.numerics.kernels import Library
 from onnx_autodiff.runtime.numerics.tape import Tape, needed_nodes, record
-from onnx_autodiff.runtime.report import quoted
 from onnx_autodiff.runtime.session import RunError, Session
 
 _FLOATS = {"float16": np.float16, "float": np.float32, "double": np.float64}

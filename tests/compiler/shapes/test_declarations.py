@@ -5,8 +5,8 @@ import pytest
 from support import assert_gradients_match, compile_model, gradients, normal, parse, run
 
 from onnx_autodiff import differentiate
-from onnx_autodiff.compiler.builder import Builder
 from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.expr import Builder
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.ranks import with_fixed_rank
