@@ -103,6 +103,6 @@ class Context(Workspace):
 def _expand(
     function: Callable[..., Any], op: Builder, node: ir.Node, inputs: Sequence[Expr | None]
 ) -> list[Expr | None] | None:
-    with refusing_misfits():
+    with refusing_misfits(node, op.context.model.opset_imports):
         outputs = call(function, [op, node, *inputs], attribute_values(node))
     return outputs if outputs is None else [outputs] if isinstance(outputs, Expr) else list(outputs)

@@ -6,7 +6,7 @@ Nodes are not held to onnx's inference up front: it is slow, and rejects some th
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -16,30 +16,47 @@ from onnx_autodiff.compiler.shapes.facts import input_facts
 from onnx_autodiff.compiler.shapes.fallback import objection
 
 # What code raises when it relies on a rank, a length or a type that a node does not have.
-_TRIPS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_INTERNAL_ERRORS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+def _fault(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
+    """Why onnx rejects `node`, if it does."""
+    return None if subgraphs(node) else objection(node, input_facts(node), opsets.get(node.domain, 1))
 
 
 @contextlib.contextmanager
-def refusing_misfits() -> Iterator[None]:
-    """Around a rule for one node, which may take for granted that the node is well formed."""
+def refusing_misfits(node: ir.Node, opsets: Mapping[str, int] | None) -> Iterator[None]:
+    """Around a rule, which may take for granted that `node` is well formed. Only onnx can say that it is not.
+
+    `opsets` is None for a node that is half rewritten, and so cannot be judged.
+    """
     try:
         yield
-    except _TRIPS as error:
+    except _INTERNAL_ERRORS as error:
+        if opsets is not None and (fault := _fault(node, opsets)):
+            raise Unsupported(f"it is malformed: {fault}. Correct the model, or export it again") from error
         raise Unsupported(
-            f"its inputs or attributes do not fit the operator ({type(error).__name__}: {error}). "
-            "Correct the model; if onnxruntime runs it as it is, this is a bug in onnx-autodiff"
+            f"onnx-autodiff's rule for it failed ({type(error).__name__}: {error}). If onnxruntime runs the "
+            "model, this is a bug in onnx-autodiff: run again with --debug for a traceback to report"
         ) from error
 
 
 @contextlib.contextmanager
 def blaming_malformed_nodes(model: ir.Model) -> Iterator[None]:
-    """Around a pass. A failure stays as it is unless onnx rejects a node too."""
+    """Around a stage. A failure stays as it is unless onnx rejects a node too."""
     try:
         yield
-    except _TRIPS as error:
+    except _INTERNAL_ERRORS as error:
         for node in all_nodes(model):
-            version = model.opset_imports.get(node.domain, 1)
-            if not subgraphs(node) and (fault := objection(node, input_facts(node), version)):
+            if fault := _fault(node, model.opset_imports):
                 raise AutodiffError(
                     f"The {describe(node)} is malformed: {fault}. Correct the model, or export it again."
                 ) from error

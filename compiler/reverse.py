@@ -121,7 +121,7 @@ class _Walk:
         if any(value in self.pending for value in flowing):
             with self.op.serving(f"{node.name}/grad") as emitted:
                 try:
-                    with refusing_misfits():
+                    with refusing_misfits(node, self.context.model.opset_imports):
                         self.differentiate(site, flowing)
                 except Unsupported as error:
                     raise AutodiffError(f"Cannot differentiate {describe(node)}: {error}.") from error

@@ -59,7 +59,7 @@ def _due(nodes: list[tuple[ir.Node, int]], table: Adapters) -> list[tuple[ir.Nod
 def _adapt(edit: Edit, table: Adapters) -> None:
     _, adapter = table[edit.node.op_type]
     try:
-        with refusing_misfits():
+        with refusing_misfits(edit.node, None):
             adapter(edit)
     except Unsupported as error:
         raise AutodiffError(

@@ -43,7 +43,7 @@ def lay_out_images(context: Context, selection: Selection) -> None:
         layout.op.offer_sizes(layout.op.wrap(value))
     for node in scope.nodes:
         try:
-            with refusing_misfits():
+            with refusing_misfits(node, context.model.opset_imports):
                 layout.visit(node)
         except Unsupported as error:
             raise AutodiffError(f"Cannot differentiate {describe(node)}: {error}.") from error
