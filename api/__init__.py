@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from onnx_autodiff.compiler.errors import AutodiffError
     from onnx_autodiff.passes.pipeline import differentiate
-    from onnx_autodiff.runtime.check import check
-    from onnx_autodiff.runtime.trainer import Trainer
+    from onnx_autodiff.runtime.check.check import check
+    from onnx_autodiff.runtime.step.trainer import Trainer
 
 __all__ = ["AutodiffError", "Trainer", "check", "differentiate"]
 
 # Imported on first use, because onnx-ir takes a second to load and `autodiff --help` should not.
 _HOMES = {
     "AutodiffError": "compiler.errors",
-    "Trainer": "runtime.trainer",
-    "check": "runtime.check",
+    "Trainer": "runtime.step.trainer",
+    "check": "runtime.check.check",
     "differentiate": "passes.pipeline",
 }
 

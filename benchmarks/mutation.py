@@ -19,10 +19,11 @@ import numpy as np
 import onnx
 
 from onnx_autodiff import differentiate
-from onnx_autodiff.compiler import context, flow, registry, reverse
-from onnx_autodiff.compiler.expr import Expr
-from onnx_autodiff.compiler.graphs import operator_name
-from onnx_autodiff.runtime.numerics.examination import Request, examine
+from onnx_autodiff.compiler.autodiff import context, registry, reverse
+from onnx_autodiff.compiler.build import control_flow
+from onnx_autodiff.compiler.build.expr import Expr
+from onnx_autodiff.compiler.graph.graphs import operator_name
+from onnx_autodiff.runtime.check.gradcheck import Request, examine
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -105,7 +106,9 @@ def multiplied(x: Expr, factor: float) -> Expr:
     def step(index, states):
         return [op.SequenceInsert(states[0], op.SequenceAt(x, index) * factor)], []
 
-    return flow.loop(op, op.SequenceLength(x), [op.SequenceEmpty(dtype=x.dtype)], step, [x.facts])[0][0]
+    return control_flow.loop(op, op.SequenceLength(x), [op.SequenceEmpty(dtype=x.dtype)], step, [x.facts])[0][
+        0
+    ]
 
 
 def registered() -> set[str]:

@@ -21,13 +21,13 @@ from report import table
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.pipeline import compile_source
-from onnx_autodiff.runtime.arrays import Arrays, read_arrays
-from onnx_autodiff.runtime.data import match_data
-from onnx_autodiff.runtime.launch import Launcher
-from onnx_autodiff.runtime.launcher import join_job
-from onnx_autodiff.runtime.layout import Layout
-from onnx_autodiff.runtime.ranks import Ranks
-from onnx_autodiff.runtime.schedule import Plan
+from onnx_autodiff.passes.reporting.batch_layout import Layout
+from onnx_autodiff.runtime.data.dataset import match_data
+from onnx_autodiff.runtime.data.readers import Arrays, read_arrays
+from onnx_autodiff.runtime.ranks.base import Ranks
+from onnx_autodiff.runtime.ranks.launcher import join_job
+from onnx_autodiff.runtime.step.plan import Plan
+from onnx_autodiff.runtime.train.launch import Launcher
 
 VARIANTS = {"LoRA rank 8": {"lora": "rank=8,alpha=16"}, "All weights": {}}
 SHARE, TOKENS, STEPS_A_TURN = 8, 64, 3

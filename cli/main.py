@@ -13,18 +13,18 @@ from collections.abc import Sequence
 
 import click
 
-from onnx_autodiff.cli.check import check_command
-from onnx_autodiff.cli.compile import compile_command
-from onnx_autodiff.cli.console import Console
-from onnx_autodiff.cli.export import export_command
-from onnx_autodiff.cli.inspect import inspect_command
-from onnx_autodiff.cli.ops import ops_command
-from onnx_autodiff.cli.train import Stopped, train_command
-from onnx_autodiff.cli.verdict import CheckFailed
+from onnx_autodiff.cli.commands.check import check_command
+from onnx_autodiff.cli.commands.compile import compile_command
+from onnx_autodiff.cli.commands.export import export_command
+from onnx_autodiff.cli.commands.inspect import inspect_command
+from onnx_autodiff.cli.commands.ops import ops_command
+from onnx_autodiff.cli.commands.train import Stopped, train_command
+from onnx_autodiff.cli.views.console import Console
+from onnx_autodiff.cli.views.verdict import CheckFailed
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.messages import did_you_mean, near_names
-from onnx_autodiff.runtime.launcher import join_job
-from onnx_autodiff.runtime.ranks import Failure, Ranks
+from onnx_autodiff.runtime.ranks.base import Failure, Ranks
+from onnx_autodiff.runtime.ranks.launcher import join_job
 
 CANNOT_HANDLE, WRONG_USAGE, CHECK_FAILED, INTERRUPTED = 1, 2, 3, 130
 _HELP = ("-h", "--help")

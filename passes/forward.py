@@ -8,9 +8,9 @@ from dataclasses import replace
 from onnx_autodiff.compiler.files.load import Source
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes import stages
-from onnx_autodiff.passes.results import Program
+from onnx_autodiff.passes.base.results import Program
 from onnx_autodiff.passes.runner import Runner
-from onnx_autodiff.passes.target import NO_RUNTIME
+from onnx_autodiff.passes.targets.target import NO_RUNTIME
 from onnx_autodiff.training.lora import SUFFIXES
 
 

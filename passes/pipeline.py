@@ -9,15 +9,15 @@ import onnx
 
 from onnx_autodiff.compiler.files.load import Model, Source, load_model
 from onnx_autodiff.compiler.files.save import to_proto
-from onnx_autodiff.compiler.garbage import collector_paused
+from onnx_autodiff.compiler.gc_pause import collector_paused
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes import stages
-from onnx_autodiff.passes.adapting.tying import find_tying_candidates
-from onnx_autodiff.passes.compiled import Choice, Compiled, Tensor
-from onnx_autodiff.passes.lower import require_rules
-from onnx_autodiff.passes.results import Emitted, Objective, Program
+from onnx_autodiff.passes.adapt.tying import find_tying_candidates
+from onnx_autodiff.passes.base.compiled import Choice, Compiled, Tensor
+from onnx_autodiff.passes.base.results import Emitted, Objective, Program
+from onnx_autodiff.passes.differentiate.lower import require_rules
 from onnx_autodiff.passes.runner import Runner
-from onnx_autodiff.passes.target import STOCK_RUNTIMES, Target
+from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES, Target
 
 STAGE_COUNT = 10
 Repeatable = str | Sequence[str] | None

@@ -10,14 +10,14 @@ from typing import ParamSpec, TypeVar
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.analysis.diagnostics import blaming_malformed_nodes
+from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files.atomic import staged
 from onnx_autodiff.compiler.files.load import Source
 from onnx_autodiff.compiler.files.save import data_path, write_model
-from onnx_autodiff.compiler.files.staging import staged
-from onnx_autodiff.compiler.graphs import all_nodes
-from onnx_autodiff.compiler.malformed import blaming_malformed_nodes
-from onnx_autodiff.passes.results import Emitted, Gradients, Program, TrainingModel
+from onnx_autodiff.compiler.graph.graphs import all_nodes
+from onnx_autodiff.passes.base.results import Emitted, Gradients, Program, TrainingModel
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -7,28 +7,17 @@ from dataclasses import replace
 import onnx_ir as ir
 
 import onnx_autodiff.rules  # noqa: F401  (importing registers them)
-from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.quirks import Quirks
-from onnx_autodiff.passes.adapting.adapters import attach_adapters
-from onnx_autodiff.passes.adapting.head import attach_head
-from onnx_autodiff.passes.adapting.modes import set_modes
-from onnx_autodiff.passes.adapting.statistics import carry_statistics, separate_statistics, spell_out_norms
-from onnx_autodiff.passes.adapting.tying import reshare
-from onnx_autodiff.passes.annotate import annotate, settle_axes
-from onnx_autodiff.passes.choosing.selection import select
-from onnx_autodiff.passes.cleanup import clean_up
-from onnx_autodiff.passes.gradient_nodes import expand_gradient_nodes
-from onnx_autodiff.passes.growth import grow_backward
-from onnx_autodiff.passes.guarded_calls import inline_guarded_calls
-from onnx_autodiff.passes.interface import expose_state, finish_interface
-from onnx_autodiff.passes.kernels import fill_kernel_gaps
-from onnx_autodiff.passes.lower import decompose_path
-from onnx_autodiff.passes.modifying import refuse_modifying_nodes
-from onnx_autodiff.passes.named_axes import guard_axes
-from onnx_autodiff.passes.normalising.normalise import to_normal_form
-from onnx_autodiff.passes.normalising.pools import respell_pools
-from onnx_autodiff.passes.results import (
+from onnx_autodiff.passes.adapt.head import attach_head
+from onnx_autodiff.passes.adapt.lora import attach_adapters
+from onnx_autodiff.passes.adapt.modes import set_modes
+from onnx_autodiff.passes.adapt.running_stats import carry_statistics, separate_statistics, spell_out_norms
+from onnx_autodiff.passes.adapt.tying import reshare
+from onnx_autodiff.passes.base.infer_shapes import annotate, settle_axes
+from onnx_autodiff.passes.base.named_axes import guard_axes
+from onnx_autodiff.passes.base.results import (
     Adapted,
     Emitted,
     Gradients,
@@ -37,25 +26,36 @@ from onnx_autodiff.passes.results import (
     Program,
     TrainingModel,
 )
-from onnx_autodiff.passes.steps.accumulation import loss_parts
-from onnx_autodiff.passes.steps.decay import undecayed_weights
-from onnx_autodiff.passes.steps.halves import split_step
-from onnx_autodiff.passes.steps.loss import attach_losses
-from onnx_autodiff.passes.steps.optimizer import attach_optimizer
-from onnx_autodiff.passes.steps.reached import reached_weights
-from onnx_autodiff.passes.steps.scalar import scalar_to_minimise
-from onnx_autodiff.passes.steps.shares import weigh_losses
-from onnx_autodiff.passes.stitching import stitch_backward
-from onnx_autodiff.passes.supplied import supply_gradients
-from onnx_autodiff.passes.target import Target
-from onnx_autodiff.passes.tuning.column_sums import multiply_column_sums
-from onnx_autodiff.passes.tuning.fold_norms import fold_norms
-from onnx_autodiff.passes.tuning.image_layout import lay_out_images
-from onnx_autodiff.passes.tuning.joining import join_pieces
-from onnx_autodiff.passes.tuning.long_loops import chunk_long_loops
-from onnx_autodiff.passes.tuning.products import tune_products
-from onnx_autodiff.passes.tuning.scalars import raise_scalars
-from onnx_autodiff.passes.tuning.sparse import keep_rows_sparse
+from onnx_autodiff.passes.conv_layout.fold_norms import fold_norms
+from onnx_autodiff.passes.conv_layout.image_layout import lay_out_images
+from onnx_autodiff.passes.differentiate.gradient_nodes import expand_gradient_nodes
+from onnx_autodiff.passes.differentiate.growth import grow_backward
+from onnx_autodiff.passes.differentiate.guarded_calls import inline_guarded_calls
+from onnx_autodiff.passes.differentiate.lower import decompose_path
+from onnx_autodiff.passes.differentiate.stitching import stitch_backward
+from onnx_autodiff.passes.normalise.custom_gradients import supply_gradients
+from onnx_autodiff.passes.normalise.modifying import refuse_modifying_nodes
+from onnx_autodiff.passes.normalise.normal_form import to_normal_form
+from onnx_autodiff.passes.normalise.pools import respell_pools
+from onnx_autodiff.passes.objective.loss import attach_losses
+from onnx_autodiff.passes.objective.scalar import scalar_to_minimise
+from onnx_autodiff.passes.objective.selection import select
+from onnx_autodiff.passes.optimise.cleanup import clean_up
+from onnx_autodiff.passes.optimise.column_sums import multiply_column_sums
+from onnx_autodiff.passes.optimise.gemm import tune_products
+from onnx_autodiff.passes.optimise.joined_scatters import join_pieces
+from onnx_autodiff.passes.optimise.long_loops import chunk_long_loops
+from onnx_autodiff.passes.optimise.scalars import raise_scalars
+from onnx_autodiff.passes.optimise.sparse_embeddings import keep_rows_sparse
+from onnx_autodiff.passes.replicate.loss_weights import weigh_losses
+from onnx_autodiff.passes.replicate.split_step import split_step
+from onnx_autodiff.passes.step.accumulation import loss_parts
+from onnx_autodiff.passes.step.decay import undecayed_weights
+from onnx_autodiff.passes.step.interface import expose_state, finish_interface
+from onnx_autodiff.passes.step.optimizer import attach_optimizer
+from onnx_autodiff.passes.step.reached import reached_weights
+from onnx_autodiff.passes.targets.onnxruntime_kernels import fill_kernel_gaps
+from onnx_autodiff.passes.targets.target import Target
 
 
 def check_modifying_ops(model: ir.Model, options: Options) -> None:

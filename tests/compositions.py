@@ -9,7 +9,7 @@ from onnx import helper
 from sampling import Fixed, Sample, spread, table
 from support import DOMAINS, parse, run
 
-from onnx_autodiff.runtime.isolation import run_isolated
+from onnx_autodiff.runtime.engine.child_process import run_isolated
 
 # Broadcasting, fan-out and shape arithmetic, which suit most shapes.
 GLUE = [

@@ -14,7 +14,7 @@ from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.pipeline import compile_source
-from onnx_autodiff.runtime.session import onnxruntime
+from onnx_autodiff.runtime.engine.ort import onnxruntime
 
 LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")

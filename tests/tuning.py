@@ -7,7 +7,7 @@ from support import compile_model, manifest, normal, parse, run
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.adapting.export import export_model
+from onnx_autodiff.passes.adapt.export import export_model
 
 
 def with_weights(text, opset=18, **weights):

@@ -2,7 +2,7 @@
 
 from workloads import Case
 
-from onnx_autodiff.runtime.session import Session
+from onnx_autodiff.runtime.engine.ort import Session
 
 
 def load(case: Case):

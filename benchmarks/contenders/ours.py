@@ -8,7 +8,7 @@ from workloads import LEARNING_RATE, Arrays, Case
 
 import onnx_autodiff
 from onnx_autodiff.compiler.manifest import KEY, Manifest
-from onnx_autodiff.runtime.session import Session
+from onnx_autodiff.runtime.engine.ort import Session
 
 
 def compiled_path(case: Case, budget: float | None = None) -> Path:

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import Source, load_model
-from onnx_autodiff.runtime.arrays import read_arrays
-from onnx_autodiff.runtime.numerics import made_up
-from onnx_autodiff.runtime.numerics.given import conform
-from onnx_autodiff.runtime.session import RunError, Session
+from onnx_autodiff.runtime.check.inputs import synthetic
+from onnx_autodiff.runtime.check.inputs.user import conform
+from onnx_autodiff.runtime.data.readers import read_arrays
+from onnx_autodiff.runtime.engine.ort import RunError, Session
 
 Arrays = dict[str, np.ndarray]
 
@@ -56,8 +56,8 @@ class Subject:
 
     def _made_up(self, ports: list[ir.Value]) -> Arrays:
         problem = "its results are not finite"
-        for recipe in made_up.recipes(ports):
-            feeds = made_up.make_up(ports, recipe)
+        for recipe in synthetic.recipes(ports):
+            feeds = synthetic.make_up(ports, recipe)
             try:
                 if not any(map(_has_nan, self.session.run(feeds).values())):
                     return feeds

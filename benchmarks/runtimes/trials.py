@@ -18,7 +18,7 @@ from onnx_autodiff import AutodiffError
 from onnx_autodiff.cli.main import main as autodiff
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.manifest import Manifest
-from onnx_autodiff.runtime.session import Session
+from onnx_autodiff.runtime.engine.ort import Session
 
 STEPS = 3
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from onnx_autodiff.compiler import graphs
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files import protos, tensors, validate
 from onnx_autodiff.compiler.files.formats import read_proto
@@ -18,6 +17,7 @@ from onnx_autodiff.compiler.files.maps import hide_maps
 from onnx_autodiff.compiler.files.nesting import check_nesting
 from onnx_autodiff.compiler.files.repair import repair
 from onnx_autodiff.compiler.files.scopes import resolve_scopes
+from onnx_autodiff.compiler.graph import graphs
 
 Model = onnx.ModelProto | str | os.PathLike[str]
 

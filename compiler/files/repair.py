@@ -6,7 +6,7 @@ import onnx
 
 from onnx_autodiff.compiler.files import protos
 from onnx_autodiff.compiler.files.tensors import Densifier
-from onnx_autodiff.compiler.graphs import Names
+from onnx_autodiff.compiler.graph.graphs import Names
 
 FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 _FIRST_IR_WITH_DEVICES = 11

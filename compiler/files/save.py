@@ -12,12 +12,13 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
-from onnx_autodiff.compiler import graphs, limits
+from onnx_autodiff.compiler import limits
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.files import wire
+from onnx_autodiff.compiler.files import streaming
 from onnx_autodiff.compiler.files.maps import restore_maps
 from onnx_autodiff.compiler.files.tensors import SMALL_BYTES
-from onnx_autodiff.compiler.garbage import collector_paused
+from onnx_autodiff.compiler.gc_pause import collector_paused
+from onnx_autodiff.compiler.graph import graphs
 
 _ALIGNMENT = 64  # onnxruntime maps the data file, and vector instructions read it in place.
 _STRUCTURE_BYTES = 2**27  # Room in the model file for everything but tensors.
@@ -64,10 +65,10 @@ def _write_one_file(model: ir.Model, path: Path) -> None:
     }
     with contextlib.ExitStack() as undo:
         for name, tensor in large.items():
-            _swap(undo, model.graph.initializers[name], wire.hollow(tensor))
+            _swap(undo, model.graph.initializers[name], streaming.hollow(tensor))
         proto = to_proto(model)
     with path.open("wb") as file:
-        wire.write_filled(file, proto, large)
+        streaming.write_filled(file, proto, large)
 
 
 class _DataFile:

@@ -7,9 +7,9 @@ from collections import ChainMap
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler import graphs
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.validate import assigned_twice
+from onnx_autodiff.compiler.graph import graphs
 
 _NODES_SHOWN = 8
 

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.op_sets import (
-    VIEWS,
-)
+from onnx_autodiff.compiler.graph.op_sets import VIEWS
 from onnx_autodiff.compiler.shapes import sizes
 from onnx_autodiff.compiler.shapes.facts import INDEX_TYPES, Array, Facts, as_data
 from onnx_autodiff.compiler.shapes.sizes import Size, Symbol

@@ -11,10 +11,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.graphs import is_op
-from onnx_autodiff.compiler.op_sets import (
-    COPYING,
-)
+from onnx_autodiff.compiler.graph.graphs import is_op
+from onnx_autodiff.compiler.graph.op_sets import COPYING
 from onnx_autodiff.compiler.shapes.facts import Facts, declared, facts_of, with_symbolic_data
 from onnx_autodiff.compiler.shapes.operators import ARITHMETIC, REDUCTIONS, UNARY
 from onnx_autodiff.compiler.shapes.sizes import unknown

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.graphs import is_op, operator_name, subgraphs
-from onnx_autodiff.compiler.op_sets import (
-    source_through,
-)
-from onnx_autodiff.compiler.ports import Body, bodies, scan_layout
-from onnx_autodiff.compiler.shapes import classical, contents, sizes, spatial  # noqa: F401  (for rules)
+from onnx_autodiff.compiler.graph.graphs import is_op, operator_name, subgraphs
+from onnx_autodiff.compiler.graph.op_sets import source_through
+from onnx_autodiff.compiler.graph.ports import Body, bodies, scan_layout
+from onnx_autodiff.compiler.shapes import contents, onnx_ml, sizes, spatial  # noqa: F401  (for rules)
 from onnx_autodiff.compiler.shapes.axes import are_equal, axes_of, facts_of_input
 from onnx_autodiff.compiler.shapes.declarations import completed, of_unknown_operator
 from onnx_autodiff.compiler.shapes.facts import (
@@ -28,7 +26,7 @@ from onnx_autodiff.compiler.shapes.facts import (
     record,
     with_symbolic_data,
 )
-from onnx_autodiff.compiler.shapes.fallback import ask_onnx
+from onnx_autodiff.compiler.shapes.onnx_inference import ask_onnx
 from onnx_autodiff.compiler.shapes.operators import SHAPE_RULES
 from onnx_autodiff.compiler.shapes.sequences import by_position, mixed, sequence_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, unknown

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.context import Context
+from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import Source
-from onnx_autodiff.compiler.graphs import is_op
+from onnx_autodiff.compiler.graph.graphs import is_op
+from onnx_autodiff.compiler.graph.ports import bodies
 from onnx_autodiff.compiler.options import STRATEGIES, Options
-from onnx_autodiff.compiler.ports import bodies
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.lower import require_rules
-from onnx_autodiff.passes.modifying import Modifications
+from onnx_autodiff.passes.differentiate.lower import require_rules
+from onnx_autodiff.passes.normalise.modifying import Modifications
 from onnx_autodiff.passes.runner import Runner
 from onnx_autodiff.passes.stages import adapt, choose_objective, grow_and_sum, lower, normalise, stitch
-from onnx_autodiff.passes.target import STOCK_RUNTIMES
+from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ import onnx
 
 import onnx_autodiff.rules  # noqa: F401  (importing registers them)
 from onnx_autodiff.compiler import limits
-from onnx_autodiff.compiler.context import CALL
+from onnx_autodiff.compiler.autodiff.context import CALL
+from onnx_autodiff.compiler.autodiff.registry import DECOMPOSITIONS, RULES
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.messages import did_you_mean, near_names
-from onnx_autodiff.compiler.registry import DECOMPOSITIONS, RULES
-from onnx_autodiff.compiler.shapes.fallback import schema_of
+from onnx_autodiff.compiler.shapes.onnx_inference import schema_of
 
 _FLOAT = re.compile(r"float|double")
 

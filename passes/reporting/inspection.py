@@ -10,22 +10,18 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import Source
-from onnx_autodiff.compiler.graphs import all_nodes, describe
+from onnx_autodiff.compiler.graph.graphs import all_nodes, describe
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes import stages
-from onnx_autodiff.passes.choosing.aliases import find_aliases
-from onnx_autodiff.passes.choosing.matching import NoMatch
-from onnx_autodiff.passes.choosing.weights import classify_weights
-from onnx_autodiff.passes.compiled import Tensor, TyingCandidates
+from onnx_autodiff.passes.base.compiled import Tensor, TyingCandidates
+from onnx_autodiff.passes.base.results import Program, Selection, Sharing
 from onnx_autodiff.passes.pipeline import describe_choice
 from onnx_autodiff.passes.reporting.call_tree import Branch, Saved, add_savings, call_tree
-from onnx_autodiff.passes.results import (
-    Program,
-    Selection,
-    Sharing,
-)
 from onnx_autodiff.passes.runner import Runner
-from onnx_autodiff.passes.target import STOCK_RUNTIMES
+from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES
+from onnx_autodiff.passes.weights.aliases import find_aliases
+from onnx_autodiff.passes.weights.names import NoMatch
+from onnx_autodiff.passes.weights.trainable import classify_weights
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from docs.terminal import require, run_line, run_program, words_of
 from support import assert_gradients_match, compile_model
 
 from docs import stand_ins
-from onnx_autodiff.compiler.registry import RULES
+from onnx_autodiff.compiler.autodiff.registry import RULES
 
 pytestmark = pytest.mark.usefixtures("checkout")
 

@@ -7,13 +7,13 @@ from support import LOCAL, assert_gradients_match, count, normal, parse
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
-from onnx_autodiff.compiler.graphs import all_graphs, defined, operands
+from onnx_autodiff.compiler.graph.graphs import all_graphs, defined, operands
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes import stages
 from onnx_autodiff.passes.pipeline import STAGE_COUNT, compile_source
 from onnx_autodiff.passes.reporting.inspection import inspect_model
 from onnx_autodiff.passes.runner import Runner
-from onnx_autodiff.passes.target import NO_RUNTIME, STOCK_RUNTIMES
+from onnx_autodiff.passes.targets.target import NO_RUNTIME, STOCK_RUNTIMES
 
 MODEL = f"""g (float[N, 2] x, bool c) => (float[N, 2] y) <float[2, 2] w = {{1, -2, 0.5, 1}}> {{
         p = MatMul(x, w)  a = local.Squash(p)

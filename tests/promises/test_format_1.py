@@ -12,7 +12,7 @@ from support import manifest, run
 
 from onnx_autodiff import Trainer, check
 from onnx_autodiff.cli.main import main
-from onnx_autodiff.runtime.checkpoint import read_state
+from onnx_autodiff.runtime.checkpoints.file import read_state
 
 SHAPING = "--lora rank=2,alpha=4 --new-head 3"
 RESUME = (

@@ -6,10 +6,11 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from onnx_autodiff.compiler import graphs, limits
+from onnx_autodiff.compiler import limits
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
+from onnx_autodiff.compiler.graph import graphs
 
 LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 WEIGHT = "<float[2] w = {2, 3}>"

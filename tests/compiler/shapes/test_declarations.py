@@ -5,12 +5,12 @@ import pytest
 from support import assert_gradients_match, compile_model, gradients, normal, parse, run
 
 from onnx_autodiff import differentiate
-from onnx_autodiff.compiler.context import Context
-from onnx_autodiff.compiler.expr import Builder
+from onnx_autodiff.compiler.autodiff.context import Context
+from onnx_autodiff.compiler.build.expr import Builder
+from onnx_autodiff.compiler.build.fixed_rank import with_fixed_rank
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.compiler.ranks import with_fixed_rank
-from onnx_autodiff.passes.annotate import annotate
+from onnx_autodiff.passes.base.infer_shapes import annotate
 
 SQUEEZED = "u = Unsqueeze(x, one)  s = Squeeze(u)"
 FIRST_AXIS_SQUEEZED = """n = Shape<end=1>(x)  c = Equal(n, one)

@@ -5,8 +5,8 @@ import onnx
 from sampling import table
 
 from onnx_autodiff.compiler import limits
-from onnx_autodiff.compiler.context import CALL
-from onnx_autodiff.compiler.registry import DECOMPOSITIONS, RULES
+from onnx_autodiff.compiler.autodiff.context import CALL
+from onnx_autodiff.compiler.autodiff.registry import DECOMPOSITIONS, RULES
 from onnx_autodiff.passes.reporting.catalogue import catalogue
 
 TESTS = Path(__file__).parents[2]

@@ -1,4 +1,4 @@
-"""The derivatives that are exact. tests/rules/test_quantized.py has the straight-through estimates."""
+"""The exact derivatives. tests/rules/quantized/test_operators.py has the straight-through estimates."""
 
 import numpy as np
 from sampling import Fixed, Sample, positive

@@ -1,0 +1,80 @@
+"""`autodiff compile`, the default command."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnx_autodiff.cli.commands import flags
+from onnx_autodiff.cli.commands.flags import PATH
+from onnx_autodiff.cli.views.console import Console
+from onnx_autodiff.cli.views.verdict import require_pass
+from onnx_autodiff.compiler.errors import UsageError
+from onnx_autodiff.compiler.options import Options
+
+
+@click.command("compile", short_help="Compile MODEL, check the gradients and write OUT. The default command.")
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, metavar="OUT", required=True, help="The training model to write.")
+@flags.selection_flags
+@flags.derivative_flags
+@flags.adapter_flags
+@flags.step_flags
+@click.option("--backward", type=PATH, metavar="FILE", help="Split: OUT runs forward, and FILE backward.")
+@click.option(
+    "--update", type=PATH, metavar="FILE", help="Split a step: OUT gives gradients, FILE applies them."
+)
+@flags.layout_flags
+@flags.check_flags
+@click.option("--no-check", is_flag=True, help="Skip the numerical check.")
+@click.option("--depfile", type=PATH, metavar="FILE", help="List the files that were read, for Make.")
+@click.option("-v", "--verbose", is_flag=True, help="Show each pass with its time and node count.")
+@click.option("--dump", type=PATH, metavar="DIR", help="Write the model after each pass into DIR.")
+@flags.with_console
+def compile_command(
+    console: Console,
+    model: Path,
+    output: Path,
+    backward: Path | None,
+    update: Path | None,
+    inputs: Path | None,
+    strict: bool,
+    no_check: bool,
+    depfile: Path | None,
+    verbose: bool,
+    dump: Path | None,
+    **shaping: Any,
+) -> None:
+    """Compile MODEL into a training model, check its gradients on onnxruntime, and write it to OUT.
+
+    NAME is an exact name, or else a glob over names and aliases. Flags that take one may be repeated.
+    """
+    if no_check and (strict or inputs):
+        raise UsageError(f"{'--strict' if strict else '--inputs'} is for the check, which --no-check skips.")
+    options = Options.parse(**shaping, split=backward is not None, replicated=update is not None)
+
+    from onnx_autodiff.cli.commands.outputs import Outputs
+    from onnx_autodiff.cli.views.summary import summarize
+    from onnx_autodiff.cli.views.tracing import run_traced
+
+    compiled = run_traced(console, model, options, verbose=verbose, dump=dump)
+    report = None
+    with Outputs(output, backward or update, depfile).drafted(
+        compiled, also_read=[inputs] if inputs else []
+    ) as drafts:
+        if not no_check:
+            from onnx_autodiff.runtime.check.check import check_files
+
+            with console.progress("Checking") as advance:
+                report = check_files(
+                    drafts[output],
+                    source=None if options.changes_outputs else model,
+                    backward=backward and drafts[backward],
+                    update=update and drafts[update],
+                    inputs=inputs,
+                    progress=advance,
+                )
+            require_pass(report, strict=strict, consequence=" Nothing was written.")
+    summarize(console, compiled, list(drafts), report)

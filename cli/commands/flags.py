@@ -1,0 +1,132 @@
+"""The flags that several commands share. Those that shape a model are named after the fields of Options."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import click
+
+from onnx_autodiff.cli.views.console import Console
+from onnx_autodiff.compiler.options import (
+    BATCH_NORM_MODES,
+    DROPOUT_MODES,
+    ROUNDING_OPERATORS,
+    STRATEGIES,
+    TARGETS,
+    TIES,
+    WEIGHT_MODES,
+    Options,
+)
+
+Command: TypeAlias = Callable[..., None]
+Decorator: TypeAlias = Callable[[Command], Command]
+
+# Whoever opens a file explains what is wrong with it, and that is no usage error.
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda inner, wrap: wrap(inner), reversed(decorators), command)
+
+
+def _names(flag: str, text: str) -> Decorator:
+    return click.option(flag, multiple=True, metavar="NAME", help=text)
+
+
+def _choice(name: str, choices: tuple[str, ...], text: str) -> Decorator:
+    default = getattr(Options, name)
+    return click.option(
+        f"--{name}", type=click.Choice(choices), default=default, show_default=True, help=text
+    )
+
+
+sharing_flags = _together(
+    click.option(
+        "--tie", multiple=True, metavar="A=B|auto", help="Make the weight B the weight A, or its transpose."
+    ),
+    _names("--untie", "Split a weight that serves several layers into one for each."),
+)
+
+selection_flags = _together(
+    _names("--wrt", "A tensor whose gradient is required.  [default: the weights, else the float inputs]"),
+    _names("--of", "A tensor whose gradient is provided as a seed.  [default: the float outputs]"),
+    _names("--freeze", "Take a tensor out of --wrt."),
+    _names("--stop-gradient", "Let no gradient flow back through this tensor."),
+    click.option("--allow-unused", is_flag=True, help="Give zeros for a tensor that no seed reaches."),
+    sharing_flags,
+)
+
+derivative_flags = _together(
+    _choice("ties", TIES, "Who gets the gradient where a maximum or minimum is tied."),
+    click.option(
+        "--straight-through",
+        multiple=True,
+        type=click.Choice(ROUNDING_OPERATORS),
+        help="Pass the gradient unchanged through this operator.",
+    ),
+    click.option(
+        "--gradient",
+        multiple=True,
+        metavar="DOMAIN::NAME=FILE",
+        help="Supply the backward graph of a function or an operator.",
+    ),
+)
+
+adapter_flags = _together(
+    click.option("--lora", metavar="rank=R,alpha=A[,target=GLOB]", help="Train low-rank adapters alone."),
+    click.option("--new-head", type=int, metavar="N", help="Replace the last linear layer, for N classes."),
+)
+
+step_flags = _together(
+    click.option("--loss", multiple=True, metavar="NAME[,key=value...]|FILE", help="Attach a loss."),
+    click.option("--optimizer", metavar="NAME[,key=value...]", help="Update the weights in the graph."),
+    click.option("--clip-norm", type=float, metavar="X", help="Limit the norm of all gradients together."),
+    click.option(
+        "--accumulate", type=int, metavar="N", help="Update on every Nth run, with the mean gradient."
+    ),
+    click.option("--batch-norm", type=click.Choice(BATCH_NORM_MODES), help="[default: as exported]"),
+    click.option("--dropout", type=click.Choice(DROPOUT_MODES), help="[default: as exported]"),
+)
+
+cost_flags = _together(
+    _choice("stitch", STRATEGIES, "How a backward graph gets the forward values that it reads."),
+    _choice("tune", TARGETS, "What to make the graph fast for. Either runs anywhere."),
+    click.option(
+        "--memory-budget",
+        type=float,
+        metavar="F",
+        help="Keep this fraction of the saved bytes; recompute the rest.",
+    ),
+    _names("--save", "Save this forward value, whatever the strategy."),
+    _names("--recompute", "Recompute this forward value, whatever the strategy."),
+)
+
+layout_flags = _together(
+    _choice(
+        "weights", WEIGHT_MODES, "With 'inputs', weights must be fed; their values go to OUT.safetensors."
+    ),
+    cost_flags,
+)
+
+check_flags = _together(
+    click.option(
+        "--inputs", type=PATH, metavar="FILE.npz", help="Check on these inputs, not on made-up ones."
+    ),
+    click.option("--strict", is_flag=True, help="Let an inconclusive check fail."),
+)
+
+
+def with_console(command: Command) -> Command:
+    """Add the flags that every command has, and hand it a `console` that obeys them."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
+    @click.option("-q", "--quiet", is_flag=True, help="Keep standard error to warnings and errors.")
+    @click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback with an error.")
+    @functools.wraps(command)
+    def run(*, as_json: bool, quiet: bool, **others: Any) -> None:
+        command(console=Console(as_json, quiet), **others)
+
+    return run

@@ -1,0 +1,1 @@
+"""What running a graph does: its effects, its devices, and what is wrong with it."""

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation: rules' registry, activity, the reverse walk, residuals."""

@@ -1,0 +1,73 @@
+"""Places recomputing nodes so that a runtime runs them late, and does not merge them with their originals."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.autodiff.context import Context
+from onnx_autodiff.compiler.autodiff.reverse import Backward
+from onnx_autodiff.compiler.build.barriers import can_be_waited_for, hold_back, token
+from onnx_autodiff.compiler.build.expr import Builder, Expr
+from onnx_autodiff.compiler.graph.graphs import Partition, is_op, operands, prepend
+
+
+def insert_late(context: Context, backward: Backward, clones: Sequence[ir.Node]) -> None:
+    """Put each connected run of `clones` before its first reader.
+
+    It waits for all that was computed since the run before it, weight gradients included, because only then
+    are the values of that run released.
+    """
+    nodes = list(backward.graph)
+    first_read: dict[ir.Value, int] = {}
+    last_read: dict[ir.Value, int] = {}
+    for index, node in enumerate(nodes):
+        for value in operands(node):
+            first_read.setdefault(value, index)
+            last_read[value] = index
+    kept = {port for value, port in backward.values.items() if not value.is_initializer()}
+    op = Builder(context, prefix=f"{backward.forward.name}/wait")
+    done, until = 0, None
+    for start, run in sorted(_runs(clones, first_read).items()):
+        produced = (value for node in nodes[done:start] for value in node.outputs)
+        still_needed = [value for value in produced if last_read.get(value, start) >= start]
+        waited = list(filter(can_be_waited_for, still_needed or backward.seeds))
+        done, until = start, token(op, waited) if waited else until
+        if until is not None:
+            _hold_back_roots(op, run, kept, until)
+        nodes[start].prepend([*op.release(), *run])
+    prepend(backward.graph, [node for node in clones if is_op(node, "Constant")])
+
+
+def _runs(clones: Sequence[ir.Node], first_read: Mapping[ir.Value, int]) -> dict[int, list[ir.Node]]:
+    """The connected groups of nodes, by the position of their first reader."""
+    working = dict.fromkeys(node for node in clones if not is_op(node, "Constant"))
+    groups = Partition[ir.Node]()
+    for node in working:
+        for value in operands(node):
+            if (producer := value.producer()) is not None and producer in working:
+                groups.join(node, producer)
+    starts: dict[ir.Node, list[int]] = defaultdict(list)
+    for node in working:
+        starts[groups.find(node)] += [first_read[value] for value in node.outputs if value in first_read]
+    first = {group: min(positions, default=0) for group, positions in starts.items()}
+    runs = defaultdict(list)
+    for node in working:
+        runs[first[groups.find(node)]].append(node)
+    return runs
+
+
+def _hold_back_roots(op: Builder, run: Sequence[ir.Node], kept: Collection[ir.Value], until: Expr) -> None:
+    """One input of each node that does not wait already. Not a weight, which should stay prepacked."""
+    waiting: set[ir.Value] = set()
+    for node in run:
+        if waiting.isdisjoint(operands(node)):
+            inputs = [
+                i for i, x in enumerate(node.inputs) if x is not None and x in kept and can_be_waited_for(x)
+            ]
+            if not inputs:
+                continue
+            hold_back(op, node, inputs[0], until)
+        waiting.update(node.outputs)

@@ -1,0 +1,29 @@
+"""Sets of standard operators that several analyses treat alike, and the walk back through them."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.graph.graphs import is_op
+
+OPSET = 18  # Older models are raised to it.
+# After that, only these operators changed their meaning, each at this opset.
+CHANGED_MEANING = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
+
+# The result holds the first operand's entries in their order, under another shape.
+RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+# A runtime need not copy anything for these.
+VIEWS = ("Identity", *RESHAPES)
+# Every entry once, in any order and type.
+REARRANGING = (*VIEWS, "Cast", "Transpose")
+# Each entry of the result is one of the first operand's, which may be dropped or repeated.
+COPYING = (*REARRANGING, "Expand", "Gather", "Slice", "Split", "Tile")
+
+
+def source_through(value: ir.Value, *op_types: str) -> ir.Value:
+    """Return what `value` comes from, through the first operands of these operators, or else of Identity."""
+    while (node := value.producer()) is not None and is_op(node, *op_types or ["Identity"]):
+        if (operand := node.inputs[0]) is None:
+            break
+        value = operand
+    return value

@@ -1,1 +1,0 @@
-"""Passes that change which weights a model has and how its layers run, and their export."""

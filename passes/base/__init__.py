@@ -1,0 +1,1 @@
+"""What all passes share: the stages' results, shape inference and inlining."""

@@ -1,1 +1,0 @@
-"""Which tensors get gradients, and the names by which users find them."""

@@ -1,0 +1,1 @@
+"""Lowering, backward growth and stitching for the top graph."""

@@ -1,0 +1,1 @@
+"""Brings every model to the one form that the rules know."""

@@ -1,1 +1,0 @@
-"""Brings functions, opsets and weights to the one form that later passes expect."""

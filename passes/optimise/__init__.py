@@ -1,0 +1,1 @@
+"""Local rewrites of the nodes that the compiler added."""

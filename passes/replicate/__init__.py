@@ -1,0 +1,1 @@
+"""Data parallelism: a step as a gradient model and an update model."""

@@ -1,1 +1,0 @@
-"""Passes that make a model a whole training step."""

@@ -1,0 +1,1 @@
+"""Workarounds and schedules for particular runtimes."""

@@ -1,0 +1,43 @@
+"""What a model is emitted for: every workaround for a runtime, in one record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from onnx_autodiff.compiler.quirks import Quirks
+from onnx_autodiff.passes.base.results import TrainingModel
+from onnx_autodiff.passes.targets import openvino
+from onnx_autodiff.passes.targets.onnxruntime_kernels import STAND_INS, KernelGaps
+from onnx_autodiff.passes.targets.schedule import allow_in_place, order_results
+
+
+@dataclass(frozen=True)
+class Target:
+    quirks: Quirks = field(default_factory=Quirks)
+    kernel_gaps: KernelGaps = field(default_factory=dict)
+    # They run in order, after the clean-up. One that changes the manifest returns a new record.
+    passes: Sequence[Callable[[TrainingModel], TrainingModel | None]] = ()
+
+
+# For an intermediate model, which is measured or compiled further and never run.
+NO_RUNTIME = Target()
+
+# onnxruntime on the CPU and on WebAssembly, and OpenVINO.
+STOCK_RUNTIMES = Target(
+    Quirks(
+        gather_needs_equal_axes=True,
+        scan_must_read_a_slice=True,
+        branches_must_agree_on_ranks=True,
+        conv_needs_static_kernel=True,
+    ),
+    STAND_INS,
+    (
+        openvino.copy_branch_results,
+        openvino.copy_shifted_states,
+        openvino.avoid_captures,
+        allow_in_place,
+        openvino.separate_square_weights,
+        order_results,
+    ),
+)

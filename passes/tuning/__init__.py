@@ -1,1 +1,0 @@
-"""Rewrites that keep the values, and save time or memory."""

@@ -1,0 +1,1 @@
+"""Which constants are learned weights, and what they are called."""

@@ -1,0 +1,58 @@
+"""Operators that are differentiated as a formula that stands in for them, while the forward node stays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.autodiff.registry import Function, Grads, call, vjp
+from onnx_autodiff.compiler.autodiff.reverse import grow
+from onnx_autodiff.compiler.autodiff.site import Site
+from onnx_autodiff.compiler.build.expr import Builder, Expr
+from onnx_autodiff.compiler.graph.graphs import redirect
+from onnx_autodiff.compiler.shapes.facts import facts_of
+
+STRAIGHT_THROUGH = "Quantization is differentiated by a straight-through estimate, which ignores its rounding"
+
+
+def surrogate(
+    *names: str, rounds: Callable[[ir.Node], bool] = lambda _: False
+) -> Callable[[Function], Function]:
+    """Register `formula(op, node, *inputs, **attributes)`, written like a decomposition.
+
+    It may use only operators that have rules. `rounds` says whether it leaves out a rounding of the node.
+    """
+
+    def register(formula: Function) -> Function:
+        def rule(s: Site, gs: Sequence[Expr | None], *inputs: Expr | None, **attributes: Any) -> Grads:
+            if rounds(s.node):
+                s.estimate(STRAIGHT_THROUGH)
+            with s.op.scope("surrogate") as graph:
+                results = call(formula, [s.op, s.node, *inputs], attributes)
+            outputs = [results] if isinstance(results, Expr) else results
+            seeds = {y.value: g.value for y, g in zip(outputs, gs, strict=False) if g is not None}
+            yield from _pull_back(s, graph, {x.value: x for x in inputs if s.needs(x)}, seeds)
+
+        vjp(*names, many=True, surrogate=formula)(rule)
+        return formula
+
+    return register
+
+
+def _pull_back(
+    s: Site, graph: ir.Graph, wanted: dict[ir.Value, Expr], seeds: dict[ir.Value, ir.Value]
+) -> Grads:
+    """Emit `graph` and its backward graph. Whatever no gradient reads is pruned later."""
+    op = s.op
+    backward = grow(s.context, graph, list(wanted), list(seeds), sparse=wanted)
+    for port, seed in zip(backward.seeds, seeds.values(), strict=True):
+        redirect(port, seed)
+    for value, port in backward.values.items():
+        redirect(port, value)
+    for part in graph, backward.graph:
+        for node in Builder(op.context, part).release():
+            op.append(node, [facts_of(value) for value in node.outputs])
+    for value, gradient in backward.gradients.items():
+        yield wanted[value], op.wrap(gradient)

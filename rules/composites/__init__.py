@@ -1,0 +1,1 @@
+"""Patterns of nodes that are differentiated as one operator."""

@@ -1,0 +1,1 @@
+"""Operators that treat each entry by itself."""

@@ -1,0 +1,1 @@
+"""Norms, attention and recurrent layers."""

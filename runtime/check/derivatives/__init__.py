@@ -1,0 +1,1 @@
+"""Directional derivatives by finite differences, and their comparison with the gradients."""

@@ -1,0 +1,158 @@
+"""Comparing claimed gradients with measured rates: many at once, then singly where they disagree."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from onnx_autodiff.runtime.check.derivatives.differences import Stencil
+from onnx_autodiff.runtime.check.derivatives.objective import Objective
+from onnx_autodiff.runtime.check.report import TensorResult
+from onnx_autodiff.runtime.check.tape.values import Array, dot, noise, norm
+
+TOLERANCE = 0.02  # Of one gradient's norm.
+# Where few values can lie near a kink, a smaller error is a fault too, if the measurements all agree on it.
+_FINE_TOLERANCE = 0.003
+_FEW_VALUES = 50_000
+_AT_FIRST_SIGHT = 0.002  # Stricter, since a single random direction can understate an error.
+_ROUNDING = 1e-5  # About a hundred float32 roundings.
+_RANDOM_DIRECTIONS = 3
+_GROUP_TENSORS = 64
+_GROUP_ELEMENTS = 1 << 26
+_GROUP_SPREAD = 1e4  # Between the norms in one group. Gradients that are only rounding noise end up apart.
+
+ZERO = TensorResult("unchecked", reason="zero wherever it was tried")
+ON_A_KINK = TensorResult("undecided", reason="the model has a kink or is not finite at these inputs")
+_ONLY_ROUNDING = TensorResult("unchecked", reason="zero but for rounding")
+
+
+class Comparison:
+    """Judges the gradients claimed at one point. A claim's entries that are not finite are passed over."""
+
+    def __init__(self, objective: Objective, claims: Mapping[str, Array], *, was_half: bool) -> None:
+        """A model that `was_half` has rounded constants in its rules."""
+        self._objective = objective
+        self._proof = _FINE_TOLERANCE if objective.size <= _FEW_VALUES and not was_half else TOLERANCE
+        self._random = np.random.default_rng(0)
+        self._claims = dict(claims)
+        self._known: dict[str, Array] = {}
+        for name, claim in claims.items():
+            if not (finite := np.isfinite(claim)).all():
+                self._known[name], self._claims[name] = finite, np.where(finite, claim, 0)
+        self._norms = {name: norm(claim) for name, claim in self._claims.items()}
+
+    def results(self, *, each_tensor: bool) -> Iterator[tuple[str, TensorResult]]:
+        for group in [[name] for name in self._claims] if each_tensor else self._groups():
+            yield from self._judge(group)
+
+    def matches(self) -> dict[str, TensorResult]:
+        """The claims that pass at first sight. Nothing is concluded about the others."""
+        errors = ((group, self._joint_error(group)) for group in self._groups() if self._norms[group[0]])
+        return {x: TensorResult("passed", e) for group, e in errors if e <= _AT_FIRST_SIGHT for x in group}
+
+    def _groups(self) -> Iterator[list[str]]:
+        group: list[str] = []
+        for name in sorted(self._claims, key=lambda name: -self._norms[name]):
+            if group and not self._fit([*group, name]):
+                yield group
+                group = []
+            group.append(name)
+        if group:
+            yield group
+
+    def _fit(self, group: Sequence[str]) -> bool:
+        return (
+            len(group) <= _GROUP_TENSORS
+            and sum(self._claims[name].size for name in group) <= _GROUP_ELEMENTS
+            and self._norms[group[0]] <= _GROUP_SPREAD * self._norms[group[-1]]
+        )
+
+    def _judge(self, group: Sequence[str]) -> Iterator[tuple[str, TensorResult]]:
+        error = self._joint_error(group)
+        if error <= _AT_FIRST_SIGHT:
+            yield from (
+                (name, TensorResult("passed", error) if self._norms[name] else ZERO) for name in group
+            )
+        elif len(group) == 1:
+            yield group[0], self._examine(group[0])
+        else:
+            yield from self._judge(group[: len(group) // 2])
+            yield from self._judge(group[len(group) // 2 :])
+
+    def _joint_error(self, group: Sequence[str]) -> float:
+        """Scaled so that any one tensor's relative error shows in full, however small its gradient is."""
+        unit = min(self._norms[name] for name in group)
+        worst = 0.0
+        for make in self._anywhere, self._along_claim:
+            direction = {}
+            for name in group:
+                # Unequal weights, so that equal and opposite errors do not cancel.
+                weight = self._random.uniform(1, 2) * (unit / self._norms[name] if unit else 1)
+                direction[name] = np.asarray(make(name) * weight)
+            claimed = sum(dot(self._claims[name], direction[name]) for name in group)
+            gap = abs(float(self._objective.rates(direction).sum()) - claimed)
+            worst = max(worst, _share(gap, unit))
+            if worst > _AT_FIRST_SIGHT:
+                break
+        return worst
+
+    def _along_claim(self, name: str) -> Array:
+        """Of norm 1: a gradient that is too large or too small shows its whole error."""
+        claim = self._claims[name]
+        return np.asarray(claim / np.float64(self._norms[name] or 1), claim.dtype)
+
+    def _anywhere(self, name: str) -> Array:
+        """Of variance 1: any error shows at about its norm, also in entries that the claim leaves at 0."""
+        direction = noise(self._random, self._claims[name])
+        return np.asarray(direction * self._known[name]) if name in self._known else direction
+
+    def _examine(self, name: str) -> TensorResult:
+        size = self._norms[name]
+        rounding = _ROUNDING * self._objective.sensitivity({name: self._anywhere(name)})
+        allowed, provable = TOLERANCE * size + rounding, self._proof * size + rounding
+        verdict, worst = "passed", 0.0
+        directions = [self._along_claim, *[self._anywhere] * _RANDOM_DIRECTIONS]
+        # A claim that is only rounding has no scale to test. One direction shows if it should be more.
+        for make in directions if size > rounding else directions[-1:]:
+            gap, doubt, measured = self._gap(name, make(name), provable)
+            error = _share(gap, max(size, abs(measured)))
+            if gap > provable + doubt:
+                return TensorResult("failed", error, f"{100 * error:.{0 if error > 0.1 else 1}f}% off")
+            if not gap <= allowed:
+                verdict = "undecided"
+            worst = max(worst, error)
+        if verdict == "undecided":
+            return ON_A_KINK
+        if size <= allowed:  # Not even the wrong sign need have shown.
+            return _ONLY_ROUNDING if size else ZERO
+        return TensorResult("passed", worst if rounding <= TOLERANCE * size else None)
+
+    def _gap(self, name: str, direction: Array, allowed: float) -> tuple[float, float, float]:
+        """How far the measurement is from the claim, how uncertain it is, and its value."""
+        claimed = dot(self._claims[name], direction)
+        sweep = {}
+        for stretch in 1, 1 / 8, 8:
+            sweep[stretch] = self._objective.rates({name: direction}, Stencil(stretch))
+            measured = float(sweep[stretch].sum())
+            if abs(measured - claimed) <= allowed:
+                return abs(measured - claimed), 0, measured
+        steps = itertools.pairwise(sorted(sweep))
+        unsteadiness, stretch = min((_distance(sweep[a], sweep[b]), a) for a, b in steps)
+        # On a kink every step gives the same central difference, and only the two sides disagree.
+        one_sided = self._objective.rates({name: direction}, Stencil(stretch, one_sided=True))
+        measured = float(sweep[stretch].sum())
+        return abs(measured - claimed), 4 * (unsteadiness + _distance(one_sided, sweep[stretch])), measured
+
+
+def _distance(a: Array, b: Array) -> float:
+    distance = max(abs(float((a - b).sum())), float(np.linalg.norm(a - b)))
+    return distance if math.isfinite(distance) else math.inf
+
+
+def _share(part: float, whole: float) -> float:
+    if part == 0:
+        return 0.0
+    return part / whole if whole and math.isfinite(part) else math.inf

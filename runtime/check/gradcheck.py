@@ -1,0 +1,226 @@
+"""The check from start to end, as it runs inside the child process."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from onnx_autodiff.compiler.files.load import Model
+from onnx_autodiff.compiler.messages import quoted
+from onnx_autodiff.runtime.check import points, steps, updates
+from onnx_autodiff.runtime.check.branches import Coverage, Missed
+from onnx_autodiff.runtime.check.derivatives.compare import ZERO
+from onnx_autodiff.runtime.check.inputs import user
+from onnx_autodiff.runtime.check.inputs.synthetic import Recipe
+from onnx_autodiff.runtime.check.judge import Broken, DoesNotRun, Judge, Results, Trial
+from onnx_autodiff.runtime.check.report import Omission, Report, TensorResult, summarize
+from onnx_autodiff.runtime.check.source import Source
+from onnx_autodiff.runtime.check.steadiness import Unsteady
+from onnx_autodiff.runtime.check.tape.recording import TooLong
+from onnx_autodiff.runtime.check.tape.values import Values
+from onnx_autodiff.runtime.check.under_test import Subject
+from onnx_autodiff.runtime.data.hidden_probabilities import misread_tensors
+from onnx_autodiff.runtime.engine.child_process import Progress
+from onnx_autodiff.runtime.engine.ort import RunError
+
+_SEVERITY = ("estimated", "unchecked", "passed", "undecided", "failed")
+_MOST_FORCED_POINTS = 16
+_IN_A_MISSED_BRANCH = TensorResult("unchecked", reason="passing through a branch that never ran")
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Model
+    source: Path | None
+    backward: Path | None
+    inputs: Values | None
+    each_tensor: bool
+    update: Path | None = None
+
+
+def examine(request: Request, scratch: Path, progress: Progress) -> Report:
+    with np.errstate(all="ignore"):
+        try:
+            return _Examination(request, scratch, progress).report()
+        except Broken as fault:
+            return Report("failed", str(fault))
+        except Unsteady as doubt:
+            return Report("inconclusive", str(doubt))
+        except RunError as error:
+            inputs = "made-up inputs" if request.inputs is None else "these inputs"
+            advice = " Give real ones with --inputs." if request.inputs is None else ""
+            return Report("inconclusive", f"The model did not run on {inputs}: {error}.{advice}")
+
+
+class _Examination:
+    def __init__(self, request: Request, scratch: Path, progress: Progress) -> None:
+        self._subject = subject = Subject(request.model, request.backward, request.update, scratch)
+        self._source = None if request.source is None else Source(request.source, subject, scratch)
+        self._progress = progress
+        self._given, seeds = None, {}
+        if request.inputs is not None:
+            required = [str(port.name) for port in subject.required]
+            self._given = user.conform(request.inputs, subject.ports, required)
+            seeds = {x: self._given.pop(x) for x in subject.manifest.seeds.values() if x in self._given}
+        self._judge = Judge(subject, seeds, each_tensor=request.each_tensor)
+        self._coverage = Coverage(subject.switches)
+        self._results: Results = {}
+        self._recipe: Recipe | None = None
+        self._weights: Values = {}  # In place of the layers of zeros.
+        self._omissions: list[Omission] = []
+        self._doubts: list[str] = []
+
+    def report(self) -> Report:
+        subject, done = self._subject, itertools.count(1)
+        self._progress(0, len(subject.claims))
+        trial = self._first_trial()
+        # No other point can excuse these: training would start from this one.
+        lasting = self._judge.not_finite(trial, excuse_outputs=self._given is None)
+        feeds = trial.point.feeds
+        if weights := points.in_place_of_zeros(subject, trial.point):
+            lasting = self._judge.in_half(trial) | lasting
+            del trial  # Two tapes would double the memory.
+            trial = self._with_weights(feeds, weights)
+        self._count(trial, lambda: self._progress(next(done), len(subject.claims)))
+        updated = self._compare_update(trial)
+        del trial
+        self._try_other_points(feeds)
+        unverified = [name for name in self._coverage.unverified() if self._results[name].verdict == "passed"]
+        results = self._results | dict.fromkeys(unverified, _IN_A_MISSED_BRANCH)
+        results |= {name: max(result, results[name], key=_severity) for name, result in lasting.items()}
+        report = summarize(results, [*self._coverage.omissions(), *self._omissions], self._also(updated))
+        if report.status == "passed" and self._doubts:
+            return replace(report, status="inconclusive", reason=" ".join(self._doubts))
+        return report
+
+    def _also(self, updated: bool) -> str:
+        half = ["The float16 model agrees with its float32 twin."] * self._subject.is_half
+        return " ".join(half + ["The optimizer's update matches its formula."] * updated)
+
+    def _first_trial(self) -> Trial:
+        """A run at the model's own weights, where the files as written are tried too."""
+        subject, manifest = self._subject, self._subject.manifest
+        if self._given is None:
+            self._recipe, point = points.made_up_point(subject)
+        else:
+            point = points.at(subject, self._given)
+        try:
+            trial = self._judge.run(point, first=True)
+            written = self._as_written(trial)
+        except DoesNotRun:
+            if self._source is not None:
+                self._source.run(point.feeds)  # If that fails too, the compiler is not to blame.
+            raise
+        if fault := steps.fault_in_state(manifest, subject.ports, written, trial.outputs):
+            raise Broken(fault)
+        for name, port in manifest.gradients.items():
+            if len({subject.types[name], subject.types[port]} - {None}) > 1:
+                raise Broken(f"The gradient of '{name}' is {subject.types[port]}, unlike the tensor itself.")
+        if self._source is not None and (changed := self._source.changed_outputs(trial.feeds, written)):
+            raise Broken(f"The output {quoted(changed)} differs from that of the source model.")
+        judged = {entry["of"]: point.tape[entry["of"]] for entry in manifest.losses.values()}
+        self._doubts += misread_tensors(manifest.losses, judged)
+        return trial
+
+    def _as_written(self, trial: Trial) -> Values:
+        try:
+            return self._subject.as_written(trial.feeds, trial.outputs)
+        except RunError as error:
+            raise DoesNotRun(f"The forward graph runs, but the training model does not: {error}.") from error
+
+    def _with_weights(self, feeds: Values, weights: Values) -> Trial:
+        """A run with other weights, unless the model is not defined for them."""
+        with contextlib.suppress(RunError):
+            trial = self._judge.run(points.at(self._subject, feeds | weights))
+            if trial.objective.is_finite():
+                self._weights = weights
+                return trial
+        return self._judge.run(points.at(self._subject, feeds))
+
+    def _count(
+        self, trial: Trial, advance: Callable[[], None] = lambda: None, only: Sequence[str] = ()
+    ) -> None:
+        """Compare the gradients at one point, and merge the results with those of earlier ones."""
+        found = self._judge.results(trial, only or list(self._subject.claims), advance)
+        undecided = {name for name, result in found.items() if result.verdict == "undecided"}
+        if not only and not (self._results and undecided):
+            missed = {
+                body: Missed(node, names, trial.point.feeds)
+                for body, (node, names) in trial.objective.bypassed(self._subject.claims).items()
+            }
+            self._coverage.add(trial.point.tape.entered, missed)
+        for name, result in found.items():
+            # Later points are odd ones: doubt there does not undo a pass.
+            if name not in self._results or name not in undecided:
+                self._results[name] = max(result, self._results.get(name, result), key=_severity)
+
+    def _compare_update(self, trial: Trial) -> bool:
+        """Whether there is an optimizer whose arithmetic was compared."""
+        if not self._subject.manifest.applied:
+            return False
+        if obstacle := updates.obstacle(self._subject.manifest, trial.outputs):
+            self._omissions.append(Omission("update", "optimizer", obstacle))
+            return False
+        if fault := updates.fault(self._subject, trial.feeds, trial.outputs):
+            raise Broken(fault)
+        return True
+
+    def _try_other_points(self, feeds: Values) -> None:
+        """Look for what the first point could not show: repeated indices, other branches, zero gradients."""
+        if any(result.verdict == "failed" for result in self._results.values()):
+            return
+        if self._given is not None and (repeats := points.with_repeats(self._subject, feeds)):
+            self._try(feeds | repeats, otherwise=list(self._subject.claims))
+        if self._given is None:
+            self._try_made_up()
+        self._force_branches()
+        if self._given is not None and self._coverage.missed:
+            self._try_made_up()
+
+    def _try_made_up(self) -> None:
+        with contextlib.suppress(RunError):
+            for draw, make in points.other_feeds(self._subject, self._recipe):
+                zeros = [name for name, result in self._results.items() if result is ZERO and draw > 0]
+                if not self._coverage.missed and not zeros:
+                    return
+                with contextlib.suppress(RunError):
+                    if not self._try(make(), otherwise=zeros):
+                        return
+
+    def _force_branches(self) -> None:
+        """All at once, and then one at a time, since a branch may not fit the shapes that it is given."""
+        coverage, tried = self._coverage, set()
+        for _ in range(_MOST_FORCED_POINTS):
+            bodies = tuple(filter(coverage.can_force, coverage.missed))
+            choices = [bodies, *((body,) for body in bodies)]
+            if not (choice := next((x for x in choices if x and x not in tried), None)):
+                return
+            tried.add(choice)
+            with contextlib.suppress(Broken):
+                self._try(coverage.forcing(choice), forced=True)
+
+    def _try(self, feeds: Values, otherwise: Sequence[str] = (), *, forced: bool = False) -> bool:
+        """Count a further point, if the model is defined there. False if the run would not end.
+
+        All gradients are compared if it enters a missed branch, and `otherwise` only those.
+        """
+        try:
+            point = points.at(self._subject, feeds | self._weights)
+            is_new = not point.tape.entered.isdisjoint(self._coverage.missed)
+            if (is_new or otherwise) and points.finite_share(self._subject, point) == 1:
+                trial = self._judge.run(point)
+                # A condition may be there to keep its branch off a pole.
+                if not (forced and self._judge.not_finite(trial, excuse_outputs=False)):
+                    self._count(trial, only=() if is_new else otherwise)
+        except (RunError, Unsteady) as error:
+            return not isinstance(error, TooLong)
+        return True
+
+
+def _severity(result: TensorResult) -> tuple[int, float]:
+    return _SEVERITY.index(result.verdict), result.error or 0

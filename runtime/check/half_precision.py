@@ -1,0 +1,98 @@
+"""Compares the gradients of a float16 model, as it is written, with those of its verified float32 twin."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+
+import numpy as np
+
+from onnx_autodiff.runtime.check import points
+from onnx_autodiff.runtime.check.points import Point
+from onnx_autodiff.runtime.check.report import TensorResult
+from onnx_autodiff.runtime.check.tape.values import Array, Values, each, is_finite, norm
+from onnx_autodiff.runtime.check.under_test import Subject
+from onnx_autodiff.runtime.engine.ort import RunError
+
+TOLERANCE = 0.02  # Of one gradient's norm: forty roundings of float16, all the same way.
+_NOISE_MARGIN = 4  # Two ways of rounding the same model differ from float32 by unequal amounts.
+_TOO_LOOSE = 0.5
+_NEARBY_POINTS = 3
+_SCALE_DIVISOR = 64.0
+_SCALES = 3
+
+_OVERFLOWS = TensorResult("undecided", reason="in float16 it overflows at these inputs")
+_SWAMPED = TensorResult("unchecked", reason="right in float32, but lost in float16's rounding")
+
+
+def objections(
+    subject: Subject, point: Point, seeds: Values, verified: Collection[str], *, own_seeds: bool
+) -> dict[str, TensorResult]:
+    """A result for each float16 gradient that is not finite, or is `verified` in float32 and differs.
+
+    `own_seeds` are the check's, and may be scaled down.
+    """
+    found = _compare(subject, point.feeds | seeds, verified, own_seeds)
+    # Rounding may put a Relu or a maximum on its other side, but not at several points in a row.
+    for draw in range(_NEARBY_POINTS):
+        doubtful = [name for name, result in found.items() if result.verdict == "failed" and result.error]
+        if not doubtful:
+            break
+        with contextlib.suppress(RunError):
+            feeds = points.nudged(subject, point, subject.claims, draw) | seeds
+            again = _compare(subject, feeds, doubtful, own_seeds)
+            found = {name: result for name, result in found.items() if name not in doubtful}
+            found |= {name: again[name] for name in doubtful if name in again}
+    return found
+
+
+def _compare(
+    subject: Subject, feeds: Values, verified: Collection[str], own_seeds: bool
+) -> dict[str, TensorResult]:
+    feeds, found = _without_overflow(subject, subject.rounded(feeds), own_seeds)
+    names = [name for name in found if name in verified or not is_finite(found[name])]
+    exact = _gradients(subject, subject.run(feeds)) if names else {}
+    errors = {name: _error(found[name], exact[name]) for name in names if is_finite(exact[name])}
+    if not (off := [name for name, error in errors.items() if not error <= TOLERANCE]):
+        return {}
+    # What rounding alone does to a gradient shows in a twin that rounds after every node.
+    rounded = _gradients(subject, subject.run_rounding(feeds))
+    results = {
+        name: _verdict(errors[name], _error(rounded[name].astype(found[name].dtype), exact[name]))
+        for name in off
+    }
+    return {name: result for name, result in results.items() if result is not None}
+
+
+def _without_overflow(subject: Subject, feeds: Values, own_seeds: bool) -> tuple[Values, Values]:
+    """The feeds and the gradients, with the loss scale lowered as training would, or the check's seeds."""
+    scalable = list(subject.manifest.seeds.values()) if own_seeds else []
+    scalable += [subject.loss_scale] if subject.loss_scale else []
+    gradients = _gradients(subject, subject.run_in_half(feeds))
+    for _ in range(_SCALES if scalable else 0):
+        if all(map(is_finite, gradients.values())):
+            break
+        lowered = {name: each(lambda x: x / _SCALE_DIVISOR, subject.fed(name, feeds)) for name in scalable}
+        feeds = subject.rounded(feeds | lowered)
+        gradients = _gradients(subject, subject.run_in_half(feeds))
+    return feeds, gradients
+
+
+def _gradients(subject: Subject, outputs: Values) -> Values:
+    return {name: outputs[x] for name, x in subject.claims.items() if isinstance(outputs[x], np.ndarray)}
+
+
+def _error(found: Array, exact: Array) -> float:
+    """As a share of the larger norm. NaN if `found` is not finite."""
+    found = found.astype(exact.dtype)
+    size = max(norm(exact), norm(found))
+    return (norm(found - exact) / size if size else 0.0) if np.isfinite(found).all() else np.nan
+
+
+def _verdict(error: float, noise: float) -> TensorResult | None:
+    if np.isnan(error):
+        return _OVERFLOWS if np.isnan(noise) else TensorResult("failed", reason="not finite in float16")
+    allowed = TOLERANCE + _NOISE_MARGIN * noise
+    if error > allowed:
+        return TensorResult("failed", error, f"{error:.0%} off in float16, though right in float32")
+    return None if allowed < _TOO_LOOSE else _SWAMPED

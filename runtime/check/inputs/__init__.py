@@ -1,0 +1,1 @@
+"""The inputs that the check runs on."""

@@ -1,0 +1,134 @@
+"""Choosing the points at which gradients are compared."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnx_autodiff.runtime.check.derivatives import objective
+from onnx_autodiff.runtime.check.inputs import synthetic, targets
+from onnx_autodiff.runtime.check.tape.recording import Tape, TooLong
+from onnx_autodiff.runtime.check.tape.values import Values, is_float, noise, norm, tensors
+from onnx_autodiff.runtime.check.under_test import Subject
+from onnx_autodiff.runtime.engine.ort import RunError
+
+_ENDLESS_TRIES = 2
+_NUDGE = 0.02
+_MANY_ZEROS = 0.25
+# The operands that are only added, so that their being zero hides no other gradient.
+_BIASES = {"Add": (0, 1), "Sub": (0, 1), "BatchNormalization": (2,), "LayerNormalization": (2,)}
+_BIASES |= dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "InstanceNormalization"), (2,))
+
+
+@dataclass(frozen=True)
+class Point:
+    feeds: Values
+    tape: Tape
+
+
+def at(subject: Subject, feeds: Values) -> Point:
+    return Point(feeds, subject.record(feeds))
+
+
+def made_up_point(subject: Subject) -> tuple[synthetic.Recipe, Point]:
+    """A point at which the model runs and is as finite as can be."""
+    return _most_finite(subject, *_first_that_runs(subject))
+
+
+def other_feeds(
+    subject: Subject, recipe: synthetic.Recipe | None
+) -> Iterator[tuple[int, Callable[[], Values]]]:
+    """Made-up inputs besides those of `recipe`, each with the number of its draw, and made on demand."""
+    if recipe is None:
+        recipe = made_up_point(subject)[0]
+        yield 0, functools.partial(_feeds, subject, recipe)
+    for variation in synthetic.variations(subject.required, recipe):
+        yield variation.draw, functools.partial(_feeds, subject, variation)
+
+
+def in_place_of_zeros(subject: Subject, point: Point) -> Values:
+    """Random values for the weights that start at zero, which would hide every gradient before them."""
+    tape, random, weights = point.tape, np.random.default_rng(2), {}
+    factors = {
+        slot
+        for step in tape.steps
+        for position, slot in enumerate(step.inputs)
+        if position not in _BIASES.get(step.kernel.name, ())
+    }
+    data = {port.name for port in subject.required if port.name not in subject.manifest.state}
+    for name in subject.movable:
+        value = tape[name]
+        if name in data or tape.slots[name] not in factors or not isinstance(value, np.ndarray):
+            continue
+        if value.size and np.count_nonzero(value) <= (1 - _MANY_ZEROS) * value.size:
+            # As in a fresh layer, whichever end of its shape counts the outputs.
+            fan_in = value.size / min(value.shape[0], value.shape[-1]) if value.ndim > 1 else 1
+            entries = noise(random, value)
+            entries = (entries + np.sign(entries)) * value.dtype.type(0.25 / fan_in**0.5)
+            weights[name] = np.where(value == 0, entries, value)
+    return weights
+
+
+def with_repeats(subject: Subject, feeds: Values) -> Values:
+    """Replacements for those of `feeds` that look rows up in a table, and name none of them twice."""
+    lookups = (port for port in subject.required if synthetic.is_lookup(port))
+    given = {str(port.name): feeds[str(port.name)] for port in lookups}
+    return {name: synthetic.repeated(x) for name, x in given.items() if 1 < x.size == np.unique(x).size}
+
+
+def nudged(subject: Subject, point: Point, names: Collection[str], draw: int = 0) -> Values:
+    """Feeds nearby that lie on no kink: float inputs move a little, and so do the weights in `names`."""
+    random = np.random.default_rng([1, draw])
+    feeds = point.feeds | {name: point.tape[name] for name in names if name in subject.movable}
+    for name, value in feeds.items():
+        if not isinstance(value, np.ndarray) or not is_float(value) or not value.size:
+            continue
+        # Masks and counts must stay whole, and targets valid.
+        if name in names or not (np.array_equal(value, value.round()) or name in subject.manifest.losses):
+            typical = min(1.0, norm(np.nan_to_num(value)) / value.size**0.5) or 1.0
+            feeds[name] = np.asarray(value + _NUDGE * typical * noise(random, value))
+    return feeds
+
+
+def _feeds(subject: Subject, recipe: synthetic.Recipe) -> Values:
+    feeds = synthetic.make_up(subject.required, recipe)
+    if subject.manifest.losses:
+        feeds |= targets.make_up(subject.manifest.losses, feeds, subject.predict(feeds))
+    return feeds
+
+
+def _point(subject: Subject, recipe: synthetic.Recipe) -> Point:
+    return at(subject, _feeds(subject, recipe))
+
+
+def _first_that_runs(subject: Subject) -> tuple[synthetic.Recipe, Point]:
+    errors: list[RunError] = []
+    for recipe in synthetic.recipes(subject.required):
+        try:
+            return recipe, _point(subject, recipe)
+        except RunError as error:
+            errors.append(type(error)(str(error)))  # Without the traceback, which holds the whole tape.
+        if sum(isinstance(error, TooLong) for error in errors) == _ENDLESS_TRIES:
+            break
+    raise errors[0]
+
+
+def _most_finite(subject: Subject, recipe: synthetic.Recipe, point: Point) -> tuple[synthetic.Recipe, Point]:
+    best = finite_share(subject, point)
+    for floats in synthetic.FLOATS:
+        if best == 1:
+            break
+        with contextlib.suppress(RunError):
+            other = _point(subject, replace(recipe, floats=floats))
+            if (share := finite_share(subject, other)) > best:
+                best, recipe, point = share, replace(recipe, floats=floats), other
+    return recipe, point
+
+
+def finite_share(subject: Subject, point: Point) -> float:
+    arrays = [array for name in objective.terms(subject.manifest) for array in tensors(point.tape[name])]
+    return min((float(np.isfinite(array).mean()) for array in arrays if array.size), default=1)

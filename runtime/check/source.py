@@ -1,0 +1,58 @@
+"""Compares a training model's outputs with those of the model that it was compiled from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx_autodiff.compiler.messages import quoted
+from onnx_autodiff.runtime.check.outputs import differing
+from onnx_autodiff.runtime.check.steadiness import Unsteady, jittered
+from onnx_autodiff.runtime.check.tape.instrumented import random_tensors
+from onnx_autodiff.runtime.check.tape.values import Values
+from onnx_autodiff.runtime.check.under_test import Subject, open_model, run_in_turn
+from onnx_autodiff.runtime.engine.ort import RunError
+
+
+class Source:
+    def __init__(self, path: Path, subject: Subject, scratch: Path) -> None:
+        self._path, self._subject, self._scratch = path, subject, scratch
+
+    def run(self, feeds: Values) -> Values:
+        return run_in_turn([open_model(self._path, self._scratch)], feeds)
+
+    def changed_outputs(self, feeds: Values, outputs: Values) -> list[str]:
+        """Those of the source's outputs that `outputs` do not repeat. Raises Unsteady if it cannot tell."""
+        try:
+            fused = self.run(feeds)
+        except RunError:  # It may hold an operator that only the compiler makes runnable, such as Gradient.
+            return []
+        random = random_tensors(self._subject.graph)
+        if not (changed := differing((name for name in fused if name not in random), outputs, fused)):
+            return []
+        # Fusions round differently, and a quantizer or an ArgMax magnifies that.
+        plain = open_model(self._path, self._scratch, optimize=False)
+        expected, outputs = run_in_turn([plain], feeds), self._subject.run_files(feeds, optimize=False)
+        if not (changed := differing(changed, outputs, expected)):
+            return []
+        moving = set(differing(changed, fused, expected))
+        for moved in jittered(self._subject.in_written_types(feeds)):
+            if moving.issuperset(changed):
+                break
+            moving.update(differing(changed, run_in_turn([plain], moved), expected))
+        if steady := self._steady_under_weights([name for name in changed if name not in moving], feeds):
+            return steady
+        raise Unsteady(
+            f"The source model is too unsteady to compare: its own output {quoted(changed)} moves when "
+            "its numbers change in their last place. Try other inputs with --inputs."
+        )
+
+    def _steady_under_weights(self, names: Sequence[str], feeds: Values) -> list[str]:
+        """A model may have no float input. The source's weights cannot be fed, but those of its twin can."""
+        subject, steady = self._subject, list(names)
+        outputs = subject.run(feeds) if steady else {}
+        weights = {port: subject.fed(port, feeds) for port in subject.movable}
+        for moved in jittered(weights) if (known := [name for name in steady if name in outputs]) else ():
+            moving = differing(known, subject.run(feeds | moved), outputs)
+            steady = [name for name in steady if name not in moving]
+        return steady

@@ -1,0 +1,1 @@
+"""Running a forward graph node by node, and recording it."""

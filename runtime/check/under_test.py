@@ -1,0 +1,255 @@
+"""The training model under test, as one file or as two halves."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import safetensors
+import safetensors.numpy
+
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files.load import Model, load_model
+from onnx_autodiff.compiler.files.save import write_model
+from onnx_autodiff.compiler.graph import graphs
+from onnx_autodiff.compiler.manifest import Manifest
+from onnx_autodiff.compiler.messages import quoted
+from onnx_autodiff.passes.replicate.split_step import rejoin
+from onnx_autodiff.runtime.check import branches, steps
+from onnx_autodiff.runtime.check.derivatives import objective
+from onnx_autodiff.runtime.check.inputs import synthetic
+from onnx_autodiff.runtime.check.tape import instrumented
+from onnx_autodiff.runtime.check.tape.kernels import Library
+from onnx_autodiff.runtime.check.tape.recording import Tape, needed_nodes, record
+from onnx_autodiff.runtime.check.tape.values import Values, converted
+from onnx_autodiff.runtime.engine.ort import RunError, Session
+
+_FLOATS = {"float16": np.float16, "float": np.float32, "double": np.float64}
+_SEEDS_A_FILE = 1 << 20
+# As for the tape. With more, a Gemm rounds differently, and some Relu then lies on the other side of 0.
+_THREADS = 1
+_QUANTIZED = re.compile("uantize|NBits")  # onnxruntime fuses these into kernels that round differently.
+
+
+class Subject:
+    def __init__(self, model: Model, backward: Path | None, update: Path | None, scratch: Path) -> None:
+        self.defaults = _defaults(model)
+        if update is not None:
+            self.defaults |= _defaults(update)
+            whole = rejoin(load_model(model).model, load_model(update).model)
+            model = write_model(whole, scratch / "step.onnx", external=False)[0]
+        self._files: list[Model] = [model] if backward is None else [model, backward]
+        self._scratch = scratch
+        self._twins = [load_model(file).model for file in self._files]
+        self.manifest = Manifest.from_metadata(self._twins[0].metadata_props)
+        self._require_matching_files()
+        self.claims = steps.claims(self.manifest)
+        self.ports = [port for twin in self._twins for port in twin.graph.inputs]
+        self._is_random, self.switches = self._instrument(self._twins)
+        self.types = {value.name: value.dtype for twin in self._twins for value in graphs.defined(twin.graph)}
+        self.is_half = any([instrumented.widen_halves(twin) for twin in self._twins])  # noqa: C419
+        self.graph = self._twins[0].graph
+        self._is_quantized = any(_QUANTIZED.search(node.op_type) for node in graphs.all_nodes(self._twins[0]))
+        self.defaults |= steps.starting_state(self.required, self.manifest)
+        # The tensors with a gradient that can be fed.
+        self.movable = [str(port.name) for port in self.graph.inputs if port.name in self.claims]
+        self._library = Library(self._twins[0])
+        self._wanted, self._predictions = self._forward_values()
+        for node in set(self.graph).difference(needed_nodes(self.graph, self._wanted)):
+            for inner in node, *(x for graph in graphs.subgraphs(node) for x in graph.all_nodes()):
+                inner.meta[synthetic.BACKWARD] = True
+        self._sessions: dict[str, list[Session]] = {}
+
+    def _instrument(self, models: Sequence[ir.Model]) -> tuple[bool, list[str]]:
+        """Lay the models open to the check. Returns whether they draw at random, and their switches."""
+        self.defaults |= steps.add_gain(models[0].graph, self.manifest)
+        steps.densify_gradients(models[0].graph, self.manifest)
+        steps.expose_gradients(models[0].graph, self.manifest)
+        is_random = False
+        for number, model in enumerate(models):
+            branches.remember_names(model)
+            instrumented.inline_calls(model)
+            is_random |= instrumented.seed_draws(model, 1 + number * _SEEDS_A_FILE)
+        switches = branches.add_switches(models)
+        self.defaults |= dict.fromkeys(switches, np.array(False))
+        return is_random, switches
+
+    @property
+    def _is_altered(self) -> bool:
+        """Whether gradients come from the twin, run as it stands, and not from the file."""
+        return self._is_random or self.is_half or self._is_quantized or bool(self.manifest.applied)
+
+    @property
+    def required(self) -> list[ir.Value]:
+        """The inputs that are no seeds and have no default."""
+        known = {*self.manifest.seeds.values(), *self.defaults, *self.graph.initializers}
+        return [port for port in self.graph.inputs if port.name not in known]
+
+    @property
+    def loss_scale(self) -> str | None:
+        """The input that holds the loss scale. A manifest without `update` leaves only its name to go by."""
+        name: str | None = self.manifest.update.get("scalars", {"loss_scale": "loss_scale"}).get("loss_scale")
+        return name if name in self.manifest.state else None
+
+    def fed(self, name: str, feeds: Values) -> Any:
+        """The value that an input has in a run on `feeds`."""
+        if name in feeds or name in self.defaults:
+            return feeds.get(name, self.defaults.get(name))
+        tensor = self.graph.initializers[name].const_value
+        assert tensor is not None
+        return np.asarray(tensor.numpy())
+
+    def fed_as_written(self, name: str, feeds: Values) -> Any:
+        return self.in_written_types({name: self.fed(name, feeds)})[name]
+
+    def in_written_types(self, values: Values) -> Values:
+        """`values`, in float16 where the files have them so."""
+        halves = (name for name in values if self.types.get(name) == ir.DataType.FLOAT16)
+        return values | {name: converted(values[name], np.float16) for name in halves}
+
+    def rounded(self, feeds: Values) -> Values:
+        """Feeds for the twin that the files can take without rounding."""
+        narrow = self.in_written_types(feeds)
+        return {name: x if x is feeds[name] else converted(x, np.float32) for name, x in narrow.items()}
+
+    def record(self, feeds: Values) -> Tape:
+        return record(self.graph, self._wanted, self.defaults | feeds, self._library)
+
+    def predict(self, feeds: Values) -> Values:
+        """The tensors that the built-in losses judge. No target is read."""
+        tape = record(self.graph, self._predictions, self.defaults | feeds, self._library)
+        return {str(value.name): tape[str(value.name)] for value in self._predictions}
+
+    def run(self, feeds: Values) -> Values:
+        """Every output, with the random draws and the precision that `record` has."""
+        if self._is_altered or self._is_forced(feeds):
+            return self._run("twins", feeds, lambda: self._open(self._twins, optimize=False))
+        return self._run("files", feeds, lambda: self._open_files(optimize=True))
+
+    def run_in_half(self, feeds: Values) -> Values:
+        """The outputs that `run` gives, in the files' own precision and with onnxruntime's rewrites."""
+        optimize = not self._is_quantized
+        if self._is_random or self.manifest.applied or self._is_forced(feeds):
+            return self._run("halves", feeds, lambda: self._open(self._copies(), optimize=optimize))
+        return self._run("files", feeds, lambda: self._open_files(optimize=optimize))
+
+    def run_rounding(self, feeds: Values) -> Values:
+        """The outputs that `run` gives, if every half-precision result is rounded."""
+
+        def sessions() -> list[Session]:
+            models = self._copies()
+            for model in models:
+                instrumented.round_halves(model)
+            return self._open(models, optimize=False)
+
+        return self._run("rounding", feeds, sessions)
+
+    def as_written(self, feeds: Values, outputs: Values) -> Values:
+        """What the files themselves give, where `run` gave `outputs`."""
+        # Other draws may give other shapes, which the seeds would not fit.
+        if self._is_random and not self.manifest.applied:
+            return self.in_written_types(outputs)
+        return self.run_files(feeds, optimize=True) if self._is_altered else outputs
+
+    def run_files(self, feeds: Values, *, optimize: bool) -> Values:
+        return run_in_turn(self._open_files(optimize=optimize), self.defaults | feeds)
+
+    def _is_forced(self, feeds: Values) -> bool:
+        return any(feeds.get(name) for name in self.switches)
+
+    def _run(self, kind: str, feeds: Values, sessions: Callable[[], list[Session]]) -> Values:
+        if self._is_random or kind not in self._sessions:  # Only a new session repeats its draws.
+            self._sessions[kind] = sessions()
+        return run_in_turn(self._sessions[kind], self.defaults | feeds)
+
+    def _copies(self) -> list[ir.Model]:
+        models = [load_model(file).model for file in self._files]
+        self._instrument(models)
+        return models
+
+    def _open(self, models: Sequence[ir.Model], *, optimize: bool) -> list[Session]:
+        return [_open_graph(model, self._scratch, optimize=optimize) for model in models]
+
+    def _open_files(self, *, optimize: bool) -> list[Session]:
+        return [open_model(file, self._scratch, optimize=optimize) for file in self._files]
+
+    def _require_matching_files(self) -> None:
+        if self.manifest.reduce:
+            raise AutodiffError(
+                "This is one half of a split step. "
+                "Check the gradient model, and name the update model with --update FILE."
+            )
+        if self.manifest.backward and len(self._twins) == 1:
+            raise AutodiffError(
+                "This is one half of a split training model. "
+                "Check the forward model, and name the backward one with --backward FILE."
+            )
+        if Manifest.from_metadata(self._twins[-1].metadata_props) != self.manifest:
+            raise AutodiffError("The forward and backward models are not of one compilation. Compile again.")
+
+    def _forward_values(self) -> tuple[list[ir.Value], list[ir.Value]]:
+        """The values to record, and those that the built-in losses judge."""
+        values = {str(value.name): value for value in graphs.defined(self.graph)}
+        named = [*objective.terms(self.manifest), *self.claims]
+        judged = list(dict.fromkeys(entry["of"] for entry in self.manifest.losses.values()))
+        backward = [*self.claims.values(), *self.manifest.state.values()]
+        ports = {port.name for twin in self._twins for port in (*twin.graph.inputs, *twin.graph.outputs)}
+        missing = [name for name in (*named, *judged) if name not in values]
+        missing += [name for name in (*backward, *self.manifest.seeds.values()) if name not in ports]
+        if missing:
+            raise AutodiffError(
+                f"The manifest names {quoted(missing)}, which the model lacks. Compile it again."
+            )
+        outputs = [value for value in self.graph.outputs if value.name not in backward]
+        predictions = [values[name] for name in judged]
+        return [*(values[name] for name in named), *outputs, *predictions], predictions
+
+
+def open_model(model: Model, scratch: Path, *, optimize: bool = True) -> Session:
+    """A session for the model as it is, or failing that, for what the loader makes of it."""
+    if isinstance(model, onnx.ModelProto):
+        return _open_graph(load_model(model).model, scratch, optimize=optimize)
+    try:
+        return Session(Path(model), threads=_THREADS, optimize=optimize)
+    except RunError:  # It may be text, or have its data behind links.
+        return _open_graph(load_model(model).model, scratch, optimize=optimize)
+
+
+def _open_graph(model: ir.Model, scratch: Path, *, optimize: bool) -> Session:
+    path = scratch / f"{sum(1 for _ in scratch.iterdir())}.onnx"  # An open session may still read the last.
+    write_model(model, path, external=False)
+    return Session(path, threads=_THREADS, optimize=optimize)
+
+
+def run_in_turn(sessions: Sequence[Session], feeds: Values) -> Values:
+    """Run each model on the feeds and on the outputs of those before it."""
+    outputs: Values = {}
+    for session in sessions:
+        known = feeds | outputs
+        outputs |= session.run(
+            {name: _as(kind, known[name]) for name, kind in session.inputs.items() if name in known}
+        )
+    return outputs
+
+
+def _as(kind: str, value: object) -> object:
+    """`value` in the float type that onnxruntime spells, say, seq(tensor(float16))."""
+    element = kind.rpartition("(")[2].rstrip(")")
+    return converted(value, _FLOATS[element]) if element in _FLOATS else value
+
+
+def _defaults(model: Model) -> Values:
+    """What `--weights inputs` took out of the model."""
+    if isinstance(model, onnx.ModelProto) or not (path := Path(f"{os.fspath(model)}.safetensors")).exists():
+        return {}
+    try:
+        arrays = safetensors.numpy.load_file(path)
+    except (OSError, TypeError, safetensors.SafetensorError) as error:
+        raise AutodiffError(f"Cannot read the weights '{path}': {error}. Compile the model again.") from error
+    return {name: a.astype(np.float32) if a.dtype == np.float16 else a for name, a in arrays.items()}

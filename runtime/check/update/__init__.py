@@ -1,0 +1,1 @@
+"""The optimizer's arithmetic in NumPy, as the check's reference."""

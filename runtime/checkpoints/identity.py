@@ -1,0 +1,119 @@
+"""What identifies a run, so that a checkpoint serves no other."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.options import Options, flag
+from onnx_autodiff.runtime.checkpoints.file import read_record
+from onnx_autodiff.runtime.step.plan import Plan
+from onnx_autodiff.training.lora import Lora
+from onnx_autodiff.training.optimizers.update import Recipe
+
+Identity = dict[str, Any]
+
+# These change how a step is computed, and not what.
+_NEUTRAL = ("allow_unused", "stitch", "save", "recompute", "tune", "memory_budget", "replicated")
+_PLANNED = ("examples", "batch_size", "seed", "warmup", "schedule")
+# These decide what the saved weights mean.
+_SHAPING = ("lora", "new_head", "tie", "untie")
+
+
+def identify(model_files: Sequence[Path], options: Options) -> Identity:
+    """The model and the flags. Not the compiled graph: a later release may emit another."""
+    defaults = Options()
+    names = [option.name for option in fields(Options) if option.name not in _NEUTRAL]
+    given = {
+        name: getattr(options, name) for name in names if getattr(options, name) != getattr(defaults, name)
+    }
+    if options.loss:
+        given["loss"] = list(map(_by_content, options.loss))
+    if options.gradient:
+        given["gradient"] = {name: _digest(file) for name, file in options.gradient.items()}
+    given["optimizer"] = _spelt_alike(str(options.optimizer))
+    given["model"] = _digest(*model_files)
+    identity: Identity = json.loads(json.dumps(given))
+    return identity
+
+
+def with_plan(identity: Identity, plan: Plan) -> Identity:
+    return identity | {name: getattr(plan, name) for name in _PLANNED}
+
+
+def differences(theirs: Identity, ours: Identity) -> list[str]:
+    """What keeps a run from going on where another stopped. The plan counts if `ours` has one."""
+    then, now = (_split_adjustable(identity)[0] for identity in (theirs, ours))
+    keys = [key for key in now | then if key in now or key not in _PLANNED]
+    return [_difference(key, then.get(key), now.get(key)) for key in keys if then.get(key) != now.get(key)]
+
+
+def adjustments(theirs: Identity, ours: Identity) -> list[str]:
+    """The differences that a resumed run may have."""
+    then, now = (_split_adjustable(identity)[1] for identity in (theirs, ours))
+    return [_difference(key, then[key], now[key]) for key in now if then[key] != now[key]]
+
+
+def _split_adjustable(identity: Identity) -> tuple[Identity, Identity]:
+    """All but the rate and the clipping, on which no state depends, and those two."""
+    fixed, optimizer = dict(identity), str(identity["optimizer"])
+    fixed["optimizer"] = ",".join(part for part in optimizer.split(",") if not part.startswith("lr="))
+    return fixed, {"lr": Recipe.parse(optimizer).settings["lr"], "clip_norm": fixed.pop("clip_norm", None)}
+
+
+def _digest(*files: str | Path) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with open(path, "rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()
+
+
+def _by_content(loss: str) -> str:
+    """A loss file may move, but not change."""
+    files = [path for path in (loss, loss.rpartition(",")[0]) if "." in path and os.path.isfile(path)]
+    return loss.replace(files[0], _digest(files[0])) if files else loss
+
+
+def _spelt_alike(optimizer: str) -> str:
+    recipe = Recipe.parse(optimizer)
+    defaults = Recipe.parse(recipe.name).settings
+    changed = [f"{key}={value}" for key, value in sorted(recipe.settings.items()) if value != defaults[key]]
+    return ",".join([recipe.name, *changed])
+
+
+def _difference(key: str, then: Any, now: Any) -> str:
+    def shown(value: Any) -> str:
+        return "not given" if value is None else " ".join(value) if isinstance(value, list) else str(value)
+
+    if key == "model":
+        return "it trained another model"
+    subject = {"examples": "the number of examples", "lr": "lr"}.get(key) or flag(key)
+    return f"{subject} was {shown(then)}, and is {shown(now)}"
+
+
+def require_same_shaping(state: Path, options: Options) -> None:
+    """Refuse to export a checkpoint under other flags than its run's. Plain arrays carry no record."""
+    run = (read_record(state) or {}).get("run")
+    if not isinstance(run, dict):
+        return
+    ours = json.loads(json.dumps({key: getattr(options, key) or None for key in _SHAPING}))
+    if differing := [key for key in _SHAPING if _meaning(key, run.get(key)) != _meaning(key, ours[key])]:
+        found = "; ".join(_difference(key, run.get(key), ours[key]) for key in differing)
+        raise AutodiffError(
+            f"The checkpoint '{state}' was trained with other flags: {found}. Repeat its flags."
+        )
+
+
+def _meaning(key: str, value: Any) -> object:
+    """A flag's value, whatever its order and whichever defaults it spells out."""
+    if key == "lora" and isinstance(value, str):
+        lora = Lora.parse(value)
+        return lora.rank, lora.scale, set(lora.targets)
+    return set(map(str, value)) if isinstance(value, list) else value

@@ -1,0 +1,93 @@
+"""Saving a run, and taking it up again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.messages import quoted
+from onnx_autodiff.runtime.checkpoints.file import CURVE, FILE_NAME, read_record, write_checkpoint
+from onnx_autodiff.runtime.checkpoints.history import History, Score
+from onnx_autodiff.runtime.checkpoints.identity import Identity, differences
+from onnx_autodiff.runtime.data.dataset import Dataset
+from onnx_autodiff.runtime.data.readers import Arrays, read_arrays
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a checkpoint says about its run, apart from how far it has come."""
+
+    run: Identity
+    # The length that the run was to have.
+    epochs: int
+    # Release 0.1.0 recorded none of these: the trained weights in order, and the data's fingerprints.
+    weights: list[str] | None = None
+    data: dict[str, int] | None = None
+    validation: dict[str, int] | None = None
+
+    def validated(self, data: Dataset | None, saved: Saved | None) -> Record:
+        """With the fingerprint of the data that the scores are measured on."""
+        earlier = None if saved is None else saved.record.validation
+        return replace(self, validation=earlier if data is None else data.fingerprint())
+
+
+def save_run(folder: Path, record: Record, state: Arrays, history: History) -> None:
+    curve = np.array([history.rates, history.losses], np.float64).T
+    scores = [{"epoch": epoch} | asdict(score) for epoch, score in history.scores.items()]
+    write_checkpoint(
+        folder, state | {CURVE: curve}, asdict(record) | {"step": history.steps, "scores": scores}
+    )
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Path
+    record: Record
+    state: Arrays
+    rates: list[float]
+    losses: list[float]
+    scores: dict[int, Score]
+
+    @property
+    def steps(self) -> int:
+        return len(self.losses)
+
+    def require_same_run(self, identity: Identity) -> None:
+        if found := differences(self.record.run, identity):
+            raise self._foreign("; ".join(found))
+
+    def require_same_data(self, path: Path, data: Dataset) -> None:
+        then, now = self.record.data, data.fingerprint()
+        if then is not None and (names := [x for x in now | then if now.get(x) != then.get(x)]):
+            raise self._foreign(
+                f"it was trained on other data than '{path}', which differs in {quoted(names)}"
+            )
+
+    def _foreign(self, finding: str) -> AutodiffError:
+        return AutodiffError(
+            f"The checkpoint in '{self.folder}' belongs to another run: {finding}. "
+            "Repeat that run's command, or give --checkpoint another folder."
+        )
+
+
+def load_run(folder: Path) -> Saved | None:
+    file = folder / FILE_NAME
+    if not file.exists():
+        return None
+    found: Mapping[str, Any] = read_record(file) or {}
+    try:
+        run = dict(found["run"], optimizer=found["run"]["optimizer"])
+        record = Record(run, found["epochs"], *map(found.get, ("weights", "data", "validation")))
+        state = read_arrays(file)
+        rates, losses = state.pop(CURVE).T.tolist()
+        scores = {x["epoch"]: Score(x["loss"], x["accuracy"]) for x in found["scores"]}
+    except (KeyError, TypeError, ValueError) as error:
+        raise AutodiffError(
+            f"'{file}' is damaged, or is no checkpoint. Remove it to start afresh."
+        ) from error
+    return Saved(folder, record, state, rates, losses, scores)

@@ -1,0 +1,1 @@
+"""Reading training data, and fitting it to a model's inputs."""

@@ -1,0 +1,47 @@
+"""Takes the step of a given number: its batch, its learning rate and its random draws."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.manifest import Manifest
+from onnx_autodiff.passes.step.stateless_rng import Keys
+from onnx_autodiff.runtime.data.dataset import Dataset
+from onnx_autodiff.runtime.data.readers import Arrays
+from onnx_autodiff.runtime.engine.ort import RunError
+from onnx_autodiff.runtime.step.plan import Plan
+from onnx_autodiff.runtime.step.trainer import Trainer
+
+
+@dataclass
+class Stepper:
+    trainer: Trainer
+    manifest: Manifest
+    keys: Keys
+    data: Dataset
+    plan: Plan
+
+    def take(self, step: int) -> float:
+        """Returns the loss."""
+        batch = self.data.batch(self.plan.rows(step)) | self.keys.feeds(self.plan.seed, step)
+        with self._blaming(batch, step):
+            return float(self.trainer.step(batch | self._rate(step))[self.manifest.loss].item())
+
+    def _rate(self, step: int) -> Arrays:
+        return {self.manifest.learning_rate: np.array(self.plan.learning_rate(step), np.float32)}
+
+    @contextlib.contextmanager
+    def _blaming(self, batch: Arrays, step: int) -> Iterator[None]:
+        try:
+            yield
+        except RunError as error:
+            shapes = ", ".join(f"'{name}' {list(batch[name].shape)}" for name in self.data.columns)
+            raise AutodiffError(
+                f"The model cannot run the batch of step {step + 1:,} ({shapes}): {error}. "
+                "Check the data's shapes, and whether the model needs a certain --batch-size."
+            ) from error

@@ -1,0 +1,1 @@
+"""The training loop, from a model and data to a tuned model."""

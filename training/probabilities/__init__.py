@@ -1,0 +1,1 @@
+"""Finds the logits behind a tensor that holds probabilities."""
