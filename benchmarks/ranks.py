@@ -76,19 +76,19 @@ def prepare(model: Path, arrays: Arrays, shaping: dict, ranks: Ranks) -> tuple[C
 def seconds(work: Callable[[int], object], ranks: Ranks) -> np.ndarray:
     """How long one call takes on each rank, when all start together."""
     times = np.zeros(ranks.size)
-    ranks.meet()
+    ranks.barrier()
     start = time.perf_counter()
     for step in range(STEPS_A_TURN):
         work(step)
     times[ranks.rank] = (time.perf_counter() - start) / STEPS_A_TURN
-    ranks.add_up(times)
+    ranks.all_sum(times)
     return times
 
 
 def measure(model: Path, arrays: Arrays, shaping: dict, ranks: Ranks, rounds: int) -> Measured:
     (alone, _), (shared, nbytes) = (prepare(model, arrays, shaping, x) for x in (Ranks(), ranks))
     buffer = np.zeros(nbytes // 4, np.float32)
-    works = alone, shared, lambda _: ranks.add_up(buffer)
+    works = alone, shared, lambda _: ranks.all_sum(buffer)
     _warm_up, *turns = ([seconds(work, ranks) for work in works] for _ in range(1 + rounds))
     # The harmonic mean, because independent runs add their throughputs.
     times = [(statistics.harmonic_mean(a), b.max(), c.max()) for a, b, c in turns]

@@ -20,7 +20,7 @@ from onnx_autodiff.passes.replicate.loss_form import Reductions
 from onnx_autodiff.passes.replicate.loss_weights import data_inputs
 from onnx_autodiff.passes.runner import Runner
 from onnx_autodiff.passes.stages import adapt, choose_objective, lower, normalise
-from onnx_autodiff.passes.step.stateless_rng import Keys, key_draws
+from onnx_autodiff.passes.step.stateless_rng import Keys, use_stateless_rng
 from onnx_autodiff.passes.targets.onnxruntime_kernels import fill_kernel_gaps
 from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES
 
@@ -65,7 +65,7 @@ def build_evaluation(source: Source, options: Options, state: Collection[str]) -
     forward = TrainingModel(program.context, Manifest(), objective.selection.tensors)
     run(fill_kernel_gaps, forward, target.kernel_gaps)
     run(clean_up, forward)
-    return Evaluation(model, key_draws(model, warn=lambda _: None), terms, accuracy)
+    return Evaluation(model, use_stateless_rng(model, warn=lambda _: None), terms, accuracy)
 
 
 def _expose_measures(program: Program, objective: Objective) -> tuple[list[Term], list[tuple[str, str]]]:

@@ -14,7 +14,7 @@ from onnx_autodiff.passes.adapt.head import attach_head
 from onnx_autodiff.passes.adapt.lora import attach_adapters
 from onnx_autodiff.passes.adapt.modes import set_modes
 from onnx_autodiff.passes.adapt.running_stats import carry_statistics, separate_statistics, spell_out_norms
-from onnx_autodiff.passes.adapt.tying import reshare
+from onnx_autodiff.passes.adapt.tying import tie_and_untie
 from onnx_autodiff.passes.base.infer_shapes import annotate, settle_axes
 from onnx_autodiff.passes.base.named_axes import guard_axes
 from onnx_autodiff.passes.base.results import (
@@ -42,7 +42,7 @@ from onnx_autodiff.passes.objective.scalar import scalar_to_minimise
 from onnx_autodiff.passes.objective.selection import select
 from onnx_autodiff.passes.optimise.cleanup import clean_up
 from onnx_autodiff.passes.optimise.column_sums import multiply_column_sums
-from onnx_autodiff.passes.optimise.gemm import tune_products
+from onnx_autodiff.passes.optimise.gemm import optimise_products
 from onnx_autodiff.passes.optimise.joined_scatters import join_pieces
 from onnx_autodiff.passes.optimise.long_loops import chunk_long_loops
 from onnx_autodiff.passes.optimise.scalars import raise_scalars
@@ -65,7 +65,7 @@ def check_modifying_ops(model: ir.Model, options: Options) -> None:
 
 def adapt(model: ir.Model, options: Options) -> Adapted:
     """Change the weights as the flags ask. It works at the source's opset, because `export` does the same."""
-    sharing = reshare(model, options.tie, options.untie)
+    sharing = tie_and_untie(model, options.tie, options.untie)
     separated = separate_statistics(model, options)
     head = attach_head(model, options)
     adapters = attach_adapters(model, options, head)
@@ -138,7 +138,7 @@ def optimise(training: TrainingModel) -> TrainingModel:
     join_pieces(training)
     chunk_long_loops(training)
     training = keep_rows_sparse(training)
-    tune_products(training)
+    optimise_products(training)
     multiply_column_sums(training)
     raise_scalars(training)
     return training

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from engines import ENGINES, Engine, Unavailable
-from subjects import Subject, find_subjects
+from subjects import ModelUnderTest, find_subjects
 from table import Row, passes, render
 from trials import TRIALS
 from verdicts import Outcome, Verdict
@@ -35,7 +35,7 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def examine(subject: Subject, engines: list[Engine], options: argparse.Namespace) -> Row:
+def examine(subject: ModelUnderTest, engines: list[Engine], options: argparse.Namespace) -> Row:
     """A runtime that does not run the source is not asked to train it."""
     row: Row = {engine.title: {} for engine in engines}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:

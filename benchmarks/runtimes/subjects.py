@@ -18,7 +18,7 @@ Arrays = dict[str, np.ndarray]
 
 
 @dataclass
-class Subject:
+class ModelUnderTest:
     """A case file is keyed by input names, or by `in/INPUT`, `seed/OUTPUT` and `grad/TENSOR`."""
 
     name: str
@@ -57,7 +57,7 @@ class Subject:
     def _made_up(self, ports: list[ir.Value]) -> Arrays:
         problem = "its results are not finite"
         for recipe in synthetic.recipes(ports):
-            feeds = synthetic.make_up(ports, recipe)
+            feeds = synthetic.synthesise(ports, recipe)
             try:
                 if not any(map(_has_nan, self.session.run(feeds).values())):
                     return feeds
@@ -74,14 +74,14 @@ def _section(case: Arrays, prefix: str) -> Arrays:
     return {key.removeprefix(prefix): value for key, value in case.items() if key.startswith(prefix)}
 
 
-def find_subjects(places: list[Path], inputs: Path | None) -> list[Subject]:
-    subjects: dict[str, Subject] = {}
+def find_subjects(places: list[Path], inputs: Path | None) -> list[ModelUnderTest]:
+    subjects: dict[str, ModelUnderTest] = {}
     for path in dict.fromkeys(path.absolute() for place in places for path in _models_at(place)):
         has_own_folder = path.name == "model.onnx"
         name = path.parent.name if has_own_folder else path.stem
         stored = sorted(path.parent.glob("case*.npz")) if has_own_folder else []
         name = str(path) if name in subjects else name
-        subjects[name] = Subject(name, path, [inputs] if inputs else stored)
+        subjects[name] = ModelUnderTest(name, path, [inputs] if inputs else stored)
     return list(subjects.values())
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 from safetensors.numpy import load_file
-from subjects import Arrays, Subject
+from subjects import Arrays, ModelUnderTest
 from verdicts import LEARNING_RATE, faults_in_gradients, faults_in_outputs, faults_in_step
 
 from onnx_autodiff import AutodiffError
@@ -45,7 +45,7 @@ class Compiled:
     session: Session
 
 
-def source(subject: Subject, folder: Path, flags: list[str]) -> Trial:
+def source(subject: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
     values = [x for arrays in (*subject.feeds, *subject.outputs) for x in arrays.values()]
     if not all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in values):
         raise AutodiffError("Only models whose inputs and outputs are tensors of numbers can be compared.")
@@ -57,7 +57,7 @@ def source(subject: Subject, folder: Path, flags: list[str]) -> Trial:
     return Trial(folder, list(subject.source.files), subject.feeds, faults)
 
 
-def gradients(subject: Subject, folder: Path, flags: list[str]) -> Trial:
+def gradients(subject: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
     """The weights stay initializers, as they do by default."""
     chosen = [f"--of={name}" for name in subject.named("seed/")]
     chosen += [f"--wrt={name}" for name in subject.named("grad/")]
@@ -77,7 +77,7 @@ def gradients(subject: Subject, folder: Path, flags: list[str]) -> Trial:
     return Trial(folder, compiled.files, feeds, faults)
 
 
-def step(subject: Subject, folder: Path, flags: list[str]) -> Trial:
+def step(subject: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
     """Training amplifies rounding, so onnxruntime repeats each step from the state that the runtime had."""
     compiled = _compile(subject, folder, [*_step_flags(subject, folder.with_name("gradients")), *flags])
     manifest, random = compiled.manifest, np.random.default_rng(0)
@@ -103,7 +103,7 @@ def step(subject: Subject, folder: Path, flags: list[str]) -> Trial:
     return Trial(folder, compiled.files, [batches[0] | start, *batches[1:]], faults, manifest.state)
 
 
-def _step_flags(subject: Subject, earlier: Path) -> list[str]:
+def _step_flags(subject: ModelUnderTest, earlier: Path) -> list[str]:
     """A loss on each output that the gradients were seeded at, for the weights among their tensors."""
     if not (earlier / "model.onnx").exists():
         raise AutodiffError("Its gradients do not compile.")
@@ -134,7 +134,7 @@ def _zeros(port: ir.Value) -> np.ndarray:
     return np.zeros(list(port.shape), port.dtype.numpy())
 
 
-def _compile(subject: Subject, folder: Path, flags: list[str]) -> Compiled:
+def _compile(subject: ModelUnderTest, folder: Path, flags: list[str]) -> Compiled:
     folder.mkdir()
     path, report = folder / "model.onnx", io.StringIO()
     with contextlib.redirect_stdout(report), contextlib.redirect_stderr(io.StringIO()):

@@ -23,13 +23,13 @@ from onnx_autodiff.passes.base.compiled import Compiled
 class Outputs:
     model: Path
     # The backward model or the update model.
-    other_half: Path | None = None
+    second_model: Path | None = None
     depfile: Path | None = None
 
     @contextlib.contextmanager
     def drafted(self, compiled: Compiled, also_read: Sequence[Path]) -> Iterator[Mapping[Path, Path]]:
         """Write the files out of sight, and publish them if the block ends well. Maps each to its draft."""
-        models = [path for path in (self.model, self.other_half) if path is not None]
+        models = [path for path in (self.model, self.second_model) if path is not None]
         if nameless := [path for path in models if not path.name]:
             raise AutodiffError(f"Cannot write '{nameless[0]}': it is a folder. Name a file.")
         defaults = {path: path.with_name(f"{path.name}.safetensors") for path in models}

@@ -152,7 +152,7 @@ class _Tuning:
             number = run.fit(on_step, on_epoch)
         if number is not None:
             way_on = self._rescue(run)
-            self.ranks.meet()  # The others wait, however long saving takes.
+            self.ranks.barrier()  # The others wait, however long saving takes.
             raise Stopped(
                 f"Interrupted after step {run.history.steps:,} of {run.plan.steps:,}.{way_on}", number
             )
@@ -217,7 +217,7 @@ class _Tuning:
         """The run to resume, if there is one. It decides which weights are trained."""
         folder = self.request.checkpoint
         is_asked = self.request.resume and self.ranks.is_first
-        if (saved := self.ranks.first_of(load_run(folder) if folder and is_asked else None)) is None:
+        if (saved := self.ranks.broadcast(load_run(folder) if folder and is_asked else None)) is None:
             if is_asked:
                 self._warn(f"There is no checkpoint in '{folder}' yet, so this starts afresh.")
             return None
@@ -239,7 +239,7 @@ class _Tuning:
     def _require_same_job(self, record: Record, data: Dataset, saved: Saved | None) -> None:
         """As the other ranks, and as the checkpoint."""
         ours = record.run | {"epochs": record.epochs, "data": [record.data, record.validation]}
-        theirs = self.ranks.first_of(ours)
+        theirs = self.ranks.broadcast(ours)
         if differing := [key for key in theirs | ours if ours.get(key) != theirs.get(key)]:
             raise AutodiffError(
                 f"This rank differs from rank 0 in {quoted(differing)}. "

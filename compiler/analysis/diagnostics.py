@@ -33,7 +33,7 @@ def _fault(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
 
 
 @contextlib.contextmanager
-def refusing_misfits(node: ir.Node, opsets: Mapping[str, int] | None) -> Iterator[None]:
+def explaining_rule_failures(node: ir.Node, opsets: Mapping[str, int] | None) -> Iterator[None]:
     """Around a rule, which may take for granted that `node` is well formed. Only onnx can say that it is not.
 
     `opsets` is None for a node that is half rewritten, and so cannot be judged.

@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.context import Context
-from onnx_autodiff.compiler.graph.graphs import Partition, is_op, operands
+from onnx_autodiff.compiler.graph.graphs import UnionFind, is_op, operands
 from onnx_autodiff.compiler.graph.op_sets import VIEWS
 from onnx_autodiff.compiler.graph.ports import bodies
 from onnx_autodiff.compiler.shapes.facts import facts_of
@@ -60,7 +60,7 @@ class _Plan:
         self.kept = set(saved)
         self.nodes: set[ir.Node] = set()
         # Recomputed nodes that depend on each other form a run, whose values are all alive at once.
-        self._runs = Partition[ir.Node]()
+        self._runs = UnionFind[ir.Node]()
         self._run_bytes: Counter[ir.Node] = Counter()
         self._readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
 

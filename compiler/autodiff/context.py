@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.analysis.diagnostics import refusing_misfits
+from onnx_autodiff.compiler.analysis.diagnostics import explaining_rule_failures
 from onnx_autodiff.compiler.analysis.effects import Effects
 from onnx_autodiff.compiler.analysis.placement import last_stages
 from onnx_autodiff.compiler.autodiff.activity import Activity
@@ -103,6 +103,6 @@ class Context(Workspace):
 def _expand(
     function: Callable[..., Any], op: Builder, node: ir.Node, inputs: Sequence[Expr | None]
 ) -> list[Expr | None] | None:
-    with refusing_misfits(node, op.context.model.opset_imports):
+    with explaining_rule_failures(node, op.context.model.opset_imports):
         outputs = call(function, [op, node, *inputs], attribute_values(node))
     return outputs if outputs is None else [outputs] if isinstance(outputs, Expr) else list(outputs)

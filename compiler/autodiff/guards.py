@@ -58,14 +58,14 @@ class Guards:
         self.non_finite = self.nan_rows | self._hidden(
             self._from_steep_nodes(),
             lambda node: self._drops(node) or is_op(node, *_SATURATING),
-            passes=lambda node: not _mixes(node),
+            passes=lambda node: not _reduces(node),
         )
 
     def _from_steep_nodes(self) -> set[ir.Value]:
         reach: dict[ir.Value, int] = {}
         for node in self._nodes:
             inherited = max((reach.get(x, 0) for x in node.inputs if x is not None), default=0) - 1
-            if (left := _REACH if may_be_steep(node) else 0 if _mixes(node) else inherited) > 0:
+            if (left := _REACH if may_be_steep(node) else 0 if _reduces(node) else inherited) > 0:
                 reach.update(dict.fromkeys(node.outputs, left))
         return set(reach)
 
@@ -100,13 +100,13 @@ class Guards:
                     return True
             elif is_op(node, "Log") or bodies(node, self._context.model.functions):
                 return True
-            elif not _mixes(node):
+            elif not _reduces(node):
                 pending += operands(node)
         return False
 
     def _drops(self, node: ir.Node) -> bool:
         rule = RULES.get(operator_name(node))
-        return bool(bodies(node, self._context.model.functions)) or (rule is not None and rule.picks)
+        return bool(bodies(node, self._context.model.functions)) or (rule is not None and rule.selects)
 
     def _hidden(
         self, suspects: set[ir.Value], hides: Callable[[ir.Node], bool], passes: Callable[[ir.Node], bool]
@@ -125,9 +125,9 @@ def _is_softmax(node: ir.Node) -> bool:
     return is_summed or is_op(node, "Softmax", "LogSoftmax")
 
 
-def _mixes(node: ir.Node) -> bool:
+def _reduces(node: ir.Node) -> bool:
     rule = RULES.get(operator_name(node))
-    return rule is not None and rule.mixes
+    return rule is not None and rule.reduces
 
 
 def _may_hold_infinity(value: ir.Value) -> bool:

@@ -36,15 +36,15 @@ class Rule:
     # The rule yields at the output's shape, and the walk undoes broadcasting.
     elementwise: bool = False
     # `g` is a list, with None for each output that no gradient reaches.
-    many: bool = False
+    multi_output: bool = False
     # Whether the derivative is infinite at a point that the operands may reach.
     singular: Callable[[ir.Node], bool] = lambda _: False
     # Whether the result can overflow, or be NaN, for finite operands.
     non_finite: Callable[[ir.Node], bool] = lambda _: False
     # It sums over many entries, so that an infinite gradient is past saving by any later guard.
-    mixes: bool = False
+    reduces: bool = False
     # It takes some entries and drops the rest, whose gradient is 0 however steeply they were computed.
-    picks: bool = False
+    selects: bool = False
     # Inputs of which only the type or shape is read.
     ignores: Collection[int] = ()
     # Outputs that count as constants, although they are computed from the inputs.
@@ -56,7 +56,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Whole:
+class Composite:
     """Nodes that are differentiated as one operator, by a gradient that skips from the last to `inputs`."""
 
     rule: Rule
@@ -65,7 +65,7 @@ class Whole:
     keywords: Mapping[str, Any] = field(default_factory=dict)
 
 
-Matcher: TypeAlias = Callable[[ir.Node], Whole | None]
+Matcher: TypeAlias = Callable[[ir.Node], Composite | None]
 
 RULES: dict[str, Rule] = {}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
@@ -92,7 +92,7 @@ def no_derivative(*names: str, reason: str) -> None:
             site.context.warn(f"{site.node.op_type} passes no gradient back: {reason}", site.node)
         yield from ()
 
-    vjp(*names, many=True, reason=reason)(nothing)
+    vjp(*names, multi_output=True, reason=reason)(nothing)
 
 
 def decomposition(*names: str) -> Callable[[Function], Function]:
@@ -108,7 +108,7 @@ def decomposition(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def whole(*names: str) -> Callable[[Matcher], Matcher]:
+def composite(*names: str) -> Callable[[Matcher], Matcher]:
     """Register a matcher for a pattern whose last node is one of these operators."""
 
     def register(matcher: Matcher) -> Matcher:

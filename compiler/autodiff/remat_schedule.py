@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.autodiff.reverse import Backward
-from onnx_autodiff.compiler.build.barriers import can_be_waited_for, hold_back, token
+from onnx_autodiff.compiler.build.barriers import can_be_waited_for, token, wait_for
 from onnx_autodiff.compiler.build.expr import Builder, Expr
-from onnx_autodiff.compiler.graph.graphs import Partition, is_op, operands, prepend
+from onnx_autodiff.compiler.graph.graphs import UnionFind, is_op, operands, prepend
 
 
-def insert_late(context: Context, backward: Backward, clones: Sequence[ir.Node]) -> None:
+def schedule_rematerialisation(context: Context, backward: Backward, clones: Sequence[ir.Node]) -> None:
     """Put each connected run of `clones` before its first reader.
 
     It waits for all that was computed since the run before it, weight gradients included, because only then
@@ -36,7 +36,7 @@ def insert_late(context: Context, backward: Backward, clones: Sequence[ir.Node])
         waited = list(filter(can_be_waited_for, still_needed or backward.seeds))
         done, until = start, token(op, waited) if waited else until
         if until is not None:
-            _hold_back_roots(op, run, kept, until)
+            _make_roots_wait(op, run, kept, until)
         nodes[start].prepend([*op.release(), *run])
     prepend(backward.graph, [node for node in clones if is_op(node, "Constant")])
 
@@ -44,7 +44,7 @@ def insert_late(context: Context, backward: Backward, clones: Sequence[ir.Node])
 def _runs(clones: Sequence[ir.Node], first_read: Mapping[ir.Value, int]) -> dict[int, list[ir.Node]]:
     """The connected groups of nodes, by the position of their first reader."""
     working = dict.fromkeys(node for node in clones if not is_op(node, "Constant"))
-    groups = Partition[ir.Node]()
+    groups = UnionFind[ir.Node]()
     for node in working:
         for value in operands(node):
             if (producer := value.producer()) is not None and producer in working:
@@ -59,7 +59,7 @@ def _runs(clones: Sequence[ir.Node], first_read: Mapping[ir.Value, int]) -> dict
     return runs
 
 
-def _hold_back_roots(op: Builder, run: Sequence[ir.Node], kept: Collection[ir.Value], until: Expr) -> None:
+def _make_roots_wait(op: Builder, run: Sequence[ir.Node], kept: Collection[ir.Value], until: Expr) -> None:
     """One input of each node that does not wait already. Not a weight, which should stay prepacked."""
     waiting: set[ir.Value] = set()
     for node in run:
@@ -69,5 +69,5 @@ def _hold_back_roots(op: Builder, run: Sequence[ir.Node], kept: Collection[ir.Va
             ]
             if not inputs:
                 continue
-            hold_back(op, node, inputs[0], until)
+            wait_for(op, node, inputs[0], until)
         waiting.update(node.outputs)

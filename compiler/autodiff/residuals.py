@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.analysis import placement
 from onnx_autodiff.compiler.autodiff.context import Context
-from onnx_autodiff.compiler.autodiff.remat_schedule import insert_late
+from onnx_autodiff.compiler.autodiff.remat_schedule import schedule_rematerialisation
 from onnx_autodiff.compiler.autodiff.reverse import Backward
 from onnx_autodiff.compiler.build.cloning import Cloner
 from onnx_autodiff.compiler.build.expr import INT64, Builder, Expr
@@ -94,7 +94,7 @@ def stitch(
         if redo:
             clones.append(_recompute(context, backward, node, redo))
     if late and clones:
-        insert_late(context, backward, clones[::-1])
+        schedule_rematerialisation(context, backward, clones[::-1])
     else:
         prepend(backward.graph, reversed(clones))
     for origin, output in outputs.items():

@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.analysis import placement
-from onnx_autodiff.compiler.analysis.diagnostics import refusing_misfits
+from onnx_autodiff.compiler.analysis.diagnostics import explaining_rule_failures
 from onnx_autodiff.compiler.autodiff.activity import gradient_facts
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.autodiff.guards import Guards, strong_zero, without_nan
-from onnx_autodiff.compiler.autodiff.registry import MATCHERS, Rule, Selected, Whole, call
+from onnx_autodiff.compiler.autodiff.registry import MATCHERS, Composite, Rule, Selected, call
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.autodiff.summation import Contribution, Unselected, total, zeros
 from onnx_autodiff.compiler.build.expr import Builder, Expr
@@ -121,7 +121,7 @@ class _Walk:
         if any(value in self.pending for value in flowing):
             with self.op.serving(f"{node.name}/grad") as emitted:
                 try:
-                    with refusing_misfits(node, self.context.model.opset_imports):
+                    with explaining_rule_failures(node, self.context.model.opset_imports):
                         self.differentiate(site, flowing)
                 except Unsupported as error:
                     raise AutodiffError(f"Cannot differentiate {describe(node)}: {error}.") from error
@@ -130,18 +130,20 @@ class _Walk:
             self.backward.approximate.update(operands(site.node))
 
     def differentiate(self, site: Site, flowing: Sequence[ir.Value]) -> None:
-        whole = self.largest_whole(site.node)
-        rule = whole.rule
+        composite = self.largest_composite(site.node)
+        rule = composite.rule
         incoming = [self.gradient(value) if value in flowing else None for value in site.node.outputs]
-        if not rule.many and any(incoming[1:]):
+        if not rule.multi_output and any(incoming[1:]):
             raise Unsupported("only its first output has a gradient rule")
         if not rule.elementwise:
             site.read = self.read_without_nan
             incoming = [part and replace(part.settled(), mask=None) for part in incoming]
         site.unbounded = any(part is not None and part.unbounded for part in incoming)
         gs = [None if part is None else part.gradient for part in incoming]
-        inputs = [None if value is None else site.read(value) for value in whole.inputs]
-        for x, result in call(rule.function, [site, gs if rule.many else gs[0], *inputs], whole.keywords):
+        inputs = [None if value is None else site.read(value) for value in composite.inputs]
+        for x, result in call(
+            rule.function, [site, gs if rule.multi_output else gs[0], *inputs], composite.keywords
+        ):
             if x.source is not None and x.source in self.active:
                 part = self.contribution(site, rule, incoming[0], result)
                 part = _checked(part.summed_to(x) if rule.elementwise else part, x.source)
@@ -152,7 +154,7 @@ class _Walk:
         self, site: Site, rule: Rule, incoming: Contribution | None, result: Expr | Selected
     ) -> Contribution:
         g, selection = result if isinstance(result, Selected) else (result, None)
-        unbounded = (site.unbounded and not rule.mixes) or rule.singular(site.node)
+        unbounded = (site.unbounded and not rule.reduces) or rule.singular(site.node)
         if incoming is None or not rule.elementwise:
             return Contribution(g, unbounded, selection)
         part = replace(incoming, gradient=g.shaped_as(incoming.gradient), unbounded=unbounded)
@@ -169,24 +171,24 @@ class _Walk:
             part, mask=selection if part.mask is None else part.mask & selection, unselected=unselected
         )
 
-    def largest_whole(self, node: ir.Node) -> Whole:
+    def largest_composite(self, node: ir.Node) -> Composite:
         """A recognised pattern that ends in `node`, or else the node by itself."""
         for matcher in MATCHERS.get(operator_name(node), ()):
-            if (whole := matcher(node)) is not None and self.can_skip(whole, node):
-                return whole
+            if (composite := matcher(node)) is not None and self.can_skip(composite, node):
+                return composite
         rule = self.context.rule_for(node)
         if rule is None:
             raise Unsupported("it has no gradient rule")
-        return Whole(rule, node.inputs, [node], attribute_values(node))
+        return Composite(rule, node.inputs, [node], attribute_values(node))
 
-    def can_skip(self, whole: Whole, last: ir.Node) -> bool:
-        """Whether nothing is lost if no gradient passes through the inside of `whole`."""
-        inside = {value for node in whole.nodes if node is not last for value in node.outputs}
-        read = {value for node in whole.nodes for value in node.inputs if value in self.active}
+    def can_skip(self, composite: Composite, last: ir.Node) -> bool:
+        """Whether nothing is lost if no gradient passes through the inside of `composite`."""
+        inside = {value for node in composite.nodes if node is not last for value in node.outputs}
+        read = {value for node in composite.nodes for value in node.inputs if value in self.active}
         return (
             not any(value in self.wrt or value in self.stopped for value in inside)
-            and read <= inside.union(whole.inputs)
-            and not any(operator_name(node) in self.context.supplied for node in whole.nodes)
+            and read <= inside.union(composite.inputs)
+            and not any(operator_name(node) in self.context.supplied for node in composite.nodes)
         )
 
     def gradient(self, value: ir.Value) -> Contribution | None:

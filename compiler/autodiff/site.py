@@ -57,11 +57,11 @@ class Site:
         """Whether a gradient for this input is wanted. One that is yielded anyway is dropped."""
         return x is not None and x.source in self.active
 
-    def keep(self, g: Expr, where: Expr) -> Expr:
+    def mask(self, g: Expr, where: Expr) -> Expr:
         """`g` where the mask holds and 0 elsewhere, by multiplication unless `g` may be infinite."""
         return self.op.where(where, g, 0) if self.unbounded else g * where.cast(g.dtype)
 
-    def hold(self, x: Expr | None, reason: str) -> None:
+    def treat_as_constant(self, x: Expr | None, reason: str) -> None:
         """Treat a float input as a constant, and warn if a gradient was wanted for it."""
         if self.needs(x):
             self.estimate(f"{self.node.op_type} passes no gradient back: {reason}")

@@ -32,7 +32,7 @@ def token(op: Builder, values: Iterable[ir.Value]) -> Expr:
     return op.wrap(_unfolded(op, "Concat", parts, Facts(INT64, (0,)), ir.AttrInt64("axis", 0)))
 
 
-def hold_back(op: Builder, node: ir.Node, index: int, until: Expr) -> None:
+def wait_for(op: Builder, node: ir.Node, index: int, until: Expr) -> None:
     """Let `node` have its input `index` only once the token `until` exists."""
     value = node.inputs[index]
     assert value is not None

@@ -180,7 +180,7 @@ def rewire(node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[i
     return successor
 
 
-class Partition(Generic[Item]):
+class UnionFind(Generic[Item]):
     """Things in groups that can be merged. Each starts in a group of its own."""
 
     def __init__(self) -> None:

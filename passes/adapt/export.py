@@ -18,7 +18,7 @@ from onnx_autodiff.passes.adapt.head import replace_head
 from onnx_autodiff.passes.adapt.lora import Adapter, add_side_branches, can_merge, merge, plan_adapters
 from onnx_autodiff.passes.adapt.modes import set_for_inference
 from onnx_autodiff.passes.adapt.running_stats import separate_as_in
-from onnx_autodiff.passes.adapt.tying import reshare
+from onnx_autodiff.passes.adapt.tying import tie_and_untie
 from onnx_autodiff.passes.base.results import Origin
 from onnx_autodiff.passes.normalise.attributes import attribute_weights, store_attributes
 from onnx_autodiff.passes.normalise.normal_form import gather_weights
@@ -33,7 +33,7 @@ def export_model(source: Source, options: Options, state: State) -> ir.Model:
     model = source.model
     homes = Homes(model)
     gather_weights(model)
-    ties = reshare(model, options.tie, options.untie).tied
+    ties = tie_and_untie(model, options.tie, options.untie).tied
     separate_as_in(state, model)
     head = [] if options.new_head is None else replace_head(Context(model, options), options.new_head)
     lora = None if options.lora is None else Lora.parse(options.lora)

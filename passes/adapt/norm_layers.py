@@ -12,7 +12,7 @@ from itertools import takewhile
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.graph.graphs import Partition, is_op, operands, subgraphs
+from onnx_autodiff.compiler.graph.graphs import UnionFind, is_op, operands, subgraphs
 from onnx_autodiff.passes.normalise.storage import values_of
 from onnx_autodiff.passes.weights.aliases import is_generated, name_for_input
 
@@ -70,7 +70,7 @@ def origin(value: ir.Value, passes: Callable[[ir.Value], bool] = lambda _: True)
 
 def layers_of(model: ir.Model) -> list[list[Norm]]:
     """The norms that are one layer, as in the towers of a Siamese network."""
-    norms, same = norms_of(model), Partition[Norm]()
+    norms, same = norms_of(model), UnionFind[Norm]()
     bearers: dict[Hashable, tuple[Norm, Hashable]] = {}
     for norm in norms:
         for sign, run in _signs(norm).items():

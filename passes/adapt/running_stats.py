@@ -13,7 +13,7 @@ from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.graph.graphs import describe, is_op, operands
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.adapt.norm_layers import Norm, Use, layers_of, norms_of, origin
-from onnx_autodiff.passes.adapt.tying import reshare
+from onnx_autodiff.passes.adapt.tying import tie_and_untie
 from onnx_autodiff.passes.base.infer_shapes import annotate
 from onnx_autodiff.passes.base.inlining import inline_call
 from onnx_autodiff.passes.base.results import Selection
@@ -64,7 +64,7 @@ def _split(model: ir.Model, towers_apart: bool) -> dict[str, str]:
         discard(read)
     untied: dict[str, str] = {}
     while shared := _shared(model):
-        untied |= reshare(model, untie=shared).untied
+        untied |= tie_and_untie(model, untie=shared).untied
     for (node, index), (first, place) in followers.items():
         node.replace_input_with(index, first.inputs[place])
     return untied

@@ -42,7 +42,7 @@ def find_tying_candidates(model: ir.Model, wrt: Sequence[ir.Value], sharing: Sha
     )
 
 
-def reshare(model: ir.Model, tie: Sequence[str] = (), untie: Sequence[str] = ()) -> Sharing:
+def tie_and_untie(model: ir.Model, tie: Sequence[str] = (), untie: Sequence[str] = ()) -> Sharing:
     """Apply `--tie` and `--untie` to a model of any opset. It computes what it did, and keeps its names."""
     done = Sharing()
     if not (tie or untie):

@@ -1,4 +1,4 @@
-"""Convolutions and MaxPool over `Planes`, written in operators whose gradients are as fast as they are."""
+"""Convolutions and MaxPool over an `ImageMatrix`, in operators whose gradients are as fast as they are."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import numpy as np
 
 from onnx_autodiff.compiler.build.expr import Expr
 from onnx_autodiff.passes.conv_layout.im2col import Line, largest, pick
-from onnx_autodiff.passes.conv_layout.image_matrix import Planes, known, per_channel
+from onnx_autodiff.passes.conv_layout.image_matrix import ImageMatrix, known, per_channel
 from onnx_autodiff.passes.conv_layout.ties import exact_where, may_tie
 from onnx_autodiff.passes.conv_layout.winograd import best_tile, by_tiles
 from onnx_autodiff.rules.image.windows import Axis, Windows
 
 # From the images, the weights and the bias. The last argument asks for channels last, where that is free.
-Form = Callable[[Planes, Expr, Expr | None, bool], Planes]
+Form = Callable[[ImageMatrix, Expr, Expr | None, bool], ImageMatrix]
 
 # With fewer multiplications for each example, the extra nodes cost more than they save.
 _FEWEST_PRODUCTS = 2**16
@@ -64,7 +64,7 @@ def best_form(batch: int, channels: int, filters: int, group: int, windows: Wind
     return functools.partial(by_columns, down, across)
 
 
-def by_winograd(windows: Windows, tile: int, x: Planes, w: Expr) -> Planes:
+def by_winograd(windows: Windows, tile: int, x: ImageMatrix, w: Expr) -> ImageMatrix:
     """The gradients are always Winograd's. So is the result, unless its rounding could break a tie."""
     down, across = map(line_of, windows)
     y = by_tiles(x, w, down, across, tile)
@@ -73,15 +73,17 @@ def by_winograd(windows: Windows, tile: int, x: Planes, w: Expr) -> Planes:
     )
 
 
-def by_kernel(windows: Windows, x: Planes, w: Expr, bias: Expr | None, channels_last: bool) -> Planes:
+def by_kernel(
+    windows: Windows, x: ImageMatrix, w: Expr, bias: Expr | None, channels_last: bool
+) -> ImageMatrix:
     """The runtime's own Conv. Beside so many taps, changing the layout around it costs little."""
     y = windows.convolve(x.images(), w, strides=windows.strides, dilations=windows.dilations)
-    return Planes.of(y, channels_last).plus(bias)
+    return ImageMatrix.of(y, channels_last).plus(bias)
 
 
 def by_columns(
-    down: Line, across: Line, x: Planes, w: Expr, bias: Expr | None, channels_last: bool
-) -> Planes:
+    down: Line, across: Line, x: ImageMatrix, w: Expr, bias: Expr | None, channels_last: bool
+) -> ImageMatrix:
     """One Gemm over what each window covers, gathered in the order that the weights already have."""
     taps, places, filters = down.taps * across.taps, down.count * across.count, w.shape[0]
     if not all(np.array_equal(line.positions, [range(line.size)]) for line in (down, across)):
@@ -97,10 +99,10 @@ def by_columns(
         y = w.op.Gemm(x.matrix, kernel, offset, transA=int(not x.channels_last), transB=1)
     else:
         y = w.op.Gemm(kernel, x.matrix, offset, transB=int(x.channels_last))
-    return Planes(y, x.batch, x.height, x.width, channels_last)
+    return ImageMatrix(y, x.batch, x.height, x.width, channels_last)
 
 
-def by_bands(x: Planes, w: Expr, down: Line, across: Line, stride: int) -> Planes:
+def by_bands(x: ImageMatrix, w: Expr, down: Line, across: Line, stride: int) -> ImageMatrix:
     """Depthwise: each column of a kernel is a banded matrix that multiplies its channel from the left.
 
     That is more arithmetic than needed, but all of it is in matrix products. Their results are shifted
@@ -123,7 +125,7 @@ def by_bands(x: Planes, w: Expr, down: Line, across: Line, stride: int) -> Plane
     return x.resized(functools.reduce(operator.add, terms), down.count, across.count, channels, False)
 
 
-def _phases(x: Planes, stride: int) -> list[Expr]:
+def _phases(x: ImageMatrix, stride: int) -> list[Expr]:
     """Every `stride`th column from each start, as `[channels, height, columns * batch]`."""
     image, width = x.turned(False).matrix, math.ceil(x.width / stride)
     if missing := width * stride - x.width:
@@ -137,7 +139,7 @@ def _split(x: Expr, count: int, axis: int) -> list[Expr]:
     return [x] if count == 1 else x.op.multi("Split", count, x, [1] * count, axis=axis)
 
 
-def max_pool(x: Planes, windows: Windows) -> Planes | None:
+def max_pool(x: ImageMatrix, windows: Windows) -> ImageMatrix | None:
     """Along the rows and then down the columns, which finds the same first winner in fewer steps."""
     if not _has_short_tables(windows) or max(map(known, windows.kernel)) > _MOST_TAPS:
         return None

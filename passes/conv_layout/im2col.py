@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.autodiff.registry import Grads, Rule, Whole, whole
+from onnx_autodiff.compiler.autodiff.registry import Composite, Grads, Rule, composite
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import Builder, Expr
 from onnx_autodiff.compiler.shapes.facts import Array
@@ -131,14 +131,14 @@ def _largest_gradient(s: Site, g: Expr, x: Expr, *, down: Line, across: Line) ->
     shares = []
     for tap, rival in zip(taps, best_later, strict=False):
         wins = tap >= rival
-        shares.append(s.keep(g, wins))
-        g = s.keep(g, ~wins) if s.unbounded else g - shares[-1]
+        shares.append(s.mask(g, wins))
+        g = s.mask(g, ~wins) if s.unbounded else g - shares[-1]
     yield x, _put_back([*shares, g], down, across)
 
 
 def _from_images(
     gradient: Callable[..., Grads], gathers: Sequence[ir.Value | None], node: ir.Node
-) -> Whole | None:
+) -> Composite | None:
     if (lines := node.meta.get(_MARK)) is None:
         return None
     trace = Trace(node)
@@ -146,14 +146,14 @@ def _from_images(
     if any(other is not x for other in others):
         return None
     x = trace.input(x, "Concat") if _leave(*lines.values()) else x
-    return None if x is None else Whole(Rule(gradient), [x], trace.nodes, lines)
+    return None if x is None else Composite(Rule(gradient), [x], trace.nodes, lines)
 
 
-@whole("Gather")
-def picked(node: ir.Node) -> Whole | None:
+@composite("Gather")
+def picked(node: ir.Node) -> Composite | None:
     return _from_images(_pick_gradient, node.outputs, node)
 
 
-@whole("Max")
-def pooled(node: ir.Node) -> Whole | None:
+@composite("Max")
+def pooled(node: ir.Node) -> Composite | None:
     return _from_images(_largest_gradient, node.inputs, node)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.analysis import placement
-from onnx_autodiff.compiler.analysis.diagnostics import refusing_misfits
+from onnx_autodiff.compiler.analysis.diagnostics import explaining_rule_failures
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.build.expr import Builder, Expr
 from onnx_autodiff.compiler.build.replace import substitute
@@ -21,7 +21,7 @@ from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.passes.base.results import Selection
 from onnx_autodiff.passes.conv_layout.algorithms import best_form, max_pool
-from onnx_autodiff.passes.conv_layout.image_matrix import Planes, likely, per_channel
+from onnx_autodiff.passes.conv_layout.image_matrix import ImageMatrix, likely, per_channel
 from onnx_autodiff.passes.conv_layout.scope import Scope, is_image
 from onnx_autodiff.rules.image.windows import Windows, sliding
 from onnx_autodiff.rules.nn.batch_norm import frozen_coefficients, is_frozen
@@ -31,7 +31,7 @@ _ELEMENTWISE = (
     *("Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Mish", "Softplus", "Tanh", "Erf", "Gelu"),
 )
 # A node's first output, and then its others.
-Results = tuple[Planes, Sequence[Expr]]
+Results = tuple[ImageMatrix, Sequence[Expr]]
 
 
 def lay_out_images(context: Context, selection: Selection) -> None:
@@ -41,7 +41,7 @@ def lay_out_images(context: Context, selection: Selection) -> None:
         layout.op.offer_sizes(layout.op.wrap(value))
     for node in scope.nodes:
         try:
-            with refusing_misfits(node, context.model.opset_imports):
+            with explaining_rule_failures(node, context.model.opset_imports):
                 layout.visit(node)
         except Unsupported as error:
             raise AutodiffError(f"Cannot differentiate {describe(node)}: {error}.") from error
@@ -66,7 +66,7 @@ class _Layout:
     def __init__(self, op: Builder, scope: Scope) -> None:
         self.op, self.scope = op, scope
         self.wanted_last = _wanted_channels_last(scope.nodes)
-        self.planes: dict[ir.Value, Planes] = {}
+        self.planes: dict[ir.Value, ImageMatrix] = {}
 
     def visit(self, node: ir.Node) -> None:
         output = node.outputs[0]
@@ -94,8 +94,8 @@ class _Layout:
             return None if y is None else (y, ())
         return self.elementwise(node, x) if is_op(node, *_ELEMENTWISE) else None
 
-    def read(self, value: ir.Value, channels_last: bool) -> Planes:
-        return self.planes.get(value) or Planes.of(self.op.wrap(value), channels_last)
+    def read(self, value: ir.Value, channels_last: bool) -> ImageMatrix:
+        return self.planes.get(value) or ImageMatrix.of(self.op.wrap(value), channels_last)
 
     def windows(self, node: ir.Node, x: Expr, kernel: Sequence[int]) -> Windows:
         given = attribute_values(node)
@@ -113,7 +113,7 @@ class _Layout:
         images = self.read(x.value, x.value in self.wanted_last)
         return form(images, w, bias, node.outputs[0] in self.wanted_last), ()
 
-    def batch_norm(self, node: ir.Node, x: Planes, parameters: Sequence[Expr]) -> Results:
+    def batch_norm(self, node: ir.Node, x: ImageMatrix, parameters: Sequence[Expr]) -> Results:
         if is_frozen(node):
             gain, offset = frozen_coefficients(self.op, node)
             return x.holding(x.matrix * per_channel(gain, x.channels_last)).plus(offset), ()
@@ -121,7 +121,7 @@ class _Layout:
         y, *statistics = self.op.multi(node.op_type, 3, batch, *parameters, **attribute_values(node))
         return x.holding(y.reshape_as(x.matrix)), statistics
 
-    def elementwise(self, node: ir.Node, like: Planes) -> Results | None:
+    def elementwise(self, node: ir.Node, like: ImageMatrix) -> Results | None:
         shape = facts_of(node.outputs[0]).shape
         if any(x is not None and facts_of(x).shape not in (shape, (), (1,)) for x in node.inputs):
             return None

@@ -21,7 +21,7 @@ def likely(batch: Dim | Size) -> int:
 
 
 @dataclass(frozen=True)
-class Planes:
+class ImageMatrix:
     """`matrix` is `[height * width * batch, channels]` if `channels_last`, and otherwise its transpose.
 
     With the batch inside the places, no index table depends on its size.
@@ -34,7 +34,7 @@ class Planes:
     channels_last: bool
 
     @classmethod
-    def of(cls, x: Expr, channels_last: bool) -> Planes:
+    def of(cls, x: Expr, channels_last: bool) -> ImageMatrix:
         batch, (channels, height, width) = x.shape[0], map(known, x.shape[1:])
         rows = batch * (height * width)
         # As matrices, or onnxruntime would merge a Transpose with the next into one that has no fast kernel.
@@ -54,7 +54,7 @@ class Planes:
         x = self.by_place() if self.channels_last else self.matrix.reshape([entries, self.batch])
         return x.mT.reshape([self.batch, self.channels, self.height, self.width])
 
-    def turned(self, channels_last: bool) -> Planes:
+    def turned(self, channels_last: bool) -> ImageMatrix:
         if channels_last == self.channels_last:
             return self
         return replace(self, matrix=self.matrix.mT, channels_last=channels_last)
@@ -63,16 +63,16 @@ class Planes:
         """As `[height * width, batch * channels]`."""
         return self.turned(True).matrix.reshape([self.height * self.width, self.batch * self.channels])
 
-    def resized(self, x: Expr, height: int, width: int, channels: int, channels_last: bool) -> Planes:
+    def resized(self, x: Expr, height: int, width: int, channels: int, channels_last: bool) -> ImageMatrix:
         """Other images of the same batch, from a tensor that has their entries in the right order."""
         rows = self.batch * (height * width)
         matrix = x.reshape([rows, channels] if channels_last else [channels, rows])
-        return Planes(matrix, self.batch, height, width, channels_last)
+        return ImageMatrix(matrix, self.batch, height, width, channels_last)
 
-    def holding(self, matrix: Expr) -> Planes:
+    def holding(self, matrix: Expr) -> ImageMatrix:
         return replace(self, matrix=matrix)
 
-    def plus(self, bias: Expr | None) -> Planes:
+    def plus(self, bias: Expr | None) -> ImageMatrix:
         return self if bias is None else self.holding(self.matrix + per_channel(bias, self.channels_last))
 
 

@@ -11,16 +11,16 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.autodiff.registry import Grads, Rule, Whole, whole
+from onnx_autodiff.compiler.autodiff.registry import Composite, Grads, Rule, composite
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.expr import INT32, Expr
-from onnx_autodiff.passes.conv_layout.image_matrix import Planes
+from onnx_autodiff.passes.conv_layout.image_matrix import ImageMatrix
 
 _MARK = "either way the same function"
 
 
-def may_tie(x: Planes, w: Expr) -> Expr:
+def may_tie(x: ImageMatrix, w: Expr) -> Expr:
     """Whether a 3 x 3 convolution, padded by 1 at most, may give equal results or zeros other than by chance.
 
     Equal windows have equal pixels at their centres, and a window of zeros holds two equal pixels. A masked,
@@ -29,7 +29,7 @@ def may_tie(x: Planes, w: Expr) -> Expr:
     return _any(_repeated_pixels(x)) | _any(w.take(0).equals(0))
 
 
-def _repeated_pixels(x: Planes) -> Expr:
+def _repeated_pixels(x: ImageMatrix) -> Expr:
     """Sorts each image's pixels by a hash, and compares neighbours. A second hash rules out collisions."""
     op, places = x.matrix.op, x.height * x.width
     irregular = np.sin(np.arange(1, 2 * x.channels + 1) ** 2).reshape(x.channels, 2)
@@ -58,9 +58,9 @@ def _unchanged(s: Site, g: Expr, rounded: Expr) -> Grads:
     yield rounded, g
 
 
-@whole("If")
-def either_form(node: ir.Node) -> Whole | None:
+@composite("If")
+def either_form(node: ir.Node) -> Composite | None:
     if _MARK not in node.meta:
         return None
     (copy,) = node.attributes["else_branch"].as_graph()
-    return Whole(Rule(_unchanged), copy.inputs, [node])
+    return Composite(Rule(_unchanged), copy.inputs, [node])

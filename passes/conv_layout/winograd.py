@@ -13,7 +13,7 @@ import numpy as np
 from onnx_autodiff.compiler.build.expr import Expr
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.conv_layout.im2col import Line, pick
-from onnx_autodiff.passes.conv_layout.image_matrix import Planes, known, likely
+from onnx_autodiff.passes.conv_layout.image_matrix import ImageMatrix, known, likely
 
 # Where the polynomials are evaluated, besides infinity, by tile size. These round better than 0, 1 and 2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -49,7 +49,7 @@ def _tiled(line: Line, tile: int) -> Line:
     return Line(line.size, np.arange(tile + 2)[:, None] + line.positions[0, ::tile])
 
 
-def by_tiles(x: Planes, w: Expr, down: Line, across: Line, tile: int) -> Planes:
+def by_tiles(x: ImageMatrix, w: Expr, down: Line, across: Line, tile: int) -> ImageMatrix:
     op, span, filters, channels = w.op, tile + 2, known(w.shape[0]), x.channels
     rows, columns = _tiled(down, tile), _tiled(across, tile)
     count = rows.count * columns.count

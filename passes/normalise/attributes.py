@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.analysis.diagnostics import refusing_misfits
+from onnx_autodiff.compiler.analysis.diagnostics import explaining_rule_failures
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.build.expr import FLOAT, Builder
 from onnx_autodiff.compiler.build.replace import substitute
@@ -27,7 +27,7 @@ def attribute_weights(model: ir.Model) -> AttributeWeights:
     names, found = Names.of_values(model) if nodes else Names(), {}
     for node in nodes:
         # What is wrong with a node is said if a gradient reaches it.
-        with contextlib.suppress(Unsupported), refusing_misfits(node, model.opset_imports):
+        with contextlib.suppress(Unsupported), explaining_rule_failures(node, model.opset_imports):
             found[node] = {
                 attribute: new_weight(names.fresh(f"{node.name}.{attribute}"), values, FLOAT)
                 for attribute, values in ESTIMATORS[operator_name(node)].weights(node).items()
@@ -50,7 +50,7 @@ def _lift(op: Builder, node: ir.Node, weights: Mapping[str, ir.Value]) -> None:
     tensors = {name: op.known_as(op.wrap(x), Facts(FLOAT, values_of(x).shape)) for name, x in weights.items()}
     assert node.inputs[0] is not None
     try:
-        with refusing_misfits(node, op.context.model.opset_imports):
+        with explaining_rule_failures(node, op.context.model.opset_imports):
             outputs = ESTIMATORS[operator_name(node)].outputs(op, node, op.wrap(node.inputs[0]), tensors)
     except Unsupported:
         remove_all(op.graph, list(op.graph))

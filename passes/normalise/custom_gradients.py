@@ -40,7 +40,7 @@ def supply_gradients(context: Context) -> list[Path]:
         supplied.check_names()
         for node in nodes:
             supplied.declare_outputs(node)
-        context.supplied[name] = Rule(supplied.rule, many=True)
+        context.supplied[name] = Rule(supplied.rule, multi_output=True)
     return files
 
 

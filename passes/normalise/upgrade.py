@@ -10,7 +10,7 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.analysis.diagnostics import refusing_misfits
+from onnx_autodiff.compiler.analysis.diagnostics import explaining_rule_failures
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.graph import graphs
 from onnx_autodiff.compiler.graph.op_sets import CHANGED_MEANING, OPSET
@@ -56,7 +56,7 @@ def _due(nodes: list[tuple[ir.Node, int]], table: Adapters) -> list[tuple[ir.Nod
 def _adapt(edit: Edit, table: Adapters) -> None:
     _, adapter = table[edit.node.op_type]
     try:
-        with refusing_misfits(edit.node, None):
+        with explaining_rule_failures(edit.node, None):
             adapter(edit)
     except Unsupported as error:
         raise AutodiffError(

@@ -15,7 +15,7 @@ from onnx_autodiff.passes.optimise.rewriting import rewrite, sole_producer
 _NARROWEST_COPIED = 300
 
 
-def tune_products(training: TrainingModel) -> None:
+def optimise_products(training: TrainingModel) -> None:
     rewrite(training, _scaled_product, "Mul")
     if training.options.tune == "cpu":
         rewrite(training, _transposed_copy, "Gemm")

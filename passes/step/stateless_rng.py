@@ -41,7 +41,7 @@ class Keys:
         return {self.name: words.reshape(self.rows, 2)}
 
 
-def key_draws(model: ir.Model, warn: Callable[[str], None]) -> Keys:
+def use_stateless_rng(model: ir.Model, warn: Callable[[str], None]) -> Keys:
     """Rewrite a finished model. Every node that draws gets a row of keys of its own."""
     effects = Effects(model.functions)
     if not effects.of_graph(model.graph).random:

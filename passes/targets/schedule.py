@@ -9,7 +9,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.analysis import placement
-from onnx_autodiff.compiler.build.barriers import can_be_waited_for, hold_back, token
+from onnx_autodiff.compiler.build.barriers import can_be_waited_for, token, wait_for
 from onnx_autodiff.compiler.build.expr import Builder
 from onnx_autodiff.compiler.graph.graphs import is_op, operands, prepend
 from onnx_autodiff.compiler.shapes.facts import facts_of
@@ -45,7 +45,7 @@ def allow_in_place(training: TrainingModel) -> TrainingModel:
             continue
         if all(map(can_be_waited_for, results)) and all(position[x] < position[writer] for x in waits[state]):
             if results:
-                hold_back(op, writer, len(writer.inputs) - 1, token(op, results))
+                wait_for(op, writer, len(writer.inputs) - 1, token(op, results))
                 _insert_before(writer, op.release(), graph)
             in_place.append(state.name or "")
     return replace(training, manifest=replace(training.manifest, in_place=in_place))

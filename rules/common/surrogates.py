@@ -35,7 +35,7 @@ def surrogate(
             seeds = {y.value: g.value for y, g in zip(outputs, gs, strict=False) if g is not None}
             yield from _pull_back(s, graph, {x.value: x for x in inputs if s.needs(x)}, seeds)
 
-        vjp(*names, many=True, surrogate=formula)(rule)
+        vjp(*names, multi_output=True, surrogate=formula)(rule)
         return formula
 
     return register

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.autodiff.registry import Grads, Rule, Whole, whole
+from onnx_autodiff.compiler.autodiff.registry import Composite, Grads, Rule, composite
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import Expr
 from onnx_autodiff.compiler.shapes.facts import facts_of
@@ -18,8 +18,8 @@ def _picked(s: Site, g: Expr, x: Expr, indices: Expr, *, log_p: ir.Value, axis: 
     yield x, scatter_elements(spread, indices, g, axis)
 
 
-@whole("GatherElements")
-def picked_log_probabilities(node: ir.Node) -> Whole | None:
+@composite("GatherElements")
+def picked_log_probabilities(node: ir.Node) -> Composite | None:
     trace = Trace(node)
     log_p, indices = node.inputs
     x = trace.input(log_p, "LogSoftmax")
@@ -30,4 +30,4 @@ def picked_log_probabilities(node: ir.Node) -> Whole | None:
     rows, picked_rows = (facts_of(value).without_axis(axis).shape for value in (x, indices))
     if trace.nodes[-1].attributes.get_int("axis", -1) % rank != axis or rows != picked_rows:
         return None
-    return Whole(Rule(_picked, mixes=True), [x, indices], trace.nodes, {"log_p": log_p, "axis": axis})
+    return Composite(Rule(_picked, reduces=True), [x, indices], trace.nodes, {"log_p": log_p, "axis": axis})

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.autodiff.registry import MATCHERS, RULES, Grads, Rule, Whole, whole
+from onnx_autodiff.compiler.autodiff.registry import MATCHERS, RULES, Composite, Grads, Rule, composite
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import Expr
 from onnx_autodiff.compiler.graph.graphs import is_op
@@ -92,8 +92,8 @@ def keeps_shape(x: Value, node: ir.Node) -> bool:
     return shape is not None and shape == facts_of(node.outputs[0]).shape
 
 
-@whole("Div")
-def standardising(node: ir.Node) -> Whole | None:
+@composite("Div")
+def standardising(node: ir.Node) -> Composite | None:
     """(x - mean) / sqrt(variance + epsilon)"""
     trace = Trace(node)
     centred, deviation = node.inputs
@@ -105,12 +105,12 @@ def standardising(node: ir.Node) -> Whole | None:
         squares, again = trace.averaged(variance)
         if again == axis and number_in(epsilon) is not None and trace.base(squares, 2) is centred:
             keywords = {"axis": axis, "epsilon": number_in(epsilon)}
-            return Whole(RULES["LayerNormalization"], [x], trace.nodes, keywords)
+            return Composite(RULES["LayerNormalization"], [x], trace.nodes, keywords)
     return None
 
 
-@whole("Mul", "Add")
-def layer_norm(node: ir.Node) -> Whole | None:
+@composite("Mul", "Add")
+def layer_norm(node: ir.Node) -> Composite | None:
     """A standardised tensor times a scale, and that plus a bias."""
     before, matcher = ("Div", standardising) if node.op_type == "Mul" else ("Mul", layer_norm)
     for value, parameter in either_way(list(node.inputs)):
@@ -119,12 +119,12 @@ def layer_norm(node: ir.Node) -> Whole | None:
             continue
         inner = matcher(producer)
         if inner is not None and keeps_shape(inner.inputs[0], node):
-            return Whole(inner.rule, [*inner.inputs, parameter], [node, *inner.nodes], inner.keywords)
+            return Composite(inner.rule, [*inner.inputs, parameter], [node, *inner.nodes], inner.keywords)
     return None
 
 
-@whole("Mul")
-def gelu(node: ir.Node) -> Whole | None:
+@composite("Mul")
+def gelu(node: ir.Node) -> Composite | None:
     """0.5 * x * (1 + erf(x / sqrt(2))), or its approximation with tanh, multiplied in any order."""
     for pair, third in either_way(list(node.inputs)):
         trace = Trace(node)
@@ -137,37 +137,37 @@ def gelu(node: ir.Node) -> Whole | None:
             if not keeps_shape(x, node):
                 continue
             if inside.scaled(inside.input(curve, "Erf"), math.sqrt(0.5)) is x:
-                return Whole(RULES["Gelu"], [x], inside.nodes)
+                return Composite(RULES["Gelu"], [x], inside.nodes)
             polynomial = inside.scaled(inside.input(curve, "Tanh"), GELU_SLOPE)
             for linear, cubic in either_way(inside.inputs(polynomial, "Add")):
                 if linear is x and inside.base(inside.scaled(cubic, GELU_CUBIC), 3) is x:
-                    return Whole(RULES["Gelu"], [x], inside.nodes, {"approximate": "tanh"})
+                    return Composite(RULES["Gelu"], [x], inside.nodes, {"approximate": "tanh"})
     return None
 
 
-@whole("Mul")
-def swish(node: ir.Node) -> Whole | None:
+@composite("Mul")
+def swish(node: ir.Node) -> Composite | None:
     """x * sigmoid(x)"""
     for x, gate in either_way(list(node.inputs)):
         trace = Trace(node)
         if trace.input(gate, "Sigmoid") is x:
-            return Whole(RULES["Swish"], [x], trace.nodes)
+            return Composite(RULES["Swish"], [x], trace.nodes)
     return None
 
 
-@whole("Div", "Reciprocal")
-def sigmoid(node: ir.Node) -> Whole | None:
+@composite("Div", "Reciprocal")
+def sigmoid(node: ir.Node) -> Composite | None:
     """1 / (1 + exp(-x)), whose parts give 0 times infinity far below 0."""
     trace = Trace(node)
     *numerator, divisor = node.inputs
     x = trace.input(trace.input(trace.beside(divisor, "Add", 1), "Exp"), "Neg")
     if not all(is_number(value, 1) for value in numerator) or not keeps_shape(x, node):
         return None
-    return Whole(RULES["Sigmoid"], [x], trace.nodes)
+    return Composite(RULES["Sigmoid"], [x], trace.nodes)
 
 
-@whole("Where")
-def safe_softmax(node: ir.Node) -> Whole | None:
+@composite("Where")
+def safe_softmax(node: ir.Node) -> Composite | None:
     """A Softmax whose fully masked rows are set to 0. From that result, its rule gives them 0 too."""
     condition, fill, weights = node.inputs
     trace = Trace(node)
@@ -179,11 +179,11 @@ def safe_softmax(node: ir.Node) -> Whole | None:
         return None
     x = trace.input(weights, "Softmax")
     axis = trace.nodes[-1].attributes.get_int("axis", -1)
-    return None if x is None else Whole(RULES["Softmax"], [x], trace.nodes, {"axis": axis})
+    return None if x is None else Composite(RULES["Softmax"], [x], trace.nodes, {"axis": axis})
 
 
-@whole("Mul")
-def rms_norm(node: ir.Node) -> Whole | None:
+@composite("Mul")
+def rms_norm(node: ir.Node) -> Composite | None:
     """x * (1 / sqrt(mean(x ** 2) + epsilon)) * scale, or with a quotient."""
     for unit, scale in either_way(list(node.inputs)):
         trace = Trace(node)
@@ -195,12 +195,12 @@ def rms_norm(node: ir.Node) -> Whole | None:
             squares, axis = trace.averaged(mean)
             if keeps_shape(x, node) and number_in(epsilon) is not None and trace.base(squares, 2) is x:
                 keywords = {"axis": axis, "epsilon": number_in(epsilon)}
-                return Whole(RULES["RMSNormalization"], [x, scale], trace.nodes, keywords)
+                return Composite(RULES["RMSNormalization"], [x, scale], trace.nodes, keywords)
     return None
 
 
-@whole("MatMul")
-def attention(node: ir.Node) -> Whole | None:
+@composite("MatMul")
+def attention(node: ir.Node) -> Composite | None:
     """softmax(scores) @ values"""
     weights, values = node.inputs
     producer = None if weights is None else weights.producer()
@@ -208,14 +208,14 @@ def attention(node: ir.Node) -> Whole | None:
         return None
     inner = safe_softmax(producer) if is_op(producer, "Where") else None
     if is_op(producer, "Softmax") and not any(matcher(producer) for matcher in MATCHERS["Softmax"]):
-        inner = Whole(RULES["Softmax"], producer.inputs, [producer], attribute_values(producer))
+        inner = Composite(RULES["Softmax"], producer.inputs, [producer], attribute_values(producer))
     shapes = [() if x is None else facts_of(x).shape or () for x in (weights, values, node.outputs[0])]
     if inner is None or len(shapes[0]) < 3 or len({shape[:-2] for shape in shapes}) > 1:
         return None
     if inner.keywords.get("axis", -1) % len(shapes[0]) != len(shapes[0]) - 1:
         return None
-    return Whole(
-        Rule(_attend, mixes=True), [*inner.inputs, values], [node, *inner.nodes], {"weights": weights}
+    return Composite(
+        Rule(_attend, reduces=True), [*inner.inputs, values], [node, *inner.nodes], {"weights": weights}
     )
 
 

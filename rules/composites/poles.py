@@ -8,7 +8,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.guards import without_nan
-from onnx_autodiff.compiler.autodiff.registry import RULES, Grads, Rule, Whole, whole
+from onnx_autodiff.compiler.autodiff.registry import RULES, Composite, Grads, Rule, composite
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import Expr, widened
 from onnx_autodiff.compiler.graph.graphs import is_op
@@ -19,8 +19,8 @@ from onnx_autodiff.rules.elementwise.unary import over_norm
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 
-@whole("Atan")
-def arctangent_of_quotient(node: ir.Node) -> Whole | None:
+@composite("Atan")
+def arctangent_of_quotient(node: ir.Node) -> Composite | None:
     """atan(factor * a / b), the core of atan2."""
     trace = Trace(node)
     quotient, factor = _without_factor(trace, node.inputs[0])
@@ -32,7 +32,7 @@ def arctangent_of_quotient(node: ir.Node) -> Whole | None:
             break
     if a is None:
         return None
-    return Whole(Rule(_atan2, elementwise=True), [a, b], trace.nodes, {"factor": factor})
+    return Composite(Rule(_atan2, elementwise=True), [a, b], trace.nodes, {"factor": factor})
 
 
 def _without_factor(trace: Trace, value: Value) -> tuple[Value, float]:
@@ -57,43 +57,43 @@ def _atan2(s: Site, g: Expr, a: Expr, b: Expr, *, factor: float) -> Grads:
     yield b, (-scaled * y).cast(b.dtype)
 
 
-@whole("Log")
-def softplus(node: ir.Node) -> Whole | None:
+@composite("Log")
+def softplus(node: ir.Node) -> Composite | None:
     """log(1 + exp(x))"""
     trace = Trace(node)
     x = trace.input(trace.beside(node.inputs[0], "Add", 1), "Exp")
-    return Whole(RULES["Softplus"], [x], trace.nodes) if keeps_shape(x, node) else None
+    return Composite(RULES["Softplus"], [x], trace.nodes) if keeps_shape(x, node) else None
 
 
-@whole("Log")
-def log_of_sigmoid(node: ir.Node) -> Whole | None:
+@composite("Log")
+def log_of_sigmoid(node: ir.Node) -> Composite | None:
     trace = Trace(node)
     x = trace.input(node.inputs[0], "Sigmoid")
-    return None if x is None else Whole(Rule(_log_sigmoid, elementwise=True), [x], trace.nodes)
+    return None if x is None else Composite(Rule(_log_sigmoid, elementwise=True), [x], trace.nodes)
 
 
 def _log_sigmoid(s: Site, g: Expr, x: Expr) -> Grads:
     yield x, g * s.op.Sigmoid(-x)
 
 
-@whole("Log")
-def log_of_softmax(node: ir.Node) -> Whole | None:
+@composite("Log")
+def log_of_softmax(node: ir.Node) -> Composite | None:
     trace = Trace(node)
     if (x := trace.input(node.inputs[0], "Softmax")) is None:
         return None
     axis = trace.nodes[-1].attributes.get_int("axis", -1)
-    return Whole(RULES["LogSoftmax"], [x], trace.nodes, {"axis": axis})
+    return Composite(RULES["LogSoftmax"], [x], trace.nodes, {"axis": axis})
 
 
-@whole("Softmax")
-def softmax_of_log(node: ir.Node) -> Whole | None:
+@composite("Softmax")
+def softmax_of_log(node: ir.Node) -> Composite | None:
     """softmax(log(x) + bias), which is x exp(bias) over its sum, and so smooth where an entry of x is 0."""
     scores, axis = node.inputs[0], node.attributes.get_int("axis", -1)
     outer = Trace(node)
     for logarithm, bias in [(scores, None), *either_way(outer.inputs(scores, "Add"))]:
         trace = Trace(*outer.nodes)
         if (x := trace.input(logarithm, "Log")) is not None and facts_of(x).shape is not None:
-            return Whole(Rule(_normalising, mixes=True), [x, bias], trace.nodes, {"axis": axis})
+            return Composite(Rule(_normalising, reduces=True), [x, bias], trace.nodes, {"axis": axis})
     return None
 
 

@@ -30,7 +30,7 @@ def decided(
     return op.inline(then_branch if condition.constant.all() else else_branch, {})
 
 
-@vjp("If", many=True)
+@vjp("If", multi_output=True)
 def conditional(s: Site, gs: Sequence[Expr | None], condition: Expr, **branches: ir.Graph) -> Grads:
     (then, otherwise), seeds = tasks(s, gs)
     captured = list(dict.fromkeys([*then.wrt, *otherwise.wrt]))

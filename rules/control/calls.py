@@ -23,7 +23,7 @@ from onnx_autodiff.compiler.shapes.inference import entered_at
 from onnx_autodiff.rules.control.subgraphs import connect, output_index, tasks
 
 
-@vjp(CALL, many=True)
+@vjp(CALL, multi_output=True)
 def call(s: Site, gs: Sequence[Expr | None], *arguments: Expr | None) -> Grads:
     (task,), seeds = tasks(s, gs)
     function, backward = _backward_function(s.context, s.node, task)

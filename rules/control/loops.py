@@ -29,7 +29,7 @@ from onnx_autodiff.rules.tensor.index import scatter_add
 from onnx_autodiff.rules.tensor.pieces import Entries, dense
 
 
-@vjp("Loop", many=True)
+@vjp("Loop", multi_output=True)
 def loop(s: Site, gs: Sequence[Expr | None], *inputs: Expr | None, body: ir.Graph) -> Grads:
     back = Reversal(s, gs)
     stacks = [x for x in back.tapes.values() if isinstance(x, Stack)]
@@ -47,7 +47,7 @@ def loop(s: Site, gs: Sequence[Expr | None], *inputs: Expr | None, body: ir.Grap
     yield from back.gradients(*control_flow.loop(s.op, trips, back.initial, step, back.carried_facts), trips)
 
 
-@vjp("Scan", many=True)
+@vjp("Scan", multi_output=True)
 def scan(s: Site, gs: Sequence[Expr | None], *inputs: Expr, **attributes: Any) -> Grads:
     back = Reversal(s, gs)
     stacks = [x for x in back.tapes.values() if isinstance(x, Stack)]

@@ -15,9 +15,9 @@ GELU_SLOPE = math.sqrt(2 / math.pi)
 no_derivative("Hardmax", reason="it is constant between its steps")
 
 
-@vjp("Relu", elementwise=True, picks=True)
+@vjp("Relu", elementwise=True, selects=True)
 def relu(s: Site, g: Expr, x: Expr) -> Grads:
-    yield x, s.keep(g, s.y > 0)
+    yield x, s.mask(g, s.y > 0)
 
 
 @vjp("LeakyRelu", elementwise=True)
@@ -26,14 +26,14 @@ def leaky_relu(s: Site, g: Expr, x: Expr, *, alpha: float = 0.01) -> Grads:
     yield x, g * (alpha + (1 - alpha) * above.cast(g.dtype))
 
 
-@vjp("ThresholdedRelu", elementwise=True, picks=True)
+@vjp("ThresholdedRelu", elementwise=True, selects=True)
 def thresholded_relu(s: Site, g: Expr, x: Expr, *, alpha: float = 1.0) -> Grads:
-    yield x, s.keep(g, x > alpha)
+    yield x, s.mask(g, x > alpha)
 
 
 @vjp("Shrink", elementwise=True)
 def shrink(s: Site, g: Expr, x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Grads:
-    yield x, s.keep(g, s.op.Abs(x) > lambd)
+    yield x, s.mask(g, s.op.Abs(x) > lambd)
 
 
 def _exponential_slope(x: Expr, at_zero: float, width: float = 1.0) -> Expr:
@@ -66,13 +66,13 @@ def sigmoid(s: Site, g: Expr, x: Expr) -> Grads:
 
 @vjp("HardSigmoid", elementwise=True)
 def hard_sigmoid(s: Site, g: Expr, x: Expr, *, alpha: float = 0.2, beta: float = 0.5) -> Grads:
-    yield x, s.keep(g * alpha, (s.y > 0) & (s.y < 1))
+    yield x, s.mask(g * alpha, (s.y > 0) & (s.y < 1))
 
 
 @vjp("HardSwish", elementwise=True)
 def hard_swish(s: Site, g: Expr, x: Expr) -> Grads:
-    middle = s.keep(g, s.op.Abs(x) < 3) * (x / 3 + 0.5)
-    yield x, middle + s.keep(g, x >= 3)
+    middle = s.mask(g, s.op.Abs(x) < 3) * (x / 3 + 0.5)
+    yield x, middle + s.mask(g, x >= 3)
 
 
 @vjp("Softplus", elementwise=True)
@@ -114,12 +114,12 @@ def gelu(s: Site, g: Expr, x: Expr, *, approximate: str = "none") -> Grads:
         raise Unsupported(f"approximate={approximate!r} is not in the standard")
 
 
-@vjp("Softmax", mixes=True)
+@vjp("Softmax", reduces=True)
 def softmax(s: Site, g: Expr, x: Expr, *, axis: int = -1) -> Grads:
-    gy = (s.keep(g, s.y > 0) if s.unbounded else g) * s.y
+    gy = (s.mask(g, s.y > 0) if s.unbounded else g) * s.y
     yield x, gy - s.y * gy.sum(axis, keepdims=True)
 
 
-@vjp("LogSoftmax", mixes=True)
+@vjp("LogSoftmax", reduces=True)
 def log_softmax(s: Site, g: Expr, x: Expr, *, axis: int = -1) -> Grads:
     yield x, g - s.op.Exp(s.y) * g.sum(axis, keepdims=True)

@@ -89,7 +89,7 @@ def power(s: Site, g: Expr, base: Expr, exponent: Expr) -> Grads:
             b = widened(base)
             e = exponent.cast(b.dtype)
             flat = b.equals(0) & (e >= 0) & (e < 1)
-            yield base, s.keep(g, ~flat) * (e * (b + flat.cast(b.dtype)) ** (e - 1)).cast(g.dtype)
+            yield base, s.mask(g, ~flat) * (e * (b + flat.cast(b.dtype)) ** (e - 1)).cast(g.dtype)
         elif n is None:
             e = exponent.cast(base.dtype)
             # At exponent 0 this takes the 0th power and not the -1st, which is infinite at base 0.
@@ -102,13 +102,13 @@ def power(s: Site, g: Expr, base: Expr, exponent: Expr) -> Grads:
         yield exponent, gy * s.op.where(zero, 0, y) * s.op.Log(b + zero.cast(b.dtype))
 
 
-@vjp("Where", elementwise=True, picks=True)
+@vjp("Where", elementwise=True, selects=True)
 def where(s: Site, g: Expr, condition: Expr, a: Expr, b: Expr) -> Grads:
     yield a, Selected(g, condition)
     yield b, Selected(g, ~condition)
 
 
-@vjp("Max", "Min", elementwise=True, picks=True)
+@vjp("Max", "Min", elementwise=True, selects=True)
 def extremum(s: Site, g: Expr, *candidates: Expr) -> Grads:
     wide = [widened(x) for x in candidates]
     wins = [x.equals(s.op.emit(s.node.op_type, *wide)) for x in wide]
@@ -120,7 +120,7 @@ def extremum(s: Site, g: Expr, *candidates: Expr) -> Grads:
         g = g / s.op.Max(winners, 1)
     for x, win in zip(candidates, wins, strict=True):
         if s.needs(x):
-            yield x, s.keep(g, win)
+            yield x, s.mask(g, win)
 
 
 def _first_only(wins: Sequence[Expr]) -> list[Expr]:
@@ -128,18 +128,18 @@ def _first_only(wins: Sequence[Expr]) -> list[Expr]:
     return [wins[0], *(win & ~taken for win, taken in zip(wins[1:], earlier, strict=True))]
 
 
-@vjp("Clip", elementwise=True, picks=True)
+@vjp("Clip", elementwise=True, selects=True)
 def clip(s: Site, g: Expr, x: Expr, low: Expr | None = None, high: Expr | None = None) -> Grads:
     wide, floor, ceiling = widened(x), _scalar(low), _scalar(high)
     y = s.op.Clip(wide, floor, ceiling)
     unchanged = y.equals(wide)
-    yield x, s.keep(g, unchanged)
+    yield x, s.mask(g, unchanged)
     # The upper bound is applied last, so it wins where the bounds cross.
     capped = None if ceiling is None else y.equals(ceiling) & ~unchanged
     if s.needs(high) and capped is not None:
-        yield high, s.keep(g, capped)
+        yield high, s.mask(g, capped)
     if s.needs(low):
-        yield low, s.keep(g, ~unchanged if capped is None else ~(unchanged | capped))
+        yield low, s.mask(g, ~unchanged if capped is None else ~(unchanged | capped))
 
 
 def _scalar(bound: Expr | None) -> Expr | None:
@@ -149,7 +149,7 @@ def _scalar(bound: Expr | None) -> Expr | None:
 
 @vjp("PRelu", elementwise=True)
 def prelu(s: Site, g: Expr, x: Expr, slope: Expr) -> Grads:
-    above = s.keep(g, x > 0)
-    below = s.keep(g, x <= 0) if s.unbounded else g - above
+    above = s.mask(g, x > 0)
+    below = s.mask(g, x <= 0) if s.unbounded else g - above
     yield x, above + below * slope
     yield slope, below * x

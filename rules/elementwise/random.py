@@ -20,9 +20,9 @@ def noise(s: Site, g: Expr, like: Expr, **distribution: Any) -> Grads:
 def dropout(
     s: Site, g: Expr, x: Expr, ratio: Expr | None = None, training: Expr | None = None, *, seed: int = 0
 ) -> Grads:
-    s.hold(ratio, "its ratio decides what is drawn")
+    s.treat_as_constant(ratio, "its ratio decides what is drawn")
     if training is None or training.ints == [0]:
         yield x, g
         return
     dropped = training.cast(g.dtype) * (0.5 if ratio is None else ratio.cast(g.dtype))
-    yield x, s.keep(g, s.output(1)) / (1 - dropped)
+    yield x, s.mask(g, s.output(1)) / (1 - dropped)

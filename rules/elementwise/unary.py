@@ -43,7 +43,7 @@ def neg(s: Site, g: Expr, x: Expr) -> Grads:
 
 @vjp("Abs", elementwise=True)
 def absolute(s: Site, g: Expr, x: Expr) -> Grads:
-    yield x, (s.keep(g, s.y > 0) if s.unbounded else g) * s.op.Sign(x)
+    yield x, (s.mask(g, s.y > 0) if s.unbounded else g) * s.op.Sign(x)
 
 
 @vjp(*ROUNDING_OPERATORS, elementwise=True, reason="it is constant between its steps")
@@ -72,7 +72,7 @@ def over_norm(s: Site, g: Expr, norm: Expr) -> Expr:
     """`g / norm`, and 0 where the norm is."""
     wide = widened(norm)
     zero = wide.equals(0)
-    return (s.keep(widened(g), ~zero) / (wide + zero.cast(wide.dtype))).cast(g.dtype)
+    return (s.mask(widened(g), ~zero) / (wide + zero.cast(wide.dtype))).cast(g.dtype)
 
 
 @vjp("Exp", elementwise=True, non_finite=above_zero)

@@ -13,7 +13,7 @@ from onnx_autodiff.rules.image.windows import Axis, Windows, crop, sliding, with
 from onnx_autodiff.rules.nn.norm import channel_sum
 
 
-@vjp("Conv", mixes=True)
+@vjp("Conv", reduces=True)
 def conv(
     s: Site,
     g: Expr,
@@ -81,7 +81,7 @@ def _flipped(w: Expr, group: int) -> Expr:
     return exchanged.reshape([group * channels, filters // group, *kernel])
 
 
-@vjp("ConvTranspose", mixes=True)
+@vjp("ConvTranspose", reduces=True)
 def conv_transpose(
     s: Site,
     g: Expr,

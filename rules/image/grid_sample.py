@@ -51,11 +51,11 @@ def interpolating_grid_sample(
     return points.mT.reshape([*x.shape[:2], *grid.shape[1:-1]]).cast(x.dtype)
 
 
-@vjp("GridSample", mixes=True)
+@vjp("GridSample", reduces=True)
 def nearest_grid_sample(
     s: Site, g: Expr, x: Expr, grid: Expr, *, mode: str, padding_mode: str = "zeros", align_corners: int = 0
 ) -> Grads:
-    s.hold(grid, "in nearest mode, it is constant in its grid between jumps")
+    s.treat_as_constant(grid, "in nearest mode, it is constant in its grid between jumps")
     if not s.needs(x):
         return
     op, (count, channels, *lengths) = s.op, x.shape
@@ -99,7 +99,7 @@ def _padded(position: Expr, length: Dim, padding_mode: str, align_corners: int) 
     return clamped(position, length)
 
 
-@vjp("AffineGrid", mixes=True)
+@vjp("AffineGrid", reduces=True)
 def affine_grid(s: Site, g: Expr, theta: Expr, size: Expr, *, align_corners: int = 0) -> Grads:
     op, (count, *lengths, _) = s.op, g.shape
     rank, points = len(lengths), prod(lengths)

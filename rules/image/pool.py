@@ -15,7 +15,7 @@ from onnx_autodiff.rules.image.windows import Windows, sliding, with_rank
 from onnx_autodiff.rules.tensor.index import count_of, scatter_elements
 
 
-@vjp("MaxPool", picks=True)
+@vjp("MaxPool", selects=True)
 def max_pool(
     s: Site,
     g: Expr,
@@ -37,7 +37,7 @@ def max_pool(
     if max(dilations or [1]) > 1 and (any(pads or ()) or auto_pad.startswith("SAME")):
         # A dilated window can step over every entry. It then gives the lowest float, and a stray index.
         found = s.y.reshape([-1]) > float(g.dtype.min)
-        g, winners = s.keep(g, found), winners * found.cast(INT64)
+        g, winners = s.mask(g, found), winners * found.cast(INT64)
     # MaxUnpool would overwrite where windows overlap.
     zeros = s.op.full([count_of(x)], 0, g.dtype)
     yield x, scatter_elements(zeros, winners, g, axis=0).reshape_as(x)
@@ -72,7 +72,7 @@ def max_unpool(
         # Overlapping windows can share a winner, and only the value written last reaches the output.
         turns = op.arange(places.shape[0])
         last = op.ScatterElements(op.zeros_like(g, INT64), places, turns, reduction="max")
-        taken = s.keep(taken, last.take(places).equals(turns))
+        taken = s.mask(taken, last.take(places).equals(turns))
     yield x, taken.reshape_as(x)
 
 
@@ -159,7 +159,7 @@ def global_lp_pool(s: Site, g: Expr, x: Expr, *, p: int = 2) -> Grads:
 
 def _over_norm(s: Site, g: Expr, p: int) -> Expr:
     """`g / y ** (p - 1)`. Where the norm is 0 so are all its entries, and any finite number serves."""
-    kept = s.keep(g, s.y > 0) if s.unbounded else g
+    kept = s.mask(g, s.y > 0) if s.unbounded else g
     if p == 1:
         return kept
     norm = widened(s.y)
@@ -181,7 +181,7 @@ def global_average_pool(s: Site, g: Expr, x: Expr) -> Grads:
     yield x, (g * share).expand_as(x)
 
 
-@vjp("GlobalMaxPool", picks=True)
+@vjp("GlobalMaxPool", selects=True)
 def global_max_pool(s: Site, g: Expr, x: Expr) -> Grads:
     planes = x.reshape([*x.shape[:2], prod(x.shape[2:])])
     first = s.op.ArgMax(planes, axis=2)

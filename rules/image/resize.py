@@ -103,7 +103,7 @@ class Geometry:
         )
 
 
-@vjp("Resize", mixes=True)
+@vjp("Resize", reduces=True)
 def resize(
     s: Site,
     g: Expr,
@@ -123,8 +123,8 @@ def resize(
     rounding = attributes.get("nearest_mode", "round_prefer_floor")
     roi = roi if coordinates == "tf_crop_and_resize" else None
     scales, sizes = (scales, None) if sizes is None or sizes.facts.shape == (0,) else (None, sizes)
-    s.hold(roi, "its region of interest counts as a constant")
-    s.hold(scales, "its scales count as constants")
+    s.treat_as_constant(roi, "its region of interest counts as a constant")
+    s.treat_as_constant(scales, "its scales count as constants")
     if not s.needs(x):
         return
     listed = [axis % x.rank for axis in axes or range(x.rank)]

@@ -11,7 +11,7 @@ from onnx_autodiff.compiler.build.expr import Expr
 _SMALL = 8
 
 
-@vjp("Det", mixes=True)
+@vjp("Det", reduces=True)
 def det(s: Site, g: Expr, x: Expr) -> Grads:
     size = x.shape[-1]
     numbers = s.op.arange(size)

@@ -12,7 +12,7 @@ def as_rows(x: Expr) -> Expr:
     return x.reshape([prod(x.shape[:-1]), x.shape[-1]])
 
 
-@vjp("MatMul", mixes=True)
+@vjp("MatMul", reduces=True)
 def matmul(s: Site, g: Expr, a: Expr, b: Expr) -> Grads:
     if b.facts.rank == 2 and a.facts.rank != 1:
         # One large Gemm beats a batch of products that then has to be summed.
@@ -43,7 +43,7 @@ def _with_batch_of(product: Expr, operand: Expr) -> Expr:
     return product.sized([*product.shape[:-2], *operand.shape[-2:]]).sum_to(operand)
 
 
-@vjp("Gemm", mixes=True)
+@vjp("Gemm", reduces=True)
 def gemm(
     s: Site,
     g: Expr,

@@ -99,7 +99,7 @@ def reduce_mean(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
     return (wide / s.op.tensor(s.op.maximum(count, 1), wide.dtype)).cast(g.dtype).expand_as(x)
 
 
-@reduction("ReduceMax", "ReduceMin", picks=True)
+@reduction("ReduceMax", "ReduceMin", selects=True)
 def reduce_extremum(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
     # Not the saved output, whose last bits may differ from those of its own entry.
     wins = widened(x).equals(over.apply(s.node.op_type, widened(x))).shaped_as(x)
@@ -110,7 +110,7 @@ def reduce_extremum(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
         wide = widened(g)
         # Nothing equals a NaN result.
         g = (wide / s.op.Max(over.sum(wins.cast(wide.dtype)), 1)).cast(g.dtype)
-    return s.keep(g, wins)
+    return s.mask(g, wins)
 
 
 @reduction("ReduceProd")
@@ -122,7 +122,7 @@ def reduce_product(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
 
 @reduction("ReduceL1")
 def reduce_l1(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
-    return (s.keep(g, ~x.equals(0)) if s.unbounded else g) * s.op.Sign(x)
+    return (s.mask(g, ~x.equals(0)) if s.unbounded else g) * s.op.Sign(x)
 
 
 @reduction("ReduceL2")

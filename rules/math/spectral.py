@@ -16,7 +16,7 @@ _AXIS_IS_INPUT = 20
 no_derivative("MelWeightMatrix", reason="its edge frequencies are rounded to whole bins")
 
 
-@vjp("DFT", mixes=True)
+@vjp("DFT", reduces=True)
 def dft(
     s: Site,
     g: Expr,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.autodiff.registry import Grads, Rule, Whole, decomposition, vjp, whole
+from onnx_autodiff.compiler.autodiff.registry import Composite, Grads, Rule, composite, decomposition, vjp
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import Builder, Expr, prod, widened
 from onnx_autodiff.compiler.graph.graphs import is_op
@@ -29,7 +29,7 @@ def frozen_coefficients(op: Builder, node: ir.Node) -> tuple[Expr, Expr]:
     return gain, bias - mean * gain
 
 
-@vjp("BatchNormalization", mixes=True)
+@vjp("BatchNormalization", reduces=True)
 def frozen_batch_norm(
     s: Site,
     g: Expr,
@@ -113,8 +113,8 @@ def _through_the_batch(
         yield x, (g - centred * slope - level) * gain
 
 
-@whole("Mul")
-def scaled_batch(node: ir.Node) -> Whole | None:
+@composite("Mul")
+def scaled_batch(node: ir.Node) -> Composite | None:
     """The product that `training_batch_norm` marked, with the statistics that went into it."""
     if _MARK not in node.meta:
         return None
@@ -123,7 +123,7 @@ def scaled_batch(node: ir.Node) -> Whole | None:
     if x is None or scale is None:
         return None
     inputs = [x, scale, centred, gain, deviation]
-    return Whole(Rule(_through_the_batch, mixes=True), inputs, _nodes_between([x, scale], node))
+    return Composite(Rule(_through_the_batch, reduces=True), inputs, _nodes_between([x, scale], node))
 
 
 def _nodes_between(inputs: list[ir.Value], last: ir.Node) -> list[ir.Node]:

@@ -36,7 +36,7 @@ def _through_standardising(g: Expr, unit: Expr, inverse: Expr, axes: range) -> E
     return (g - g.mean(axes, keepdims=True) - unit * (g * unit).mean(axes, keepdims=True)) * inverse
 
 
-@vjp("LayerNormalization", many=True, mixes=True)
+@vjp("LayerNormalization", multi_output=True, reduces=True)
 def layer_norm(
     s: Site,
     gs: Sequence[Expr | None],
@@ -67,7 +67,7 @@ def layer_norm(
             yield x, unit * -(g_inverse.cast(x.dtype) * inverse**2 / count)
 
 
-@vjp("RMSNormalization", mixes=True)
+@vjp("RMSNormalization", reduces=True)
 def rms_norm(
     s: Site, g: Expr, x: Expr, scale: Expr, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Grads:
@@ -91,7 +91,7 @@ def channel_sum(x: Expr) -> Expr:
     return x.sum(range(2, x.rank)).sum(0, keepdims=x.rank == 1)
 
 
-@vjp("InstanceNormalization", mixes=True)
+@vjp("InstanceNormalization", reduces=True)
 def instance_norm(s: Site, g: Expr, x: Expr, scale: Expr, bias: Expr, *, epsilon: float = 1e-5) -> Grads:
     # Rounding errors in half precision add up over a plane, while the terms themselves cancel.
     (unit, inverse), wide = standardised(widened(x), 2, epsilon), widened(g)
@@ -124,7 +124,7 @@ def group_norm(
     return (unit * per_channel(scale, unit) + per_channel(bias, unit)).cast(x.dtype)
 
 
-@vjp("LpNormalization", mixes=True)
+@vjp("LpNormalization", reduces=True)
 def lp_norm(s: Site, g: Expr, x: Expr, *, axis: int = -1, p: int = 2) -> Grads:
     norm = x.reduce("ReduceL1" if p == 1 else "ReduceL2", axis, keepdims=True)
     zero = norm.equals(0).cast(x.dtype)

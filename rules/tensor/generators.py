@@ -13,7 +13,7 @@ no_derivative("BitCast", reason="it reinterprets bits")
 @vjp("OneHot", ignores={0, 1})
 def one_hot(s: Site, g: Expr, indices: Expr, depth: Expr, values: Expr, *, axis: int = -1) -> Grads:
     hot = s.op.OneHot(indices, depth, s.op.constant([0, 1], values.dtype), axis=axis) > 0
-    yield values, s.op.concat([s.keep(g, mask).sum().unsqueeze(0) for mask in (~hot, hot)])
+    yield values, s.op.concat([s.mask(g, mask).sum().unsqueeze(0) for mask in (~hot, hot)])
 
 
 @vjp("Range", ignores={1})

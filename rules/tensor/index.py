@@ -109,7 +109,7 @@ def addressed_rows(op: Builder, x: Expr, indices: Expr, batch_dims: int = 0) -> 
     return [prod(leading), prod(trailing)], op.GatherND(numbers, indices, batch_dims=batch_dims).reshape([-1])
 
 
-@vjp("Gather", picks=True)
+@vjp("Gather", selects=True)
 def gather(s: Site, g: Expr, x: Expr, indices: Expr, *, axis: int = 0) -> Grads:
     if x.facts.shape is None:
         yield x, scatter_traced(x, g, lambda numbers: s.op.Gather(numbers, indices, axis=axis))
@@ -127,12 +127,12 @@ def _is_short_table(x: Expr) -> bool:
     return shape is not None and len(shape) == 2 and 0 < shape[0] <= min(shape[1], _FEW_ROWS)
 
 
-@vjp("GatherElements", picks=True)
+@vjp("GatherElements", selects=True)
 def gather_elements(s: Site, g: Expr, x: Expr, indices: Expr, *, axis: int = 0) -> Grads:
     yield x, scatter_elements(s.op.zeros_like(x, widened(g).dtype), indices, g, axis)
 
 
-@vjp("GatherND", picks=True)
+@vjp("GatherND", selects=True)
 def gather_nd(s: Site, g: Expr, x: Expr, indices: Expr, *, batch_dims: int = 0) -> Grads:
     if x.facts.shape is None:
         yield x, scatter_traced(x, g, lambda numbers: s.op.GatherND(numbers, indices, batch_dims=batch_dims))
@@ -141,7 +141,7 @@ def gather_nd(s: Site, g: Expr, x: Expr, indices: Expr, *, batch_dims: int = 0) 
         yield x, _scatter_add(matrix, rows, g, 0).reshape_as(x)
 
 
-@vjp("TopK", picks=True)
+@vjp("TopK", selects=True)
 def top_k(s: Site, g: Expr, x: Expr, k: Expr, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Grads:
     yield x, s.op.ScatterElements(s.op.zeros_like(x), s.output(1), g, axis=axis)
 
@@ -152,7 +152,7 @@ def unique(s: Site, g: Expr, x: Expr, *, axis: int | None = None, sorted: int = 
     yield x, _unpicked(x, g, axis, lambda _: s.output(1))
 
 
-@vjp("Compress", picks=True)
+@vjp("Compress", selects=True)
 def compress(s: Site, g: Expr, x: Expr, condition: Expr, *, axis: int | None = None) -> Grads:
     # OpenVINO loses the rank of a Compress.
     yield x, _unpicked(x, g, axis, lambda size: s.op.NonZero(condition.slice(0, 0, size)).reshape([-1]))

@@ -11,7 +11,7 @@ from onnx_autodiff.rules.tensor.index import scatter_add, scatter_slices, scatte
 from onnx_autodiff.rules.tensor.slicing import entry
 
 
-@vjp("Pad", picks=True)
+@vjp("Pad", selects=True)
 def pad(
     s: Site,
     g: Expr,
@@ -24,7 +24,7 @@ def pad(
 ) -> Grads:
     if s.needs(value) and mode == "constant":
         border = s.op.Pad(s.op.zeros_like(x), pads, 1, axes) > 0
-        yield value, s.keep(g, border).sum().reshape_as(value)
+        yield value, s.mask(g, border).sum().reshape_as(value)
     if not s.needs(x):
         return
     if mode == "constant":
@@ -62,7 +62,7 @@ def _folded(g: Expr, axis: int, size: Dim, before: Dim, after: Dim, mode: str) -
     return scatter_slices(inside, op.Gather(sources, margins), op.Gather(g, margins, axis=axis), axis)
 
 
-@vjp("CenterCropPad", picks=True)
+@vjp("CenterCropPad", selects=True)
 def center_crop_pad(s: Site, g: Expr, x: Expr, shape: Expr, *, axes: Sequence[int] | None = None) -> Grads:
     # Cropping and padding round their offsets alike, so each is the other's transpose.
     sizes = x.shape_tensor if axes is None else x.shape_tensor.take(list(axes))

@@ -12,7 +12,7 @@ from onnx_autodiff.rules.common.products import Map, product_gradient
 from onnx_autodiff.rules.tensor import index
 
 
-@vjp("ScatterElements", picks=True)
+@vjp("ScatterElements", selects=True)
 def scatter_elements(
     s: Site, g: Expr, data: Expr, indices: Expr, updates: Expr, *, axis: int = 0, reduction: str = "none"
 ) -> Grads:
@@ -39,7 +39,7 @@ def _cropped(x: Expr, updates: Expr, axis: int) -> Expr:
     return index.zero_pad(x, {i: (0, updates.shape[i] - x.shape[i]) for i in axes}) if axes else x
 
 
-@vjp("ScatterND", picks=True)
+@vjp("ScatterND", selects=True)
 def scatter_nd(
     s: Site, g: Expr, data: Expr, indices: Expr, updates: Expr, *, reduction: str = "none"
 ) -> Grads:
@@ -56,7 +56,7 @@ def scatter_nd(
     yield from _scatter(s, g, data, updates, reduction, read, write)
 
 
-@vjp("TensorScatter", picks=True)
+@vjp("TensorScatter", selects=True)
 def tensor_scatter(
     s: Site,
     g: Expr,
@@ -107,7 +107,7 @@ def _scatter(
             kept, won = widened(data).equals(y), widened(updates).equals(read(y))
             # Ties share the gradient equally. Nothing equals a NaN result.
             share = g / op.Max(write(kept.cast(g.dtype), won.cast(g.dtype), "add"), 1)
-            yield data, s.keep(share, kept)
-            yield updates, s.keep(read(share), won)
+            yield data, s.mask(share, kept)
+            yield updates, s.mask(read(share), won)
         case _:
             raise Unsupported(f"its reduction '{reduction}' is not one of none, add, mul, max and min")

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.autodiff.registry import Grads, Rule, Whole, decomposition, vjp, whole
+from onnx_autodiff.compiler.autodiff.registry import Composite, Grads, Rule, composite, decomposition, vjp
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.containers import zero_container
@@ -37,8 +37,8 @@ def at(s: Site, g: Expr, sequence: Expr, position: Expr) -> Grads:
     yield sequence, s.op.SequenceInsert(s.op.SequenceErase(zero_container(sequence), index), g, index)
 
 
-@whole("SequenceAt")
-def at_known_position(node: ir.Node) -> Whole | None:
+@composite("SequenceAt")
+def at_known_position(node: ir.Node) -> Composite | None:
     """A tensor that goes into a sequence and straight out again needs no sequence of zeros."""
     nodes, position = [node], facts_of(operands(node)[1]).constant
     while (producer := operands(nodes[-1])[0].producer()) is not None and producer.graph is node.graph:
@@ -49,7 +49,7 @@ def at_known_position(node: ir.Node) -> Whole | None:
         return None
     tensors, index = nodes[-1].inputs, int(position.flat[0])
     valid = -len(tensors) <= index < len(tensors)
-    return Whole(Rule(_pass_to_one), tensors, nodes, {"index": index}) if valid else None
+    return Composite(Rule(_pass_to_one), tensors, nodes, {"index": index}) if valid else None
 
 
 def _pass_to_one(s: Site, g: Expr, *tensors: Expr, index: int) -> Grads:

@@ -66,7 +66,7 @@ def space_to_depth(s: Site, g: Expr, x: Expr, *, blocksize: int, mode: str = "DC
     yield x, s.op.DepthToSpace(g, blocksize=blocksize, mode=mode)
 
 
-@vjp("Trilu", picks=True)
+@vjp("Trilu", selects=True)
 def trilu(s: Site, g: Expr, x: Expr, k: Expr | None = None, *, upper: int = 1) -> Grads:
     yield x, s.op.Trilu(g, k, upper=upper)
 

@@ -32,7 +32,7 @@ def concat(s: Site, g: Expr, *parts: Expr, axis: int) -> Grads:
         yield parts[wanted[0]], g.slice(axis, start, start + sizes[wanted[0]])
 
 
-@vjp("Split", many=True, picks=True)
+@vjp("Split", multi_output=True, selects=True)
 def split(
     s: Site,
     gs: Sequence[Expr | None],
@@ -52,7 +52,7 @@ def split(
     yield x, s.op.concat([zeros(s.output(i)) if g is None else g for i, g in enumerate(gs)], axis)
 
 
-@vjp("Slice", picks=True)
+@vjp("Slice", selects=True)
 def sliced(
     s: Site, g: Expr, x: Expr, starts: Expr, ends: Expr, axes: Expr | None = None, steps: Expr | None = None
 ) -> Grads:

@@ -23,7 +23,7 @@ from onnx_autodiff.runtime.check.source import Source
 from onnx_autodiff.runtime.check.steadiness import Unsteady
 from onnx_autodiff.runtime.check.tape.recording import TooLong
 from onnx_autodiff.runtime.check.tape.values import Values
-from onnx_autodiff.runtime.check.under_test import Subject
+from onnx_autodiff.runtime.check.under_test import ModelUnderTest
 from onnx_autodiff.runtime.data.hidden_probabilities import misread_tensors
 from onnx_autodiff.runtime.engine.child_process import Progress
 from onnx_autodiff.runtime.engine.ort import RunError
@@ -59,7 +59,7 @@ def examine(request: Request, scratch: Path, progress: Progress) -> Report:
 
 class _Examination:
     def __init__(self, request: Request, scratch: Path, progress: Progress) -> None:
-        self._subject = subject = Subject(request.model, request.backward, request.update, scratch)
+        self._subject = subject = ModelUnderTest(request.model, request.backward, request.update, scratch)
         self._source = None if request.source is None else Source(request.source, subject, scratch)
         self._progress = progress
         self._given, seeds = None, {}
@@ -106,7 +106,7 @@ class _Examination:
         """A run at the model's own weights, where the files as written are tried too."""
         subject, manifest = self._subject, self._subject.manifest
         if self._given is None:
-            self._recipe, point = points.made_up_point(subject)
+            self._recipe, point = points.synthetic_point(subject)
         else:
             point = points.at(subject, self._given)
         try:

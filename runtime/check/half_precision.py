@@ -11,7 +11,7 @@ from onnx_autodiff.runtime.check import points
 from onnx_autodiff.runtime.check.points import Point
 from onnx_autodiff.runtime.check.report import TensorResult
 from onnx_autodiff.runtime.check.tape.values import Array, Values, each, is_finite, norm
-from onnx_autodiff.runtime.check.under_test import Subject
+from onnx_autodiff.runtime.check.under_test import ModelUnderTest
 from onnx_autodiff.runtime.engine.ort import RunError
 
 TOLERANCE = 0.02  # Of one gradient's norm: forty roundings of float16, all the same way.
@@ -26,7 +26,7 @@ _SWAMPED = TensorResult("unchecked", reason="right in float32, but lost in float
 
 
 def objections(
-    subject: Subject, point: Point, seeds: Values, verified: Collection[str], *, own_seeds: bool
+    subject: ModelUnderTest, point: Point, seeds: Values, verified: Collection[str], *, own_seeds: bool
 ) -> dict[str, TensorResult]:
     """A result for each float16 gradient that is not finite, or is `verified` in float32 and differs.
 
@@ -47,7 +47,7 @@ def objections(
 
 
 def _compare(
-    subject: Subject, feeds: Values, verified: Collection[str], own_seeds: bool
+    subject: ModelUnderTest, feeds: Values, verified: Collection[str], own_seeds: bool
 ) -> dict[str, TensorResult]:
     feeds, found = _without_overflow(subject, subject.rounded(feeds), own_seeds)
     names = [name for name in found if name in verified or not is_finite(found[name])]
@@ -64,7 +64,7 @@ def _compare(
     return {name: result for name, result in results.items() if result is not None}
 
 
-def _without_overflow(subject: Subject, feeds: Values, own_seeds: bool) -> tuple[Values, Values]:
+def _without_overflow(subject: ModelUnderTest, feeds: Values, own_seeds: bool) -> tuple[Values, Values]:
     """The feeds and the gradients, with the loss scale lowered as training would, or the check's seeds."""
     scalable = list(subject.manifest.seeds.values()) if own_seeds else []
     scalable += [subject.loss_scale] if subject.loss_scale else []
@@ -78,7 +78,7 @@ def _without_overflow(subject: Subject, feeds: Values, own_seeds: bool) -> tuple
     return feeds, gradients
 
 
-def _gradients(subject: Subject, outputs: Values) -> Values:
+def _gradients(subject: ModelUnderTest, outputs: Values) -> Values:
     return {name: outputs[x] for name, x in subject.claims.items() if isinstance(outputs[x], np.ndarray)}
 
 

@@ -18,7 +18,7 @@ from onnx_autodiff.runtime.check.points import Point
 from onnx_autodiff.runtime.check.report import TensorResult
 from onnx_autodiff.runtime.check.steadiness import Unsteady, jittered
 from onnx_autodiff.runtime.check.tape.values import Values, is_finite, norm, tensors
-from onnx_autodiff.runtime.check.under_test import Subject
+from onnx_autodiff.runtime.check.under_test import ModelUnderTest
 from onnx_autodiff.runtime.engine.ort import RunError
 
 Results = dict[str, TensorResult]
@@ -52,7 +52,7 @@ class Trial:
 
 
 class Judge:
-    def __init__(self, subject: Subject, given_seeds: Values, *, each_tensor: bool) -> None:
+    def __init__(self, subject: ModelUnderTest, given_seeds: Values, *, each_tensor: bool) -> None:
         self._subject, self._given_seeds, self._each_tensor = subject, given_seeds, each_tensor
         self._carrier = Carrier(subject.manifest.ties)
 

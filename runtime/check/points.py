@@ -13,7 +13,7 @@ from onnx_autodiff.runtime.check.derivatives import objective
 from onnx_autodiff.runtime.check.inputs import synthetic, targets
 from onnx_autodiff.runtime.check.tape.recording import Tape, TooLong
 from onnx_autodiff.runtime.check.tape.values import Values, is_float, noise, norm, tensors
-from onnx_autodiff.runtime.check.under_test import Subject
+from onnx_autodiff.runtime.check.under_test import ModelUnderTest
 from onnx_autodiff.runtime.engine.ort import RunError
 
 _ENDLESS_TRIES = 2
@@ -30,27 +30,27 @@ class Point:
     tape: Tape
 
 
-def at(subject: Subject, feeds: Values) -> Point:
+def at(subject: ModelUnderTest, feeds: Values) -> Point:
     return Point(feeds, subject.record(feeds))
 
 
-def made_up_point(subject: Subject) -> tuple[synthetic.Recipe, Point]:
+def synthetic_point(subject: ModelUnderTest) -> tuple[synthetic.Recipe, Point]:
     """A point at which the model runs and is as finite as can be."""
     return _most_finite(subject, *_first_that_runs(subject))
 
 
 def other_feeds(
-    subject: Subject, recipe: synthetic.Recipe | None
+    subject: ModelUnderTest, recipe: synthetic.Recipe | None
 ) -> Iterator[tuple[int, Callable[[], Values]]]:
     """Made-up inputs besides those of `recipe`, each with the number of its draw, and made on demand."""
     if recipe is None:
-        recipe = made_up_point(subject)[0]
+        recipe = synthetic_point(subject)[0]
         yield 0, functools.partial(_feeds, subject, recipe)
     for variation in synthetic.variations(subject.required, recipe):
         yield variation.draw, functools.partial(_feeds, subject, variation)
 
 
-def in_place_of_zeros(subject: Subject, point: Point) -> Values:
+def in_place_of_zeros(subject: ModelUnderTest, point: Point) -> Values:
     """Random values for the weights that start at zero, which would hide every gradient before them."""
     tape, random, weights = point.tape, np.random.default_rng(2), {}
     factors = {
@@ -73,14 +73,14 @@ def in_place_of_zeros(subject: Subject, point: Point) -> Values:
     return weights
 
 
-def with_repeats(subject: Subject, feeds: Values) -> Values:
+def with_repeats(subject: ModelUnderTest, feeds: Values) -> Values:
     """Replacements for those of `feeds` that look rows up in a table, and name none of them twice."""
     lookups = (port for port in subject.required if synthetic.is_lookup(port))
     given = {str(port.name): feeds[str(port.name)] for port in lookups}
     return {name: synthetic.repeated(x) for name, x in given.items() if 1 < x.size == np.unique(x).size}
 
 
-def nudged(subject: Subject, point: Point, names: Collection[str], draw: int = 0) -> Values:
+def nudged(subject: ModelUnderTest, point: Point, names: Collection[str], draw: int = 0) -> Values:
     """Feeds nearby that lie on no kink: float inputs move a little, and so do the weights in `names`."""
     random = np.random.default_rng([1, draw])
     feeds = point.feeds | {name: point.tape[name] for name in names if name in subject.movable}
@@ -94,18 +94,18 @@ def nudged(subject: Subject, point: Point, names: Collection[str], draw: int = 0
     return feeds
 
 
-def _feeds(subject: Subject, recipe: synthetic.Recipe) -> Values:
-    feeds = synthetic.make_up(subject.required, recipe)
+def _feeds(subject: ModelUnderTest, recipe: synthetic.Recipe) -> Values:
+    feeds = synthetic.synthesise(subject.required, recipe)
     if subject.manifest.losses:
-        feeds |= targets.make_up(subject.manifest.losses, feeds, subject.predict(feeds))
+        feeds |= targets.synthesise(subject.manifest.losses, feeds, subject.predict(feeds))
     return feeds
 
 
-def _point(subject: Subject, recipe: synthetic.Recipe) -> Point:
+def _point(subject: ModelUnderTest, recipe: synthetic.Recipe) -> Point:
     return at(subject, _feeds(subject, recipe))
 
 
-def _first_that_runs(subject: Subject) -> tuple[synthetic.Recipe, Point]:
+def _first_that_runs(subject: ModelUnderTest) -> tuple[synthetic.Recipe, Point]:
     errors: list[RunError] = []
     for recipe in synthetic.recipes(subject.required):
         try:
@@ -117,7 +117,9 @@ def _first_that_runs(subject: Subject) -> tuple[synthetic.Recipe, Point]:
     raise errors[0]
 
 
-def _most_finite(subject: Subject, recipe: synthetic.Recipe, point: Point) -> tuple[synthetic.Recipe, Point]:
+def _most_finite(
+    subject: ModelUnderTest, recipe: synthetic.Recipe, point: Point
+) -> tuple[synthetic.Recipe, Point]:
     best = finite_share(subject, point)
     for floats in synthetic.FLOATS:
         if best == 1:
@@ -129,6 +131,6 @@ def _most_finite(subject: Subject, recipe: synthetic.Recipe, point: Point) -> tu
     return recipe, point
 
 
-def finite_share(subject: Subject, point: Point) -> float:
+def finite_share(subject: ModelUnderTest, point: Point) -> float:
     arrays = [array for name in objective.terms(subject.manifest) for array in tensors(point.tape[name])]
     return min((float(np.isfinite(array).mean()) for array in arrays if array.size), default=1)

@@ -10,12 +10,12 @@ from onnx_autodiff.runtime.check.outputs import differing
 from onnx_autodiff.runtime.check.steadiness import Unsteady, jittered
 from onnx_autodiff.runtime.check.tape.instrumented import random_tensors
 from onnx_autodiff.runtime.check.tape.values import Values
-from onnx_autodiff.runtime.check.under_test import Subject, open_model, run_in_turn
+from onnx_autodiff.runtime.check.under_test import ModelUnderTest, open_model, run_in_turn
 from onnx_autodiff.runtime.engine.ort import RunError
 
 
 class Source:
-    def __init__(self, path: Path, subject: Subject, scratch: Path) -> None:
+    def __init__(self, path: Path, subject: ModelUnderTest, scratch: Path) -> None:
         self._path, self._subject, self._scratch = path, subject, scratch
 
     def run(self, feeds: Values) -> Values:

@@ -37,7 +37,7 @@ _THREADS = 1
 _QUANTIZED = re.compile("uantize|NBits")  # onnxruntime fuses these into kernels that round differently.
 
 
-class Subject:
+class ModelUnderTest:
     def __init__(self, model: Model, backward: Path | None, update: Path | None, scratch: Path) -> None:
         self.defaults = _defaults(model)
         if update is not None:
@@ -53,7 +53,7 @@ class Subject:
         self.ports = [port for twin in self._twins for port in twin.graph.inputs]
         self._is_random, self.switches = self._instrument(self._twins)
         self.types = {value.name: value.dtype for twin in self._twins for value in graphs.defined(twin.graph)}
-        self.is_half = any([instrumented.widen_halves(twin) for twin in self._twins])  # noqa: C419
+        self.is_half = any([instrumented.widen_float16(twin) for twin in self._twins])  # noqa: C419
         self.graph = self._twins[0].graph
         self._is_quantized = any(_QUANTIZED.search(node.op_type) for node in graphs.all_nodes(self._twins[0]))
         self.defaults |= steps.starting_state(self.required, self.manifest)
@@ -75,7 +75,7 @@ class Subject:
         for number, model in enumerate(models):
             branches.remember_names(model)
             instrumented.inline_calls(model)
-            is_random |= instrumented.seed_draws(model, 1 + number * _SEEDS_A_FILE)
+            is_random |= instrumented.seed_random_operators(model, 1 + number * _SEEDS_A_FILE)
         switches = branches.add_switches(models)
         self.defaults |= dict.fromkeys(switches, np.array(False))
         return is_random, switches
@@ -145,7 +145,7 @@ class Subject:
         def sessions() -> list[Session]:
             models = self._copies()
             for model in models:
-                instrumented.round_halves(model)
+                instrumented.round_to_float16(model)
             return self._open(models, optimize=False)
 
         return self._run("rounding", feeds, sessions)

@@ -10,7 +10,7 @@ import numpy as np
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.runtime.check import steps
 from onnx_autodiff.runtime.check.tape.values import Array, Values, norm
-from onnx_autodiff.runtime.check.under_test import Subject
+from onnx_autodiff.runtime.check.under_test import ModelUnderTest
 from onnx_autodiff.runtime.check.update.formulas import FORMULAS, SQUARES
 from onnx_autodiff.runtime.check.update.next_state import STEPS_BEFORE_DOUBLING, Entries, NextState, windows
 
@@ -30,7 +30,7 @@ def obstacle(manifest: Manifest, outputs: Values) -> str | None:
     return None if steps.is_moderate(manifest, outputs) else "the loss or a gradient overflows"
 
 
-def fault(subject: Subject, feeds: Values, outputs: Values) -> str | None:
+def fault(subject: ModelUnderTest, feeds: Values, outputs: Values) -> str | None:
     """What is wrong with the update, given the `outputs` of the float32 twin for `feeds`."""
     # The twin has float32 weights, so it shows nothing of how the float16 ones are kept.
     run = subject.run_in_half if subject.is_half else subject.run
@@ -46,7 +46,7 @@ def fault(subject: Subject, feeds: Values, outputs: Values) -> str | None:
     return None
 
 
-def _situations(subject: Subject, feeds: Values, outputs: Values) -> Iterator[tuple[str, Values]]:
+def _situations(subject: ModelUnderTest, feeds: Values, outputs: Values) -> Iterator[tuple[str, Values]]:
     """A description, and the inputs that bring it about."""
     manifest, recipe = subject.manifest, subject.manifest.update
     yield "in its first run", {}
@@ -69,7 +69,7 @@ def _situations(subject: Subject, feeds: Values, outputs: Values) -> Iterator[tu
 
 
 def _made_up_state(
-    subject: Subject, feeds: Values, outputs: Values, gain: float, runs: int, *, overflow: bool = False
+    subject: ModelUnderTest, feeds: Values, outputs: Values, gain: float, runs: int, *, overflow: bool = False
 ) -> Values:
     """State of the size that gradients `gain` times these would leave, after `runs` runs of a window."""
     manifest, recipe = subject.manifest, subject.manifest.update
@@ -106,7 +106,7 @@ def _made_up_state(
     return state
 
 
-def _mismatches(subject: Subject, feeds: Values, found: Values, expected: NextState) -> Iterator[str]:
+def _mismatches(subject: ModelUnderTest, feeds: Values, found: Values, expected: NextState) -> Iterator[str]:
     manifest = subject.manifest
     for name, value in expected.scalars.items():
         if not np.isclose(found[manifest.state[name]], value, rtol=_TOLERANCE, atol=1e-6):

@@ -28,18 +28,18 @@ class Ranks:
         """Whether this is the one that reports and writes."""
         return self.rank == 0
 
-    def first_of(self, value: Item) -> Item:
+    def broadcast(self, value: Item) -> Item:
         """The value that the first rank gives."""
         return value
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Wait for the others."""
-        self.highest(0)
+        self.all_max(0)
 
-    def highest(self, number: int) -> int:
+    def all_max(self, number: int) -> int:
         return number
 
-    def add_up(self, buffer: Array) -> None:
+    def all_sum(self, buffer: Array) -> None:
         """Replace the contents of a contiguous array by their sum over the ranks."""
 
     def finish(self) -> None:

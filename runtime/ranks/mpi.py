@@ -50,24 +50,24 @@ class MpiRanks(Ranks):
         self._notes = np.zeros(2, np.int64)
         self._meeting = MPI.Request()
 
-    def first_of(self, value: Item) -> Item:
-        self.meet()
+    def broadcast(self, value: Item) -> Item:
+        self.barrier()
         shared: Item = self._data.bcast(value if self.is_first else None)
         return shared
 
-    def highest(self, number: int) -> int:
+    def all_max(self, number: int) -> int:
         self._attend(failed=False, number=number)
         self._has_met(math.inf)
         if self._notes[0]:
             raise AutodiffError("Another rank has failed.")
         return int(self._notes[1])
 
-    def add_up(self, buffer: Array) -> None:
-        self.meet()
+    def all_sum(self, buffer: Array) -> None:
+        self.barrier()
         self._data.Allreduce(MPI.IN_PLACE, buffer, MPI.SUM)
 
     def finish(self) -> None:
-        self.meet()
+        self.barrier()
         MPI.Finalize()
 
     def fail(self, failure: Failure, report: Callable[[Failure], None]) -> int:

@@ -22,7 +22,7 @@ from onnx_autodiff.passes.base.compiled import Compiled
 from onnx_autodiff.runtime.data.readers import Arrays
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.microbatches import Microbatch, split_batch
-from onnx_autodiff.runtime.step.parallel import SharedStepper
+from onnx_autodiff.runtime.step.parallel import DataParallelStepper
 from onnx_autodiff.runtime.step.stepper import Stepper
 
 # In a larger micro-batch, the effect of one example on another fades towards the rounding errors.
@@ -34,7 +34,7 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 def mixing_warnings(compiled: Compiled, stepper: Stepper) -> list[str]:
     """It runs five micro-batches on this rank alone, and changes no state."""
     # BatchNormalization in training mode has a warning of its own.
-    if not isinstance(stepper, SharedStepper) or compiled.statistics:
+    if not isinstance(stepper, DataParallelStepper) or compiled.statistics:
         return []
     fixed = stepper.data.fixed_batch
     parts = split_batch(stepper.plan.rows(0), stepper.ranks.size, fixed)
@@ -58,7 +58,7 @@ def mixing_warnings(compiled: Compiled, stepper: Stepper) -> list[str]:
     ]
 
 
-def _change_after_trading(stepper: SharedStepper, size: int) -> float:
+def _change_after_trading(stepper: DataParallelStepper, size: int) -> float:
     """The larger relative change, of the loss or of all gradients together."""
     rows = np.resize(np.concatenate([stepper.plan.rows(x) for x in range(2)]), 2 * size)
     first, second = rows[::2], rows[1::2]

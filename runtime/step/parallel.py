@@ -20,7 +20,7 @@ MESSAGE_ENTRIES = 2**24
 
 
 @dataclass
-class SharedStepper(Stepper):
+class DataParallelStepper(Stepper):
     """Its trainer runs the update model."""
 
     ranks: Ranks
@@ -62,7 +62,7 @@ class SharedStepper(Stepper):
         for batch, factor in batches:
             counts = self._run(self.counter, batch, step)
             sums += [factor * counts[name] for name in names]
-        ranks.add_up(sums)
+        ranks.all_sum(sums)
         return dict(zip(names.values(), map(np.array, sums), strict=True))
 
     def _run(self, session: Session, batch: Arrays, step: int) -> Arrays:
@@ -100,7 +100,7 @@ class Average:
         """The means of what all ranks have added since the last call."""
         for buffer in self._buffers:
             for start in range(0, buffer.size, MESSAGE_ENTRIES):
-                ranks.add_up(buffer[start : start + MESSAGE_ENTRIES])
+                ranks.all_sum(buffer[start : start + MESSAGE_ENTRIES])
         means = {
             name: np.asarray(self._sums[name] / (self._weight(name, self._sums) or 1), self._types[name])
             for name in self._weights

@@ -15,13 +15,13 @@ from onnx_autodiff.passes.base.compiled import Compiled
 from onnx_autodiff.passes.evaluation import build_evaluation
 from onnx_autodiff.passes.replicate.counts_model import counting_model
 from onnx_autodiff.passes.reporting.batch_layout import Layout
-from onnx_autodiff.passes.step.stateless_rng import key_draws
+from onnx_autodiff.passes.step.stateless_rng import use_stateless_rng
 from onnx_autodiff.runtime.checkpoints.history import History
 from onnx_autodiff.runtime.checkpoints.resume import Record
 from onnx_autodiff.runtime.data.dataset import Dataset
 from onnx_autodiff.runtime.engine.ort import Session
 from onnx_autodiff.runtime.ranks.base import Ranks
-from onnx_autodiff.runtime.step.parallel import SharedStepper
+from onnx_autodiff.runtime.step.parallel import DataParallelStepper
 from onnx_autodiff.runtime.step.plan import Plan
 from onnx_autodiff.runtime.step.stepper import Stepper
 from onnx_autodiff.runtime.step.trainer import Trainer
@@ -81,7 +81,7 @@ class Launcher:
 
     def stepper(self, compiled: Compiled, data: Dataset, plan: Plan, warn: Callable[[str], None]) -> Stepper:
         """This uses up `compiled.model`, which keeps only the outputs that training reads."""
-        manifest, keys = compiled.manifest, key_draws(compiled.model, warn)
+        manifest, keys = compiled.manifest, use_stateless_rng(compiled.model, warn)
         if compiled.update_model is None:
             _keep_outputs(compiled.model, {manifest.loss, *manifest.state.values()})
             return Stepper(self._trainer(compiled, compiled.model), manifest, keys, data, plan)
@@ -91,7 +91,7 @@ class Launcher:
         counter = self._session(compiled, counting_model(compiled), "counts") if manifest.totals else None
         _keep_outputs(compiled.model, {*manifest.reduce, *manifest.reduce.values(), *manifest.equal})
         gradients = self._session(compiled, compiled.model, "gradients")
-        return SharedStepper(trainer, manifest, keys, data, plan, self.ranks, gradients, counter)
+        return DataParallelStepper(trainer, manifest, keys, data, plan, self.ranks, gradients, counter)
 
     def _trainer(self, compiled: Compiled, model: ir.Model) -> Trainer:
         return Trainer(self._written(compiled, model, "step"), threads=self.threads, provider=self.provider)

@@ -110,7 +110,7 @@ class Run:
                     on_epoch()
                 elif time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
                     self.save()
-                received = self.ranks.highest(self._signals[0] if self._signals else 0)
+                received = self.ranks.all_max(self._signals[0] if self._signals else 0)
                 if received or history.steps >= plan.steps:
                     break
                 if time.monotonic() - self._logged_at > _LOG_SECONDS:

@@ -38,9 +38,9 @@ class Validator:
             found = {name: float(value.item()) for name, value in outputs.items()}
             accuracy = [sum(found[pair[side]] for pair in names.accuracy) for side in (0, 1)]
             totals += factor * np.array([*(_weighed(x, found, len(rows)) for x in names.terms), accuracy])
-        if ranks.highest(stopped()):
+        if ranks.all_max(stopped()):
             return None
-        ranks.add_up(totals)
+        ranks.all_sum(totals)
         *losses, (right, counted) = totals.tolist()
         pairs = zip(names.terms, losses, strict=True)
         loss = sum(total if term.is_sum else total / (weight or 1) for term, (total, weight) in pairs)

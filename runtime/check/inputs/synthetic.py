@@ -94,7 +94,7 @@ def _plans(ports: Sequence[ir.Value], most_bytes: int) -> list[Shapes]:
     return plans
 
 
-def make_up(ports: Sequence[ir.Value], recipe: Recipe) -> Values:
+def synthesise(ports: Sequence[ir.Value], recipe: Recipe) -> Values:
     random = np.random.default_rng(recipe.draw // 2)
     feeds: Values = {}
     for port in ports:

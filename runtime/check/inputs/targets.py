@@ -13,7 +13,7 @@ Entry = Mapping[str, Any]
 _LONGEST_SEQUENCE = 3
 
 
-def make_up(losses: Mapping[str, Entry], feeds: Values, predictions: Values) -> Values:
+def synthesise(losses: Mapping[str, Entry], feeds: Values, predictions: Values) -> Values:
     """Replacements for those of `feeds` that the manifest's `losses` describe."""
     random = np.random.default_rng(0)
     return {

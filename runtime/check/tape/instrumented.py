@@ -45,7 +45,7 @@ def inline_calls(model: ir.Model) -> None:
         InlinePass()(model)
 
 
-def seed_draws(model: ir.Model, first_seed: int) -> bool:
+def seed_random_operators(model: ir.Model, first_seed: int) -> bool:
     """Give each random node a seed: it then draws the same in every new session. True if there is one."""
     nodes = list(filter(is_random, graphs.all_nodes(model)))
     for seed, node in enumerate(nodes, first_seed):
@@ -54,11 +54,11 @@ def seed_draws(model: ir.Model, first_seed: int) -> bool:
     return bool(nodes)
 
 
-def round_halves(model: ir.Model) -> None:
+def round_to_float16(model: ir.Model) -> None:
     """Widen the model, but round each result to the half type that it had, which onnxruntime often skips."""
     infer_top_graph(model)
     results = [x for node in graphs.all_nodes(model) for x in node.outputs if facts_of(x).dtype in HALF_TYPES]
-    widen_halves(model)
+    widen_float16(model)
     for number, value in enumerate(results):
         readers, tape, producer = list(value.uses()), ir.tape.Tape(), value.producer()
         if facts_of(value).containers or not readers or producer is None:
@@ -73,7 +73,7 @@ def round_halves(model: ir.Model) -> None:
             node.replace_input_with(index, wide)
 
 
-def widen_halves(model: ir.Model) -> bool:
+def widen_float16(model: ir.Model) -> bool:
     """Make every half-precision tensor float32, whose rounding hides no error. True if there was one."""
     widened = False
     for graph in graphs.all_graphs(model):

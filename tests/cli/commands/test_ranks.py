@@ -28,12 +28,12 @@ import os, sys, time
 from onnx_autodiff.cli.main import main
 from onnx_autodiff.runtime.ranks import mpi
 from onnx_autodiff.runtime.step import parallel
-take, mpi.PATIENCE_SECONDS = parallel.SharedStepper.take, {patience}
+take, mpi.PATIENCE_SECONDS = parallel.DataParallelStepper.take, {patience}
 def faulty(self, step):
     if step == 2:
         {fault}
     return take(self, step)
-parallel.SharedStepper.take = faulty
+parallel.DataParallelStepper.take = faulty
 sys.exit(main())
 """
 

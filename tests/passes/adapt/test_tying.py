@@ -8,7 +8,7 @@ from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.adapt.tying import reshare
+from onnx_autodiff.passes.adapt.tying import tie_and_untie
 from onnx_autodiff.passes.base.compiled import Accidents, Origin
 from onnx_autodiff.passes.reporting.inspection import inspect_model
 
@@ -51,7 +51,7 @@ def test_an_old_model_keeps_its_opset_and_its_results(text):
     for x in source.graph.initializer:
         source.graph.input.append(onnx.helper.make_tensor_value_info(x.name, x.data_type, x.dims))
     model = load_model(source).model
-    done = reshare(model, ["auto"], ["*"] * (text is MERGED))
+    done = tie_and_untie(model, ["auto"], ["*"] * (text is MERGED))
     if text is TIED:
         assert done.tied == {"twin": Origin("table"), "val_7": Origin("table", transposed=True)}
     else:

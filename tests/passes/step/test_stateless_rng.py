@@ -7,7 +7,7 @@ from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.pipeline import compile_source
-from onnx_autodiff.passes.step.stateless_rng import key_draws
+from onnx_autodiff.passes.step.stateless_rng import use_stateless_rng
 
 SIZE = 40_000
 ONES = np.ones(SIZE, np.float32)
@@ -17,7 +17,7 @@ SETTINGS = "ratio = Constant<value = float {0.25}>()  on = Constant<value = bool
 def keyed(text):
     """The compiled model, and a function from a step's number to its outputs."""
     result = compile_source(load_model(parse(text)), Options(wrt=("x",), of=("y",)))
-    keys = key_draws(result.model, pytest.fail)
+    keys = use_stateless_rng(result.model, pytest.fail)
     model = to_proto(result.model)
     run = runner(model)
     return model, lambda step: run({"x": ONES, "y_grad": ONES} | keys.feeds(0, step))

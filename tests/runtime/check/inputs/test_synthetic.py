@@ -1,13 +1,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.runtime.check.inputs.synthetic import make_up, recipes
+from onnx_autodiff.runtime.check.inputs.synthetic import recipes, synthesise
 
 
 def attempts(inputs, body="y = Constant<value_int=0>()"):
     text = f'<ir_version: 10, opset_import: ["": 18]> g ({inputs}) => (y) {{ {body} }}'
     ports = list(ir.from_onnx_text(text).graph.inputs)
-    return [make_up(ports, recipe) for recipe in recipes(ports)]
+    return [synthesise(ports, recipe) for recipe in recipes(ports)]
 
 
 def test_one_name_is_one_size_and_two_names_are_two():

@@ -3,7 +3,7 @@ import pytest
 from support import compile_model
 
 from onnx_autodiff.runtime.check.gradcheck import Request, examine
-from onnx_autodiff.runtime.check.inputs.targets import make_up
+from onnx_autodiff.runtime.check.inputs.targets import synthesise
 
 TOKENS = """g (float[N, T, 3] x, int64[N, T] attention_mask) => (float[N, T, 3] y) <float[3] w = {1, 2, -1}>
     { scaled = Mul(x, w)  y = Tanh(scaled) }"""
@@ -38,5 +38,5 @@ def test_a_model_with_a_loss_passes_on_made_up_targets(text, loss, tmp_path):
 
 def test_labels_are_in_range_and_some_are_ignored():
     entry = {"of": "y", "axes": [0, 2], "holds": "classes", "axis": 1, "ignore_index": 255}
-    labels = make_up({"t": entry}, {"t": np.zeros(1, np.int64)}, {"y": np.zeros((4, 3, 9))})["t"]
+    labels = synthesise({"t": entry}, {"t": np.zeros(1, np.int64)}, {"y": np.zeros((4, 3, 9))})["t"]
     assert (labels.shape, set(labels.flat)) == ((4, 9), {0, 1, 2, 255})
