@@ -9,7 +9,8 @@ from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.adapt.tying import tie_and_untie
-from onnx_autodiff.passes.base.compiled import Accidents, Origin
+from onnx_autodiff.passes.base.compiled import TyingCandidates
+from onnx_autodiff.passes.base.results import Origin
 from onnx_autodiff.passes.reporting.inspection import inspect_model
 
 TIED = """g (int64[2] ids) => (float[2, 3] y)
@@ -102,9 +103,9 @@ def test_an_external_weight_can_be_split(tmp_path):
 def test_accidents_are_reported_until_they_are_mended():
     assert inspected(TIED).accidents.copies.keys() == {"val_7", "twin"}
     assert inspected(MERGED).accidents.shared == {"b.weight": 3}
-    assert inspected(TIED, tie="auto").accidents == Accidents()
-    assert inspected(TIED, wrt="bias").accidents == Accidents()
-    assert inspected(MERGED, untie="*").accidents == Accidents()
+    assert inspected(TIED, tie="auto").accidents == TyingCandidates()
+    assert inspected(TIED, wrt="bias").accidents == TyingCandidates()
+    assert inspected(MERGED, untie="*").accidents == TyingCandidates()
 
 
 def test_an_embedding_that_is_still_tied_is_split_by_its_exact_name_alone():
@@ -119,7 +120,7 @@ def test_the_parts_of_a_packed_weight_are_one_layer():
     text = """g (float[1] x) => (float[1] y)
         <float[2] w = {1, 2}, int64[1] i = {0}, int64[1] j = {1}, int64[1] k = {2}>
         { a = Slice(w, i, j)  b = Slice(w, j, k)  h = Mul(x, a)  y = Add(h, b) }"""
-    assert inspected(text).accidents == Accidents()
+    assert inspected(text).accidents == TyingCandidates()
 
 
 @pytest.mark.parametrize(

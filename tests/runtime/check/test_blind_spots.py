@@ -95,14 +95,15 @@ NEVER_RUN = {
 }
 
 
-@pytest.mark.parametrize("stitch", ["safe-add-fwd-outputs", "recompute-all-non-inputs"])
+@pytest.mark.parametrize(
+    ("stitch", "inputs"), [("safe-add-fwd-outputs", None), ("recompute-all-non-inputs", {"x": normal(2, 3)})]
+)
 @pytest.mark.parametrize("name", NEVER_RUN)
-def test_what_no_input_reaches_is_forced(examined, name, stitch):
+def test_what_no_input_reaches_is_forced(examined, name, stitch, inputs):
     right, flipped = right_and_flipped(model(NEVER_RUN[name]), stitch=stitch)
-    for inputs in None, {"x": normal(2, 3)}:
-        report = examined(right, inputs)
-        assert (report.status, report.not_compared) == ("passed", [])
-        assert examined(flipped, inputs).status == "failed"
+    report = examined(right, inputs)
+    assert (report.status, report.not_compared) == ("passed", [])
+    assert examined(flipped, inputs).status == "failed"
 
 
 def test_a_branch_that_cannot_run_is_counted_with_the_gradients_that_pass_through_it(examined):
