@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 # The editable install links each file, so it is redone when a folder gains or loses one.
 SOURCE_FOLDERS := $(shell find api cli compiler passes rules runtime training -type d ! -name __pycache__)
 
-.PHONY: demo web test lint bench runtimes operators install
+.PHONY: demo web test test-slow lint bench runtimes operators install
 
 demo: install
 	mkdir -p build/demo
@@ -27,6 +27,9 @@ web: install
 
 test: install
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-slow: $(VENV)/.installed-dev,torch
+	$(BIN)/pytest -m slow
 
 lint: install
 	$(BIN)/ruff check .
