@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -18,6 +19,7 @@ ROUNDING_OPERATORS = ("Floor", "Ceil", "Round", "Sign")
 BATCH_NORM_MODES = ("frozen", "train")
 TARGETS = ("cpu", "gpu")
 DROPOUT_MODES = ("on", "off")
+POOLINGS = ("mean", "first", "last")
 _NUMBERS: dict[str, type | UnionType] = {"clip_norm": int | float, "accumulate": int, "new_head": int}
 _CHOICES = {
     "batch_norm": BATCH_NORM_MODES,
@@ -40,6 +42,8 @@ class Options:
     # "A=B", or "auto".
     tie: tuple[str, ...] = ()
     untie: tuple[str, ...] = ()
+    # Whether the token table is tied with its copy in the output layer, as `tie_word_embeddings` says.
+    tie_embeddings: bool = False
     ties: str = "split"
     straight_through: tuple[str, ...] = ()
     weights: str = "initializers"
@@ -52,8 +56,14 @@ class Options:
     optimizer: str | None = None
     clip_norm: float | None = None
     accumulate: int = 1
+    # "GLOB=F": a factor on the learning rate of some weights.
+    lr_scale: tuple[str, ...] = ()
+    # That factor for the weights of a new head, unless `lr_scale` names them.
+    head_lr_scale: float = 1.0
     lora: str | None = None
+    # The N and the pool of `--new-head N[,pool=...]`.
     new_head: int | None = None
+    head_pool: str | None = None
     batch_norm: str | None = None
     dropout: str | None = None
     tune: str = "cpu"
@@ -76,6 +86,10 @@ class Options:
             if name == "gradient":
                 pairs = value if isinstance(value, Mapping) else _pairs(name, _strings(name, value))
                 parsed[name] = {re.sub(r"^(ai\.onnx)?::", "", str(key)): file for key, file in pairs.items()}
+            elif name == "new_head" and isinstance(value, str):
+                parsed |= _head(value)
+            elif name == "lr_scale" and isinstance(value, Mapping):
+                parsed[name] = tuple(f"{glob}={factor}" for glob, factor in value.items())
             else:
                 parsed[name] = _strings(name, value) if isinstance(defaults[name], tuple) else value
         for name, choices in _CHOICES.items():
@@ -98,7 +112,16 @@ class Options:
         """Whether the training model may compute other outputs than its source."""
         return any(x is not None for x in (self.new_head, self.batch_norm, self.dropout))
 
+    @property
+    def lr_scales(self) -> list[tuple[str, float]]:
+        """The name or glob and the factor of each `--lr-scale`, in order."""
+        return list(map(_scale, self.lr_scale))
+
     def __post_init__(self) -> None:
+        if self.head_pool not in (None, *POOLINGS):
+            raise UsageError(f"--new-head pool is one of {', '.join(POOLINGS)}, not {self.head_pool!r}.")
+        if self.lr_scales and self.optimizer is None:
+            raise UsageError("--lr-scale needs an --optimizer.")
         if self.optimizer is None and (self.clip_norm or self.accumulate > 1):
             raise UsageError(f"{'--clip-norm' if self.clip_norm else '--accumulate'} needs an --optimizer.")
         budget = self.memory_budget
@@ -130,3 +153,21 @@ def _pairs(name: str, entries: tuple[str, ...]) -> dict[str, str]:
         if pairs.setdefault(key, value) != value:
             raise UsageError(f"{flag(name)} is given twice for {key}.")
     return pairs
+
+
+def _head(text: str) -> dict[str, Any]:
+    found = re.fullmatch(r"\s*([0-9]{1,10})\s*(?:,\s*pool\s*=\s*(\w+)\s*)?", text)
+    if found is None:
+        raise UsageError(f"--new-head takes N or N,pool={'|'.join(POOLINGS)}, not {text!r}.")
+    return {"new_head": int(found[1])} | ({"head_pool": found[2]} if found[2] else {})
+
+
+def _scale(entry: str) -> tuple[str, float]:
+    glob, _, text = entry.rpartition("=")
+    try:
+        factor = float(text)
+    except ValueError:
+        factor = math.nan
+    if not (glob.strip() and 0 <= factor < math.inf):
+        raise UsageError(f"--lr-scale takes GLOB=F, where F is a number of 0 or more, not {entry!r}.")
+    return glob.strip(), factor
