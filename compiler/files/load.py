@@ -53,6 +53,12 @@ def load_model(source: Model) -> Source:
     return Source(model, list(dict.fromkeys([path, *data])) if path else [], bool(data), ir_version)
 
 
+def external_locations(path: Path) -> list[str]:
+    """The files that a model's external data is said to be in, relative to its folder. None is opened."""
+    stored = filter(tensors.is_external, protos.Parts.of(read_proto(path)).tensors)
+    return sorted({entry.value for x in stored for entry in x.external_data if entry.key == "location"})
+
+
 def _own_proto(source: object) -> tuple[onnx.ModelProto, Path | None]:
     if isinstance(source, onnx.ModelProto):
         # onnx-ir's tensors wrap the proto's and rename them, so they need a copy.
