@@ -23,7 +23,7 @@ from onnx_autodiff.compiler.autodiff import context, registry, reverse
 from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.expr import Expr
 from onnx_autodiff.compiler.graph.graphs import operator_name
-from onnx_autodiff.runtime.check.gradcheck import Request, examine
+from onnx_autodiff.runtime.check.gradcheck import Request, gradcheck
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -42,7 +42,7 @@ class Mutator:
 
     target: str | None = None
     factor: float = 1.0
-    places: list[str] = field(default_factory=list)
+    locations: list[str] = field(default_factory=list)
     reached: set[str] = field(default_factory=set)
 
     def compile(self, source: onnx.ModelProto, row) -> onnx.ModelProto:
@@ -55,11 +55,11 @@ class Mutator:
         ):
             return differentiate(source, wrt=row.wrt, **row.options)
 
-    def _visit(self, place: str, value):
-        if place in self.places:  # Two wrong signs in a row would cancel.
+    def _visit(self, location: str, value):
+        if location in self.locations:  # Two wrong signs in a row would cancel.
             return value
-        self.places.append(place)
-        return multiplied(value, self.factor) if place == self.target else value
+        self.locations.append(location)
+        return multiplied(value, self.factor) if location == self.target else value
 
     def _rule(self, function, arguments, keywords):
         site = arguments[0]
@@ -67,13 +67,13 @@ class Mutator:
         operator = context.CALL if is_call else operator_name(site.node)
         self.reached.add(f"rule {operator}")
         for number, (x, result) in enumerate(registry.call(function, arguments, keywords), 1):
-            place = f"{operator}: {function.__name__} #{number}"
+            location = f"{operator}: {function.__name__} #{number}"
             if not site.needs(x):
                 yield x, result
             elif isinstance(result, registry.Selected):
-                yield x, result._replace(gradient=self._visit(place, result.gradient))
+                yield x, result._replace(gradient=self._visit(location, result.gradient))
             else:
-                yield x, self._visit(place, result)
+                yield x, self._visit(location, result)
 
     def _decomposition(self, original):
         def decompose(compilation, op, node, inputs):
@@ -88,9 +88,9 @@ class Mutator:
 
     def _watched(self, matcher):
         def match(node):
-            if (whole := matcher(node)) is not None:
+            if (composite := matcher(node)) is not None:
                 self.reached.add(f"pattern {matcher.__name__}")
-            return whole
+            return composite
 
         return match
 
@@ -122,7 +122,7 @@ def status(model: onnx.ModelProto, source: onnx.ModelProto, inputs: dict | None)
     """What a compile's check says, in this process."""
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(source, path := Path(folder, "source.onnx"))
-        return examine(Request(model, path, None, inputs, False), Path(folder), lambda *_: None).status
+        return gradcheck(Request(model, path, None, inputs, False), Path(folder), lambda *_: None).status
 
 
 def difference(mutant: onnx.ModelProto, right: dict, feeds: dict) -> float:
@@ -138,10 +138,10 @@ def mutants(row, reached: set[str]) -> Iterator[tuple[str, str, str]]:
     right = survey.compile(source, row)
     reached |= survey.reached
     given = {name: row.values[name] for name in row.wrt}
-    # As a user would: on made-up inputs, unless the right model needs its own.
+    # As a user would: on synthetic inputs, unless the right model needs its own.
     inputs = None if (verdict := status(right, source, None)) == "passed" else given
     if inputs is not None:
-        yield "", "made-up inputs", verdict
+        yield "", "synthetic inputs", verdict
         verdict = status(right, source, inputs)
     yield "", "none", verdict
     outputs = runner(source)(given)
@@ -150,16 +150,16 @@ def mutants(row, reached: set[str]) -> Iterator[tuple[str, str, str]]:
         for y, port in manifest(right)["seeds"].items()
     }
     results = runner(right)(given | seeds)
-    for place in survey.places:
+    for location in survey.locations:
         for kind, factor in FACTORS.items():
-            mutant = Mutator(place, factor).compile(source, row)
+            mutant = Mutator(location, factor).compile(source, row)
             outcome = status(mutant, source, inputs)
             if outcome != "failed":
                 change = difference(mutant, results, given | seeds)
                 outcome = "equivalent" if change <= EQUIVALENT else outcome
                 if change > EQUIVALENT:
                     print(f"{change:.2%} off, and", end=" ", file=sys.stderr)
-            yield place, kind, outcome
+            yield location, kind, outcome
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -171,14 +171,14 @@ def main(arguments: list[str] | None = None) -> int:
     broken, caught = set(), set()
     for family, rows in (table() | {"patterns": ROWS}).items():
         for row in (row for row in rows if re.search(pattern, f"{family}: {row}")):
-            for place, kind, outcome in mutants(row, reached):
+            for location, kind, outcome in mutants(row, reached):
                 counts[kind, outcome] += 1
-                if place and outcome != "equivalent":
-                    broken.add((place, kind))
-                    caught |= {(place, kind)} if outcome == "failed" else set()
-                if outcome not in (("failed", "equivalent") if place else ("passed",)):
-                    faults += bool(place) or outcome == "failed"
-                    print(f"{outcome}: {kind} {place} in {family}: {row}", file=sys.stderr, flush=True)
+                if location and outcome != "equivalent":
+                    broken.add((location, kind))
+                    caught |= {(location, kind)} if outcome == "failed" else set()
+                if outcome not in (("failed", "equivalent") if location else ("passed",)):
+                    faults += bool(location) or outcome == "failed"
+                    print(f"{outcome}: {kind} {location} in {family}: {row}", file=sys.stderr, flush=True)
     print("| Fault | Models | Equivalent | Failed | Inconclusive | Passed |\n|---|---|---|---|---|---|")
     for kind in *FACTORS, "none":
         cells = [counts[kind, x] for x in ("equivalent", "failed", "inconclusive", "passed")]

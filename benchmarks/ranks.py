@@ -30,7 +30,7 @@ from onnx_autodiff.runtime.step.plan import Plan
 from onnx_autodiff.runtime.train.launch import Launcher
 
 VARIANTS = {"LoRA rank 8": {"lora": "rank=8,alpha=16"}, "All weights": {}}
-SHARE, TOKENS, STEPS_A_TURN = 8, 64, 3
+SHARD, TOKENS, STEPS_A_TURN = 8, 64, 3
 PROJECTED_RANKS = 4, 16, 64
 # Bytes a second, and the seconds that one small message takes.
 NETWORKS = {"10 Gbit/s": (1.25e9, 50e-6), "1 Gbit/s": (0.125e9, 200e-6)}
@@ -68,7 +68,7 @@ def prepare(model: Path, arrays: Arrays, shaping: dict, ranks: Ranks) -> tuple[C
     compiled = compile_source(load_model(model), options)
     nbytes = sum(compiled.model.graph.initializers[x.name].const_value.nbytes for x in compiled.choice.wrt)
     data = match_data(model, arrays, compiled, Layout())
-    plan = Plan(data.examples, SHARE * ranks.size, epochs=1000, full_batches=True, peak_rate=1e-5)
+    plan = Plan(data.examples, SHARD * ranks.size, epochs=1000, full_batches=True, peak_rate=1e-5)
     with tempfile.TemporaryDirectory() as scratch:
         return Launcher(Path(scratch), 1, None, ranks).stepper(compiled, data, plan, print).take, nbytes
 
@@ -130,7 +130,7 @@ def main() -> None:
     if options.own:
         model, arrays, loss = Path(options.own[0]), read_arrays(options.own[1]), options.own[2]
     else:
-        model, arrays, loss = minilm(STEPS_A_TURN * SHARE * ranks.size)
+        model, arrays, loss = minilm(STEPS_A_TURN * SHARD * ranks.size)
     results = {
         name: measure(model, arrays, shaping | {"loss": loss}, ranks, options.rounds)
         for name, shaping in VARIANTS.items()

@@ -129,11 +129,13 @@ def _budget(case: Case, found: dict[str, Result]) -> str:
 
 
 def _failures(results: Results) -> list[str]:
-    places: dict[tuple[str, str], dict[str, None]] = {}
+    affected: dict[tuple[str, str], dict[str, None]] = {}
     for case, found in results.items():
         for name, result in found.items():
             if result.failure:
                 reason = textwrap.shorten(result.failure, REASON_LENGTH, placeholder=" ...")
-                places.setdefault((CONTENDERS[name].title, reason), {})[f"{case.name} {case.job}"] = None
-    lines = [f"- {title} ({', '.join(cases)}): {reason}" for (title, reason), cases in sorted(places.items())]
+                affected.setdefault((CONTENDERS[name].title, reason), {})[f"{case.name} {case.job}"] = None
+    lines = [
+        f"- {title} ({', '.join(cases)}): {reason}" for (title, reason), cases in sorted(affected.items())
+    ]
     return ["### Why some have no figure", "\n".join(lines)] if lines else []

@@ -1,7 +1,7 @@
 """Random convolutional networks, wide enough for the rewrites of `--tune cpu`, and pictures for them."""
 
 import numpy as np
-from tuning import with_weights
+from weights import with_weights
 
 CHANNELS = 16
 # `{x}` is a layer's input and `{y}` its result. Each comes with the shapes of its weights.

@@ -94,7 +94,7 @@ def _info(name, value, dynamic):
 def table():
     """Every row, by family."""
     rows = {}
-    for path in sorted(Path(__file__).parent.glob("rules/samples/*.py")):
+    for path in sorted(Path(__file__).parent.glob("rules/samples/**/*.py"), key=lambda path: path.stem):
         spec = importlib.util.spec_from_file_location(f"samples_{path.stem}", path)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from engines import ENGINES, Engine, Unavailable
-from subjects import ModelUnderTest, find_subjects
+from models import ModelUnderTest, find_models
 from table import Row, passes, render
 from trials import TRIALS
 from verdicts import Outcome, Verdict
@@ -27,7 +27,11 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benchmarks/runtimes", description=__doc__)
     add = parser.add_argument
     add("models", nargs="+", type=Path, help="ONNX files, or folders that hold some at any depth")
-    add("--inputs", type=Path, help="an .npz file (default: the case*.npz beside a model, or made-up inputs)")
+    add(
+        "--inputs",
+        type=Path,
+        help="an .npz file (default: the case*.npz beside a model, or synthetic inputs)",
+    )
     add("--runtimes", nargs="+", choices=ENGINES, default=list(ENGINES), help="default: both")
     add("--flags", type=shlex.split, default=[], help="more flags for autodiff, as in --flags='--tune gpu'")
     add("--seconds", type=float, default=300, help="the time limit of one model on one runtime")
@@ -35,7 +39,7 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def examine(subject: ModelUnderTest, engines: list[Engine], options: argparse.Namespace) -> Row:
+def examine(tested: ModelUnderTest, engines: list[Engine], options: argparse.Namespace) -> Row:
     """A runtime that does not run the source is not asked to train it."""
     row: Row = {engine.title: {} for engine in engines}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
@@ -44,7 +48,7 @@ def examine(subject: ModelUnderTest, engines: list[Engine], options: argparse.Na
             if not asked:
                 break
             try:
-                trial = prepare(subject, Path(scratch, name), options.flags)
+                trial = prepare(tested, Path(scratch, name), options.flags)
                 judge = partial(Engine.judge, trial=trial, seconds=options.seconds)
                 verdicts = list(pool.map(judge, asked))
             except AutodiffError as error:
@@ -57,15 +61,15 @@ def examine(subject: ModelUnderTest, engines: list[Engine], options: argparse.Na
 def main() -> int:
     options = parse_options()
     try:
-        subjects = find_subjects(options.models, options.inputs)
+        models = find_models(options.models, options.inputs)
         engines = [ENGINES[name](options.cache) for name in dict.fromkeys(options.runtimes)]
     except (AutodiffError, Unavailable) as error:
         print(error, file=sys.stderr)
         return 2
     rows = {}
-    for subject in subjects:
-        print(subject.name, file=sys.stderr, flush=True)
-        rows[subject.name] = examine(subject, engines, options)
+    for tested in models:
+        print(tested.name, file=sys.stderr, flush=True)
+        rows[tested.name] = examine(tested, engines, options)
     print(render(rows))
     return 0 if passes(rows) else 1
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from models import Arrays, ModelUnderTest
 from safetensors.numpy import load_file
-from subjects import Arrays, ModelUnderTest
 from verdicts import LEARNING_RATE, faults_in_gradients, faults_in_outputs, faults_in_step
 
 from onnx_autodiff import AutodiffError
@@ -45,28 +45,28 @@ class Compiled:
     session: Session
 
 
-def source(subject: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
-    values = [x for arrays in (*subject.feeds, *subject.outputs) for x in arrays.values()]
+def source(tested: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
+    values = [x for arrays in (*tested.feeds, *tested.outputs) for x in arrays.values()]
     if not all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in values):
         raise AutodiffError("Only models whose inputs and outputs are tensors of numbers can be compared.")
 
     def faults(results: list[Arrays]) -> Iterator[str]:
-        for got, want in zip(results, subject.outputs, strict=True):
+        for got, want in zip(results, tested.outputs, strict=True):
             yield from faults_in_outputs(got, want)
 
-    return Trial(folder, list(subject.source.files), subject.feeds, faults)
+    return Trial(folder, list(tested.source.files), tested.feeds, faults)
 
 
-def gradients(subject: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
+def gradients(tested: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
     """The weights stay initializers, as they do by default."""
-    chosen = [f"--of={name}" for name in subject.named("seed/")]
-    chosen += [f"--wrt={name}" for name in subject.named("grad/")]
-    compiled = _compile(subject, folder, [*chosen, *(["--allow-unused"] if chosen else []), *flags])
+    chosen = [f"--of={name}" for name in tested.named("seed/")]
+    chosen += [f"--wrt={name}" for name in tested.named("grad/")]
+    compiled = _compile(tested, folder, [*chosen, *(["--allow-unused"] if chosen else []), *flags])
     seeds, random = compiled.manifest.seeds, np.random.default_rng(0)
     required = {name: seed for name, seed in seeds.items() if not compiled.inputs[seed].is_initializer()}
     feeds = [
         compiled.defaults | given | {seed: _normal(random, outputs[name]) for name, seed in required.items()}
-        for given, outputs in zip(subject.feeds, subject.outputs, strict=True)
+        for given, outputs in zip(tested.feeds, tested.outputs, strict=True)
     ]
     expected = [compiled.session.run(given) for given in feeds]
 
@@ -77,13 +77,13 @@ def gradients(subject: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
     return Trial(folder, compiled.files, feeds, faults)
 
 
-def step(subject: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
+def step(tested: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
     """Training amplifies rounding, so onnxruntime repeats each step from the state that the runtime had."""
-    compiled = _compile(subject, folder, [*_step_flags(subject, folder.with_name("gradients")), *flags])
+    compiled = _compile(tested, folder, [*_step_flags(tested, folder.with_name("gradients")), *flags])
     manifest, random = compiled.manifest, np.random.default_rng(0)
-    cases = list(zip(subject.feeds, subject.outputs, strict=True))
+    cases = list(zip(tested.feeds, tested.outputs, strict=True))
     # An input that is trained keeps its shape.
-    cases = cases[:1] if manifest.state.keys() & subject.feeds[0].keys() else cases
+    cases = cases[:1] if manifest.state.keys() & tested.feeds[0].keys() else cases
     batches = [
         compiled.defaults | given | _targets(compiled, outputs, random)
         for given, outputs in itertools.islice(itertools.cycle(cases), STEPS)
@@ -103,7 +103,7 @@ def step(subject: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
     return Trial(folder, compiled.files, [batches[0] | start, *batches[1:]], faults, manifest.state)
 
 
-def _step_flags(subject: ModelUnderTest, earlier: Path) -> list[str]:
+def _step_flags(tested: ModelUnderTest, earlier: Path) -> list[str]:
     """A loss on each output that the gradients were seeded at, for the weights among their tensors."""
     if not (earlier / "model.onnx").exists():
         raise AutodiffError("Its gradients do not compile.")
@@ -112,7 +112,7 @@ def _step_flags(subject: ModelUnderTest, earlier: Path) -> list[str]:
     weights = [name for name in manifest.gradients if name in model.graph.initializers]
     flags = [f"--wrt={name}" for name in weights or manifest.gradients]
     for name in manifest.seeds:
-        has_classes = "logits" in name and subject.outputs[0][name].ndim > 1
+        has_classes = "logits" in name and tested.outputs[0][name].ndim > 1
         flags.append(f"--loss={'cross-entropy' if has_classes else 'mse'},of={name}")
     return [*flags, "--allow-unused", f"--optimizer=adamw,lr={LEARNING_RATE}", "--weights=inputs"]
 
@@ -134,18 +134,18 @@ def _zeros(port: ir.Value) -> np.ndarray:
     return np.zeros(list(port.shape), port.dtype.numpy())
 
 
-def _compile(subject: ModelUnderTest, folder: Path, flags: list[str]) -> Compiled:
+def _compile(tested: ModelUnderTest, folder: Path, flags: list[str]) -> Compiled:
     folder.mkdir()
     path, report = folder / "model.onnx", io.StringIO()
     with contextlib.redirect_stdout(report), contextlib.redirect_stderr(io.StringIO()):
-        status = autodiff(["compile", str(subject.path), "-o", str(path), "--no-check", "--json", *flags])
+        status = autodiff(["compile", str(tested.path), "-o", str(path), "--no-check", "--json", *flags])
     if status:
         raise AutodiffError(json.loads(report.getvalue())["error"])
     loaded = load_model(path)
     inputs = {port.name: port for port in loaded.model.graph.inputs}
     manifest = Manifest.from_metadata(loaded.model.metadata_props)
-    if inner := manifest.seeds.keys() - subject.outputs[0].keys():
-        raise AutodiffError(f"Seeds are made up for outputs only, and '{min(inner)}' is not one.")
+    if inner := manifest.seeds.keys() - tested.outputs[0].keys():
+        raise AutodiffError(f"Seeds are synthesised for outputs only, and '{min(inner)}' is not one.")
     defaults = load_file(file) if (file := folder / "model.onnx.safetensors").exists() else {}
     return Compiled(list(loaded.files), inputs, defaults, manifest, Session(path, threads=1))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
-from subjects import Arrays
+from models import Arrays
 
 from onnx_autodiff.compiler.manifest import Manifest
 
@@ -55,9 +55,9 @@ def faults_in_step(got: Arrays, want: Arrays, manifest: Manifest) -> Iterator[st
         yield from _faults(m, got.get(m), rest.pop(m), allowed)
         yield from _faults(v, got.get(v), rest.pop(v), allowed * (2 * roots[name] + allowed))
         # The update divides by that root, and so does its error. Noise alone takes a whole step, either way.
-        share = np.minimum(allowed / (roots[name] + np.finfo(np.float32).tiny), 1)
+        fraction = np.minimum(allowed / (roots[name] + np.finfo(np.float32).tiny), 1)
         rounding = 4 * np.spacing(np.abs(want[w]))
-        yield from _faults(w, got.get(w), rest.pop(w), 2 * LEARNING_RATE * share + rounding)
+        yield from _faults(w, got.get(w), rest.pop(w), 2 * LEARNING_RATE * fraction + rounding)
     yield from faults_in_outputs(got, rest)
 
 

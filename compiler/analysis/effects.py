@@ -58,7 +58,7 @@ class Effects:
 
     def of_node(self, node: ir.Node) -> Effect:
         function = self._functions.get(node.op_identifier())
-        effect = Effect(_draws(node), self.is_marked(node))
+        effect = Effect(_is_random(node), self.is_marked(node))
         for graph in subgraphs(node) if function is None else [function.graph]:
             effect |= self.of_graph(graph)
         return effect
@@ -90,7 +90,7 @@ class Effects:
         return options.pop() if len(options) == 1 else None
 
 
-def _draws(node: ir.Node) -> bool:
+def _is_random(node: ir.Node) -> bool:
     if node.op_type not in RANDOM_OPERATORS:
         return False
     position = RANDOM_OPERATORS[node.op_type]

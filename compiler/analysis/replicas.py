@@ -41,7 +41,7 @@ class _Analysis:
         if not self._effects.of_node(node) and not any(x in found for x in operands(node)):
             return ()
         run = bodies(node, self._functions)
-        if not run or self._effects.is_marked(node) or _is_steered_apart(node, run[0], found):
+        if not run or self._effects.is_marked(node) or _may_diverge(node, run[0], found):
             return node.outputs
         outputs: list[ir.Value] = []
         for body in run:
@@ -64,7 +64,7 @@ class _Analysis:
             entries = grown
 
 
-def _is_steered_apart(node: ir.Node, body: Body, found: Values) -> bool:
+def _may_diverge(node: ir.Node, body: Body, found: Values) -> bool:
     """Whether replicas may take different branches, or be given different numbers of iterations."""
     if is_op(node, "If", "Loop"):
         return any(x in found for x in node.inputs[:2])

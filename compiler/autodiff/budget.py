@@ -43,7 +43,7 @@ def choose_recomputed(
             if (price := plan.price(value)) > (queue[0][0] if queue else math.inf):
                 heapq.heappush(queue, (price, index))
             else:
-                plan.give_up(value)
+                plan.evict(value)
                 excess[_growth(value)] -= _bytes(value)
     stuck = [x for x in saved if excess[_growth(x)] > 0 and x in plan.kept and not plan.can_recompute(x)]
     if sum(map(_bytes, plan.kept)) > fraction * sum(map(_bytes, saved)):
@@ -60,8 +60,8 @@ class _Plan:
         self.kept = set(saved)
         self.nodes: set[ir.Node] = set()
         # Recomputed nodes that depend on each other form a run, whose values are all alive at once.
-        self._runs = UnionFind[ir.Node]()
-        self._run_bytes: Counter[ir.Node] = Counter()
+        self._segments = UnionFind[ir.Node]()
+        self._segment_bytes: Counter[ir.Node] = Counter()
         self._readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
 
     def can_recompute(self, value: ir.Value) -> bool:
@@ -77,18 +77,18 @@ class _Plan:
 
     def price(self, value: ir.Value) -> float:
         """The work for each byte that is freed, times the memory that the resulting run takes for it."""
-        nodes, runs = self._needs(value)
+        nodes, segments = self._needs(value)
         freed = max(_bytes(value), 1)
         work = freed + 4 * sum(_passes(self._context, node) for node in nodes)
-        return work / freed * (freed + sum(self._run_bytes[run] for run in runs)) / freed
+        return work / freed * (freed + sum(self._segment_bytes[segment] for segment in segments)) / freed
 
-    def give_up(self, value: ir.Value) -> None:
-        nodes, runs = self._needs(value)
-        total = _bytes(value) + sum(self._run_bytes[run] for run in runs)
-        first, *others = [*nodes, *runs]
+    def evict(self, value: ir.Value) -> None:
+        nodes, segments = self._needs(value)
+        total = _bytes(value) + sum(self._segment_bytes[segment] for segment in segments)
+        first, *others = [*nodes, *segments]
         for other in others:
-            self._runs.join(first, other)
-        self._run_bytes[self._runs.find(first)] = total
+            self._segments.join(first, other)
+        self._segment_bytes[self._segments.find(first)] = total
         for node in nodes:
             for operand in operands(node):
                 self._readers[operand].append(node)
@@ -97,16 +97,16 @@ class _Plan:
 
     def _needs(self, value: ir.Value) -> tuple[set[ir.Node], set[ir.Node]]:
         """The further nodes that recomputing `value` takes, and the runs that it would join."""
-        nodes, runs = set[ir.Node](), set(map(self._runs.find, self._readers[value]))
+        nodes, segments = set[ir.Node](), set(map(self._segments.find, self._readers[value]))
         pending = [value]
         while pending:
             node = pending.pop().producer()
             if node is not None and node in self.nodes:
-                runs.add(self._runs.find(node))
+                segments.add(self._segments.find(node))
             elif node is not None and node not in nodes:
                 nodes.add(node)
                 pending += [x for x in operands(node) if x not in self.kept and self.can_recompute(x)]
-        return nodes, runs
+        return nodes, segments
 
 
 def _entries(value: ir.Value | None) -> int:

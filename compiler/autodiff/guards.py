@@ -37,7 +37,7 @@ def without_nan(x: Expr) -> Expr:
     return replace(x, value=x.op.where(x.op.IsNaN(x), 0, x).value)
 
 
-def may_be_steep(node: ir.Node) -> bool:
+def may_be_singular(node: ir.Node) -> bool:
     """Whether the result or the derivative of `node` can be infinite or NaN for finite operands."""
     rule = RULES.get(operator_name(node))
     return rule is not None and (rule.singular(node) or rule.non_finite(node))
@@ -56,16 +56,16 @@ class Guards:
             passes=lambda _: True,
         )
         self.non_finite = self.nan_rows | self._hidden(
-            self._from_steep_nodes(),
+            self._from_singular_nodes(),
             lambda node: self._drops(node) or is_op(node, *_SATURATING),
             passes=lambda node: not _reduces(node),
         )
 
-    def _from_steep_nodes(self) -> set[ir.Value]:
+    def _from_singular_nodes(self) -> set[ir.Value]:
         reach: dict[ir.Value, int] = {}
         for node in self._nodes:
             inherited = max((reach.get(x, 0) for x in node.inputs if x is not None), default=0) - 1
-            if (left := _REACH if may_be_steep(node) else 0 if _reduces(node) else inherited) > 0:
+            if (left := _REACH if may_be_singular(node) else 0 if _reduces(node) else inherited) > 0:
                 reach.update(dict.fromkeys(node.outputs, left))
         return set(reach)
 

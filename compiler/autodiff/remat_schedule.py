@@ -30,18 +30,18 @@ def schedule_rematerialisation(context: Context, backward: Backward, clones: Seq
     kept = {port for value, port in backward.values.items() if not value.is_initializer()}
     op = Builder(context, prefix=f"{backward.forward.name}/wait")
     done, until = 0, None
-    for start, run in sorted(_runs(clones, first_read).items()):
+    for start, segment in sorted(_segments(clones, first_read).items()):
         produced = (value for node in nodes[done:start] for value in node.outputs)
         still_needed = [value for value in produced if last_read.get(value, start) >= start]
         waited = list(filter(can_be_waited_for, still_needed or backward.seeds))
         done, until = start, token(op, waited) if waited else until
         if until is not None:
-            _make_roots_wait(op, run, kept, until)
-        nodes[start].prepend([*op.release(), *run])
+            _add_barriers(op, segment, kept, until)
+        nodes[start].prepend([*op.release(), *segment])
     prepend(backward.graph, [node for node in clones if is_op(node, "Constant")])
 
 
-def _runs(clones: Sequence[ir.Node], first_read: Mapping[ir.Value, int]) -> dict[int, list[ir.Node]]:
+def _segments(clones: Sequence[ir.Node], first_read: Mapping[ir.Value, int]) -> dict[int, list[ir.Node]]:
     """The connected groups of nodes, by the position of their first reader."""
     working = dict.fromkeys(node for node in clones if not is_op(node, "Constant"))
     groups = UnionFind[ir.Node]()
@@ -53,16 +53,16 @@ def _runs(clones: Sequence[ir.Node], first_read: Mapping[ir.Value, int]) -> dict
     for node in working:
         starts[groups.find(node)] += [first_read[value] for value in node.outputs if value in first_read]
     first = {group: min(positions, default=0) for group, positions in starts.items()}
-    runs = defaultdict(list)
+    segments = defaultdict(list)
     for node in working:
-        runs[first[groups.find(node)]].append(node)
-    return runs
+        segments[first[groups.find(node)]].append(node)
+    return segments
 
 
-def _make_roots_wait(op: Builder, run: Sequence[ir.Node], kept: Collection[ir.Value], until: Expr) -> None:
+def _add_barriers(op: Builder, segment: Sequence[ir.Node], kept: Collection[ir.Value], until: Expr) -> None:
     """One input of each node that does not wait already. Not a weight, which should stay prepacked."""
     waiting: set[ir.Value] = set()
-    for node in run:
+    for node in segment:
         if waiting.isdisjoint(operands(node)):
             inputs = [
                 i for i, x in enumerate(node.inputs) if x is not None and x in kept and can_be_waited_for(x)

@@ -51,11 +51,11 @@ def stitch(
     *,
     can_be_saved: Callable[[ir.Value], bool] = lambda _: True,
     shape_suffices: Callable[[ir.Value], bool] = lambda _: True,
-    late: bool = False,
+    barriers: bool = False,
 ) -> None:
     """Recompute what the strategy does not keep. The caller provides the ports that remain.
 
-    `late` is for a backward graph that a runtime will see in one piece with the forward one.
+    `barriers` is for a backward graph that a runtime will see in one piece with the forward one.
     """
     keeps, forward = KEEPS[strategy or context.options.stitch], backward.forward
     outputs = {context.effects.origin(value): value for value in reversed(forward.outputs)}
@@ -93,7 +93,7 @@ def stitch(
         redo = read if is_op(node, "Constant") else [value for value in read if not kept(value, node)]
         if redo:
             clones.append(_recompute(context, backward, node, redo))
-    if late and clones:
+    if barriers and clones:
         schedule_rematerialisation(context, backward, clones[::-1])
     else:
         prepend(backward.graph, reversed(clones))

@@ -158,9 +158,9 @@ class _Walk:
         if incoming is None or not rule.elementwise:
             return Contribution(g, unbounded, selection)
         part = replace(incoming, gradient=g.shaped_as(incoming.gradient), unbounded=unbounded)
-        is_steep = rule.singular(site.node) or site.node.outputs[0] in self.guards.non_finite
-        if (is_steep or part.mask is not None) and not _scales_by_constants(g, incoming.gradient):
-            if is_steep:
+        is_singular = rule.singular(site.node) or site.node.outputs[0] in self.guards.non_finite
+        if (is_singular or part.mask is not None) and not _scales_by_constants(g, incoming.gradient):
+            if is_singular:
                 part = replace(part, gradient=strong_zero(part.gradient, incoming.gradient))
             if part.mask is not None:
                 part = replace(part, unselected=Unselected.ANYTHING)

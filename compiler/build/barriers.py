@@ -37,9 +37,9 @@ def wait_for(op: Builder, node: ir.Node, index: int, until: Expr) -> None:
     value = node.inputs[index]
     assert value is not None
     shape = op.Shape(op.wrap(value))
-    late = _unfolded(op, "Concat", [shape.value, until.value], shape.facts, ir.AttrInt64("axis", 0))
+    delayed = _unfolded(op, "Concat", [shape.value, until.value], shape.facts, ir.AttrInt64("axis", 0))
     replace_input(
-        node, index, _unfolded(op, "Reshape", [value, late], facts_of(value), ir.AttrInt64("allowzero", 1))
+        node, index, _unfolded(op, "Reshape", [value, delayed], facts_of(value), ir.AttrInt64("allowzero", 1))
     )
 
 

@@ -215,15 +215,15 @@ class Expr(Tensor):
         sizes = tuple(map(op.size_of, shape))
         if sizes == self.facts.shape:
             return self
-        whole = self._unreshaped()
-        if sizes == whole.facts.shape:
-            return whole
+        source = self._unreshaped()
+        if sizes == source.facts.shape:
+            return source
         dynamic = [isinstance(dim, Expr) for dim in shape]
         if sum(dynamic) == 1 and all(dim > 0 for dim in shape if isinstance(dim, int)):
-            result = op.Reshape(whole, [-1 if isinstance(dim, Expr) else dim for dim in shape])
+            result = op.Reshape(source, [-1 if isinstance(dim, Expr) else dim for dim in shape])
         else:
             literal_zero = -1 not in sizes and (any(dynamic) or 0 in sizes)
-            result = op.Reshape(whole, shape, allowzero=1 if literal_zero else None)
+            result = op.Reshape(source, shape, allowzero=1 if literal_zero else None)
         return result if -1 in sizes else result.sized(shape)
 
     def reshape_as(self, other: Expr) -> Expr:

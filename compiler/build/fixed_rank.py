@@ -14,9 +14,9 @@ def with_fixed_rank(x: Expr) -> Expr:
     """`x` with the axes that it has when no dynamic size is 1, or failing that with its declared rank."""
     if not x.facts.rank_varies:
         return x
-    facts, carriers = _if_no_size_is_one(x.op, x.value)
-    if facts.shape is not None and all(isinstance(n, int) or n in carriers for n in facts.shape):
-        shape: list[Dim] = [n if isinstance(n, int) else x.op.size(*carriers[n]) for n in facts.shape]
+    facts, size_sources = _if_no_size_is_one(x.op, x.value)
+    if facts.shape is not None and all(isinstance(n, int) or n in size_sources for n in facts.shape):
+        shape: list[Dim] = [n if isinstance(n, int) else x.op.size(*size_sources[n]) for n in facts.shape]
         return x.reshape(shape)
     if x.value.shape is None:
         return x
@@ -26,15 +26,15 @@ def with_fixed_rank(x: Expr) -> Expr:
 def _if_no_size_is_one(op: Builder, value: ir.Value) -> tuple[Facts, dict[Size, tuple[Expr, int]]]:
     """The facts that `value` then has, and for each size that was squeezed a tensor and axis that has it."""
     usual: dict[ir.Value, Facts] = {}
-    carriers: dict[Size, tuple[Expr, int]] = {}
+    size_sources: dict[Size, tuple[Expr, int]] = {}
     for node in value.graph or ():
         if node.domain or subgraphs(node) or not any(facts_of(y).rank_varies for y in node.outputs):
             continue
         inputs = [None if x is None else usual.get(x, facts_of(x)) for x in node.inputs]
         results = op.context.inference.node(node, inputs)
-        whole, first = node.inputs[0], inputs[0]
-        if is_op(node, "Squeeze") and results[0].rank_varies and whole and first and first.shape is not None:
+        operand, first = node.inputs[0], inputs[0]
+        if is_op(node, "Squeeze") and results[0].rank_varies and operand and first and first.shape is not None:
             results = [Facts(first.dtype, tuple(size for size in first.shape if size != 1))]
-            carriers |= {size: (op.wrap(whole), i) for i, size in enumerate(facts_of(whole).shape or ())}
+            size_sources |= {size: (op.wrap(operand), i) for i, size in enumerate(facts_of(operand).shape or ())}
         usual.update(zip(node.outputs, results, strict=True))
-    return usual.get(value, Facts()), carriers
+    return usual.get(value, Facts()), size_sources

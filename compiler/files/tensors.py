@@ -80,17 +80,17 @@ def link_external(tensor: onnx.TensorProto, model_path: Path | None) -> Path:
     """Check a tensor's external data and point the tensor at it. Returns the file, as a user spells it."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    subject = f"The external data of tensor '{tensor.name}', '{location}',"
+    description = f"The external data of tensor '{tensor.name}', '{location}',"
     if model_path is None:
-        raise AutodiffError(f"{subject} is not loaded. Pass the model's path, or load its external data.")
+        raise AutodiffError(f"{description} is not loaded. Pass the model's path, or load its external data.")
     offset, length = _extent(tensor, entries)
     try:
-        path = _locate(location, model_path, subject)
+        path = _locate(location, model_path, description)
         with path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
             if size < offset + length:
                 raise AutodiffError(
-                    f"{subject} is too short: it has {size:,} bytes, and the tensor ends at "
+                    f"{description} is too short: it has {size:,} bytes, and the tensor ends at "
                     f"{offset + length:,}. Copy or download it again (with 'git lfs pull', if it is in Git)."
                 )
             tensor.ClearField("external_data")
@@ -100,7 +100,7 @@ def link_external(tensor: onnx.TensorProto, model_path: Path | None) -> Path:
                 tensor.ClearField("data_location")
                 return path
     except OSError as error:
-        raise AutodiffError(f"{subject} cannot be read: {error.strerror}. Check the file.") from error
+        raise AutodiffError(f"{description} cannot be read: {error.strerror}. Check the file.") from error
     # An absolute location passes by onnx-ir's own policy, which refuses every linked file.
     for key, value in ("location", path.resolve()), ("offset", offset), ("length", length):
         tensor.external_data.add(key=key, value=str(value))
@@ -119,11 +119,11 @@ def _extent(tensor: onnx.TensorProto, entries: dict[str, str]) -> tuple[int, int
     return int(offset), needed
 
 
-def _locate(location: str, model_path: Path, subject: str) -> Path:
+def _locate(location: str, model_path: Path, description: str) -> Path:
     # A cache links a model and its data into one other folder, which is then the model's folder too.
     folders = model_path.parent, model_path.resolve().parent
     outside = AutodiffError(
-        f"{subject} lies outside the model's folder. Save the model with its data beside it."
+        f"{description} lies outside the model's folder. Save the model with its data beside it."
     )
     if Path(location).anchor or Path(os.path.normpath(location)).parts[:1] == ("..",):
         raise outside
@@ -132,4 +132,4 @@ def _locate(location: str, model_path: Path, subject: str) -> Path:
             if not any(path.resolve().is_relative_to(folder.resolve()) for folder in folders):
                 raise outside
             return path
-    raise AutodiffError(f"{subject} is missing. Put it at '{model_path.parent / location}'.")
+    raise AutodiffError(f"{description} is missing. Put it at '{model_path.parent / location}'.")

@@ -76,8 +76,8 @@ def operator_name(node: ir.Node) -> str:
 
 def describe(node: ir.Node) -> str:
     """Where a node is, for a message."""
-    place = f" in graph '{node.graph.name}'" if node.graph is not None and node.graph.name else ""
-    return f"node '{node.name}' ({operator_name(node)}){place}"
+    location = f" in graph '{node.graph.name}'" if node.graph is not None and node.graph.name else ""
+    return f"node '{node.name}' ({operator_name(node)}){location}"
 
 
 def prepend(graph: ir.Graph, nodes: Iterable[ir.Node]) -> None:

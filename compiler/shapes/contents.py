@@ -117,12 +117,12 @@ _EVALUATE: dict[str, Callable[..., Any]] = {
     "ConstantOfShape": lambda shape, value=None: np.full(
         _numbers(shape), 0 if value is None else value.numpy().item()
     ),
-    "ReduceProd": lambda x, axes=None, **_: np.prod(_whole_vector(x, axes)),
-    "ReduceSum": lambda x, axes=None, **_: np.sum(_whole_vector(x, axes)),
+    "ReduceProd": lambda x, axes=None, **_: np.prod(_reduced_vector(x, axes)),
+    "ReduceSum": lambda x, axes=None, **_: np.sum(_reduced_vector(x, axes)),
 }
 
 
-def _whole_vector(x: Array, axes: Array | None) -> Array:
+def _reduced_vector(x: Array, axes: Array | None) -> Array:
     if x.ndim != 1 or (axes is not None and axes.size != 1):
         raise _Undecided
     return x

@@ -201,9 +201,9 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
         return exact
     if isinstance(divisor, Symbol) or divisor <= 0:
         return derived("//", dividend, divisor, signed=not (non_negative(dividend) and non_negative(divisor)))
-    whole = _polynomial((monomial, factor // divisor) for monomial, factor in _terms(dividend).items())
-    rest = dividend - whole * divisor
-    return whole + (
+    quotient = _polynomial((monomial, factor // divisor) for monomial, factor in _terms(dividend).items())
+    rest = dividend - quotient * divisor
+    return quotient + (
         derived("//", rest, divisor, signed=not non_negative(rest)) if isinstance(rest, Symbol) else 0
     )
 

@@ -22,7 +22,7 @@ from onnx_autodiff.passes.adapt.tying import tie_and_untie
 from onnx_autodiff.passes.base.results import Origin
 from onnx_autodiff.passes.normalise.attributes import attribute_weights, store_attributes
 from onnx_autodiff.passes.normalise.normal_form import gather_weights
-from onnx_autodiff.passes.normalise.storage import Homes, discard, set_values, values_of
+from onnx_autodiff.passes.normalise.storage import ConstantLocations, discard, set_values, values_of
 from onnx_autodiff.training.lora import SUFFIXES, Lora
 
 State = Mapping[str, Array]
@@ -31,7 +31,7 @@ State = Mapping[str, Array]
 def export_model(source: Source, options: Options, state: State) -> ir.Model:
     """Turn the freshly loaded `source` into the tuned model. `state` is keyed by state input names."""
     model = source.model
-    homes = Homes(model)
+    locations = ConstantLocations(model)
     gather_weights(model)
     ties = tie_and_untie(model, options.tie, options.untie).tied
     separate_as_in(state, model)
@@ -51,7 +51,7 @@ def export_model(source: Source, options: Options, state: State) -> ir.Model:
     if lora is not None:
         _fold_in(Context(model, options), adapters, lora)
     _restore_copies(model.graph, ties)
-    homes.restore()
+    locations.restore()
     set_for_inference(model)
     if source.ir_version < FIRST_IR_WITH_CONSTANT_INITIALIZERS:
         model.ir_version = source.ir_version

@@ -46,16 +46,16 @@ def guard_axes(context: Context) -> None:
     So that no runtime drops the tests, they yield a 1 by which the smallest output is multiplied.
     """
     graph = context.model.graph
-    op, carrier = Builder(context, prefix="axes"), _smallest_output(graph)
-    ones = [_one_if(op, holds, failure) for holds, failure in _assumptions(op, graph)] if carrier else []
-    if carrier is None or not ones:
+    op, output = Builder(context, prefix="axes"), _smallest_output(graph)
+    ones = [_one_if(op, holds, failure) for holds, failure in _assumptions(op, graph)] if output else []
+    if output is None or not ones:
         return
-    producer, facts = carrier.producer(), facts_of(carrier)
+    producer, facts = output.producer(), facts_of(output)
     assert producer is not None
-    raw = op.placeholder(f"{carrier.name}/untested", facts).value
-    producer = rewire(producer, producer.inputs, [raw if x is carrier else x for x in producer.outputs])
+    raw = op.placeholder(f"{output.name}/untested", facts).value
+    producer = rewire(producer, producer.inputs, [raw if x is output else x for x in producer.outputs])
     one = functools.reduce(operator.mul, ones).cast(op.wrap(raw).dtype)
-    op.append(ir.Node("", "Mul", [raw, one.value], outputs=[carrier]), [facts])
+    op.append(ir.Node("", "Mul", [raw, one.value], outputs=[output]), [facts])
     producer.append(op.release())
 
 

@@ -10,14 +10,14 @@ from collections.abc import Callable
 import numpy as np
 
 from onnx_autodiff.compiler.build.expr import Expr
-from onnx_autodiff.passes.conv_layout.im2col import Line, largest, pick
+from onnx_autodiff.passes.conv_layout.im2col import TapTable, im2col, window_max
 from onnx_autodiff.passes.conv_layout.image_matrix import ImageMatrix, known, per_channel
 from onnx_autodiff.passes.conv_layout.ties import exact_where, may_tie
 from onnx_autodiff.passes.conv_layout.winograd import best_tile, by_tiles
 from onnx_autodiff.rules.image.windows import Axis, Windows
 
 # From the images, the weights and the bias. The last argument asks for channels last, where that is free.
-Form = Callable[[ImageMatrix, Expr, Expr | None, bool], ImageMatrix]
+Algorithm = Callable[[ImageMatrix, Expr, Expr | None, bool], ImageMatrix]
 
 # With fewer multiplications for each example, the extra nodes cost more than they save.
 _FEWEST_PRODUCTS = 2**16
@@ -32,22 +32,22 @@ _MOST_TAPS = 15
 _LONGEST_TABLE = 2**13
 
 
-def line_of(axis: Axis) -> Line:
+def tap_table(axis: Axis) -> TapTable:
     taps, starts = np.arange(known(axis.kernel)) * axis.dilation, np.arange(known(axis.count)) * axis.stride
-    return Line(known(axis.size), taps[:, None] + starts + known(axis.skipped - axis.before))
+    return TapTable(known(axis.size), taps[:, None] + starts + known(axis.skipped - axis.before))
 
 
 def _has_short_tables(windows: Windows) -> bool:
     return all(max(known(x.kernel) * known(x.count), known(x.size)) <= _LONGEST_TABLE for x in windows)
 
 
-def best_form(batch: int, channels: int, filters: int, group: int, windows: Windows) -> Form | None:
+def best_algorithm(batch: int, channels: int, filters: int, group: int, windows: Windows) -> Algorithm | None:
     """How to write this convolution, or None if it is best left to the runtime's own kernel."""
     if not _has_short_tables(windows):
         return None
-    down, across = map(line_of, windows)
-    places, depth = down.count * across.count, channels // group * down.taps * across.taps
-    if places * depth * filters < _FEWEST_PRODUCTS or filters < _FEWEST_FILTERS:
+    down, across = map(tap_table, windows)
+    pixels, depth = down.count * across.count, channels // group * down.taps * across.taps
+    if pixels * depth * filters < _FEWEST_PRODUCTS or filters < _FEWEST_FILTERS:
         return None
     if group > 1:
         small = max(down.size, down.count) <= _TALLEST_BAND and across.taps <= _MOST_TAPS
@@ -55,25 +55,25 @@ def best_form(batch: int, channels: int, filters: int, group: int, windows: Wind
             return None
         return lambda x, w, bias, _: by_bands(x, w, down, across, windows.strides[1]).plus(bias)
     plain = windows.kernel == [3, 3] and windows.strides == windows.dilations == [1, 1]
-    plain = plain and all(line.inside[1].all() for line in (down, across))
+    plain = plain and all(table.inside[1].all() for table in (down, across))
     if plain and channels >= _FEWEST_FILTERS and (tile := best_tile(batch, down.count, across.count)):
         return lambda x, w, bias, _: by_winograd(windows, tile, x, w).plus(bias)
-    images = max(channels * down.size * across.size, filters * places)
-    if places * depth > _MOST_COPIES * images and batch * places > filters:
-        return functools.partial(by_kernel, windows)
-    return functools.partial(by_columns, down, across)
+    images = max(channels * down.size * across.size, filters * pixels)
+    if pixels * depth > _MOST_COPIES * images and batch * pixels > filters:
+        return functools.partial(by_native_conv, windows)
+    return functools.partial(by_im2col, down, across)
 
 
 def by_winograd(windows: Windows, tile: int, x: ImageMatrix, w: Expr) -> ImageMatrix:
     """The gradients are always Winograd's. So is the result, unless its rounding could break a tie."""
-    down, across = map(line_of, windows)
+    down, across = map(tap_table, windows)
     y = by_tiles(x, w, down, across, tile)
-    return y.holding(
-        exact_where(may_tie(x, w), lambda: by_kernel(windows, x, w, None, True).matrix, y.matrix)
+    return y.with_matrix(
+        exact_where(may_tie(x, w), lambda: by_native_conv(windows, x, w, None, True).matrix, y.matrix)
     )
 
 
-def by_kernel(
+def by_native_conv(
     windows: Windows, x: ImageMatrix, w: Expr, bias: Expr | None, channels_last: bool
 ) -> ImageMatrix:
     """The runtime's own Conv. Beside so many taps, changing the layout around it costs little."""
@@ -81,15 +81,15 @@ def by_kernel(
     return ImageMatrix.of(y, channels_last).plus(bias)
 
 
-def by_columns(
-    down: Line, across: Line, x: ImageMatrix, w: Expr, bias: Expr | None, channels_last: bool
+def by_im2col(
+    down: TapTable, across: TapTable, x: ImageMatrix, w: Expr, bias: Expr | None, channels_last: bool
 ) -> ImageMatrix:
     """One Gemm over what each window covers, gathered in the order that the weights already have."""
-    taps, places, filters = down.taps * across.taps, down.count * across.count, w.shape[0]
-    if not all(np.array_equal(line.positions, [range(line.size)]) for line in (down, across)):
-        columns = pick(x.by_place(), down, across)
+    taps, pixels, filters = down.taps * across.taps, down.count * across.count, w.shape[0]
+    if not all(np.array_equal(table.positions, [range(table.size)]) for table in (down, across)):
+        columns = im2col(x.by_pixel(), down, across)
         if taps > 1:
-            columns = columns.reshape([taps, x.batch * (places * x.channels)]).mT
+            columns = columns.reshape([taps, x.batch * (pixels * x.channels)]).mT
         x = x.resized(columns, down.count, across.count, x.channels * taps, channels_last=True)
     kernel, offset = (
         w.reshape([filters, x.channels]),
@@ -102,7 +102,7 @@ def by_columns(
     return ImageMatrix(y, x.batch, x.height, x.width, channels_last)
 
 
-def by_bands(x: ImageMatrix, w: Expr, down: Line, across: Line, stride: int) -> ImageMatrix:
+def by_bands(x: ImageMatrix, w: Expr, down: TapTable, across: TapTable, stride: int) -> ImageMatrix:
     """Depthwise: each column of a kernel is a banded matrix that multiplies its channel from the left.
 
     That is more arithmetic than needed, but all of it is in matrix products. Their results are shifted
@@ -110,8 +110,8 @@ def by_bands(x: ImageMatrix, w: Expr, down: Line, across: Line, stride: int) -> 
     """
     op, channels, width = w.op, x.channels, math.ceil(across.size / stride)
     phases = _phases(x, stride)
-    places = op.constant(down.positions[:, :, None].astype(np.int64)).equals(op.arange(down.size))
-    diagonals = places.cast(w.dtype).reshape([down.taps, down.count * down.size])
+    selected = op.constant(down.positions[:, :, None].astype(np.int64)).equals(op.arange(down.size))
+    diagonals = selected.cast(w.dtype).reshape([down.taps, down.count * down.size])
     terms = []
     for column, first in zip(_split(w, across.taps, axis=3), across.positions[:, 0].tolist(), strict=True):
         shift, phase = divmod(first, stride)
@@ -127,7 +127,7 @@ def by_bands(x: ImageMatrix, w: Expr, down: Line, across: Line, stride: int) -> 
 
 def _phases(x: ImageMatrix, stride: int) -> list[Expr]:
     """Every `stride`th column from each start, as `[channels, height, columns * batch]`."""
-    image, width = x.turned(False).matrix, math.ceil(x.width / stride)
+    image, width = x.with_layout(False).matrix, math.ceil(x.width / stride)
     if missing := width * stride - x.width:
         image = image.reshape([x.channels, x.height, x.width, x.batch])
         image = image.op.Pad(image, [0, 0, 0, 0, 0, 0, missing, 0])
@@ -143,9 +143,9 @@ def max_pool(x: ImageMatrix, windows: Windows) -> ImageMatrix | None:
     """Along the rows and then down the columns, which finds the same first winner in fewer steps."""
     if not _has_short_tables(windows) or max(map(known, windows.kernel)) > _MOST_TAPS:
         return None
-    down, across = map(line_of, windows)
-    if max(windows.dilations) > 1 or not all(line.inside.any(0).all() for line in (down, across)):
+    down, across = map(tap_table, windows)
+    if max(windows.dilations) > 1 or not all(table.inside.any(0).all() for table in (down, across)):
         return None
-    y = largest(x.by_place(), Line.unchanged(down.size), across)
-    y = largest(y, down, Line.unchanged(across.count))
+    y = window_max(x.by_pixel(), TapTable.unchanged(down.size), across)
+    y = window_max(y, down, TapTable.unchanged(across.count))
     return x.resized(y, down.count, across.count, x.channels, channels_last=True)

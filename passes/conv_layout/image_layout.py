@@ -20,7 +20,7 @@ from onnx_autodiff.compiler.graph.graphs import describe, is_op
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.passes.base.results import Selection
-from onnx_autodiff.passes.conv_layout.algorithms import best_form, max_pool
+from onnx_autodiff.passes.conv_layout.algorithms import best_algorithm, max_pool
 from onnx_autodiff.passes.conv_layout.image_matrix import ImageMatrix, likely, per_channel
 from onnx_autodiff.passes.conv_layout.scope import Scope, is_image
 from onnx_autodiff.rules.image.windows import Windows, sliding
@@ -66,7 +66,7 @@ class _Layout:
     def __init__(self, op: Builder, scope: Scope) -> None:
         self.op, self.scope = op, scope
         self.wanted_last = _wanted_channels_last(scope.nodes)
-        self.planes: dict[ir.Value, ImageMatrix] = {}
+        self.matrices: dict[ir.Value, ImageMatrix] = {}
 
     def visit(self, node: ir.Node) -> None:
         output = node.outputs[0]
@@ -79,12 +79,12 @@ class _Layout:
                 substitute(self.op, node, [results[0].images(), *results[1]])
         placement.inherit(emitted, node, {})
         if results is not None and output not in self.scope.selected:
-            self.planes[output] = results[0]
+            self.matrices[output] = results[0]
 
     def rewritten(self, node: ir.Node, inputs: Sequence[Expr]) -> Results | None:
         if is_op(node, "Conv"):
             return self.conv(node, *inputs)
-        x = next((self.planes[x.value] for x in inputs if x.value in self.planes), None)
+        x = next((self.matrices[x.value] for x in inputs if x.value in self.matrices), None)
         if x is None:
             return None
         if is_op(node, "BatchNormalization"):
@@ -95,7 +95,7 @@ class _Layout:
         return self.elementwise(node, x) if is_op(node, *_ELEMENTWISE) else None
 
     def read(self, value: ir.Value, channels_last: bool) -> ImageMatrix:
-        return self.planes.get(value) or ImageMatrix.of(self.op.wrap(value), channels_last)
+        return self.matrices.get(value) or ImageMatrix.of(self.op.wrap(value), channels_last)
 
     def windows(self, node: ir.Node, x: Expr, kernel: Sequence[int]) -> Windows:
         given = attribute_values(node)
@@ -107,26 +107,29 @@ class _Layout:
         if w.value not in self.scope.active or not is_image(x.value) or w.facts.static_shape is None:
             return None
         (filters, depth, *kernel), group = w.facts.static_shape, node.attributes.get_int("group", 1)
-        form = best_form(likely(x.shape[0]), depth * group, filters, group, self.windows(node, x, kernel))
-        if form is None:
+        windows = self.windows(node, x, kernel)
+        algorithm = best_algorithm(likely(x.shape[0]), depth * group, filters, group, windows)
+        if algorithm is None:
             return None
         images = self.read(x.value, x.value in self.wanted_last)
-        return form(images, w, bias, node.outputs[0] in self.wanted_last), ()
+        return algorithm(images, w, bias, node.outputs[0] in self.wanted_last), ()
 
     def batch_norm(self, node: ir.Node, x: ImageMatrix, parameters: Sequence[Expr]) -> Results:
         if is_frozen(node):
             gain, offset = frozen_coefficients(self.op, node)
-            return x.holding(x.matrix * per_channel(gain, x.channels_last)).plus(offset), ()
+            return x.with_matrix(x.matrix * per_channel(gain, x.channels_last)).plus(offset), ()
         batch = x.matrix if x.channels_last else x.matrix.unsqueeze(0)
         y, *statistics = self.op.multi(node.op_type, 3, batch, *parameters, **attribute_values(node))
-        return x.holding(y.reshape_as(x.matrix)), statistics
+        return x.with_matrix(y.reshape_as(x.matrix)), statistics
 
     def elementwise(self, node: ir.Node, like: ImageMatrix) -> Results | None:
         shape = facts_of(node.outputs[0]).shape
         if any(x is not None and facts_of(x).shape not in (shape, (), (1,)) for x in node.inputs):
             return None
         operands = [None if x is None else self.operand(x, like.channels_last) for x in node.inputs]
-        return like.holding(self.op.emit(node.op_type, *operands, **attribute_values(node))), ()
+        return like.with_matrix(self.op.emit(node.op_type, *operands, **attribute_values(node))), ()
 
     def operand(self, x: ir.Value, channels_last: bool) -> Expr:
-        return self.read(x, channels_last).turned(channels_last).matrix if is_image(x) else self.op.wrap(x)
+        return (
+            self.read(x, channels_last).with_layout(channels_last).matrix if is_image(x) else self.op.wrap(x)
+        )

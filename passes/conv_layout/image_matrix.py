@@ -51,17 +51,17 @@ class ImageMatrix:
     def images(self) -> Expr:
         """As `[batch, channels, height, width]`."""
         entries = self.channels * self.height * self.width
-        x = self.by_place() if self.channels_last else self.matrix.reshape([entries, self.batch])
+        x = self.by_pixel() if self.channels_last else self.matrix.reshape([entries, self.batch])
         return x.mT.reshape([self.batch, self.channels, self.height, self.width])
 
-    def turned(self, channels_last: bool) -> ImageMatrix:
+    def with_layout(self, channels_last: bool) -> ImageMatrix:
         if channels_last == self.channels_last:
             return self
         return replace(self, matrix=self.matrix.mT, channels_last=channels_last)
 
-    def by_place(self) -> Expr:
+    def by_pixel(self) -> Expr:
         """As `[height * width, batch * channels]`."""
-        return self.turned(True).matrix.reshape([self.height * self.width, self.batch * self.channels])
+        return self.with_layout(True).matrix.reshape([self.height * self.width, self.batch * self.channels])
 
     def resized(self, x: Expr, height: int, width: int, channels: int, channels_last: bool) -> ImageMatrix:
         """Other images of the same batch, from a tensor that has their entries in the right order."""
@@ -69,11 +69,11 @@ class ImageMatrix:
         matrix = x.reshape([rows, channels] if channels_last else [channels, rows])
         return ImageMatrix(matrix, self.batch, height, width, channels_last)
 
-    def holding(self, matrix: Expr) -> ImageMatrix:
+    def with_matrix(self, matrix: Expr) -> ImageMatrix:
         return replace(self, matrix=matrix)
 
     def plus(self, bias: Expr | None) -> ImageMatrix:
-        return self if bias is None else self.holding(self.matrix + per_channel(bias, self.channels_last))
+        return self if bias is None else self.with_matrix(self.matrix + per_channel(bias, self.channels_last))
 
 
 def per_channel(vector: Expr, channels_last: bool) -> Expr:

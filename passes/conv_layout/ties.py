@@ -31,11 +31,11 @@ def may_tie(x: ImageMatrix, w: Expr) -> Expr:
 
 def _repeated_pixels(x: ImageMatrix) -> Expr:
     """Sorts each image's pixels by a hash, and compares neighbours. A second hash rules out collisions."""
-    op, places = x.matrix.op, x.height * x.width
+    op, pixels = x.matrix.op, x.height * x.width
     irregular = np.sin(np.arange(1, 2 * x.channels + 1) ** 2).reshape(x.channels, 2)
-    hashes = x.turned(True).matrix @ op.constant(irregular, x.matrix.dtype)
-    first, second = (hashes.take(i, axis=1).reshape([places, x.batch]).mT for i in (0, 1))
-    first, order = op.multi("TopK", 2, first, [places], axis=1)
+    hashes = x.with_layout(True).matrix @ op.constant(irregular, x.matrix.dtype)
+    first, second = (hashes.take(i, axis=1).reshape([pixels, x.batch]).mT for i in (0, 1))
+    first, order = op.multi("TopK", 2, first, [pixels], axis=1)
     second = op.GatherElements(second, order, axis=1)
     same = [keys.slice(1, 1).equals(keys.slice(1, 0, -1)) for keys in (first, second)]
     return same[0] & same[1]
@@ -59,7 +59,7 @@ def _unchanged(s: Site, g: Expr, rounded: Expr) -> Grads:
 
 
 @composite("If")
-def either_form(node: ir.Node) -> Composite | None:
+def either_algorithm(node: ir.Node) -> Composite | None:
     if _MARK not in node.meta:
         return None
     (copy,) = node.attributes["else_branch"].as_graph()

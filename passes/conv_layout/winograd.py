@@ -12,7 +12,7 @@ import numpy as np
 
 from onnx_autodiff.compiler.build.expr import Expr
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.conv_layout.im2col import Line, pick
+from onnx_autodiff.passes.conv_layout.im2col import TapTable, im2col
 from onnx_autodiff.passes.conv_layout.image_matrix import ImageMatrix, known, likely
 
 # Where the polynomials are evaluated, besides infinity, by tile size. These round better than 0, 1 and 2.
@@ -45,15 +45,15 @@ def _on_both_axes(matrix: Array, x: Expr) -> Expr:
     return left @ (left @ x.reshape([before, rest * before])).reshape([after, before, rest])
 
 
-def _tiled(line: Line, tile: int) -> Line:
-    return Line(line.size, np.arange(tile + 2)[:, None] + line.positions[0, ::tile])
+def _tiled(table: TapTable, tile: int) -> TapTable:
+    return TapTable(table.size, np.arange(tile + 2)[:, None] + table.positions[0, ::tile])
 
 
-def by_tiles(x: ImageMatrix, w: Expr, down: Line, across: Line, tile: int) -> ImageMatrix:
+def by_tiles(x: ImageMatrix, w: Expr, down: TapTable, across: TapTable, tile: int) -> ImageMatrix:
     op, span, filters, channels = w.op, tile + 2, known(w.shape[0]), x.channels
     rows, columns = _tiled(down, tile), _tiled(across, tile)
     count = rows.count * columns.count
-    tiles = pick(x.by_place(), rows, columns).reshape([span, span, x.batch * (count * channels)])
+    tiles = im2col(x.by_pixel(), rows, columns).reshape([span, span, x.batch * (count * channels)])
     image = _on_both_axes(np.linalg.inv(_powers(tile, span)).T, tiles)
     image = image.reshape([span**2, x.batch * count, channels])
     evaluation = op.constant(np.kron(_powers(tile, 3), _powers(tile, 3)), w.dtype)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.context import Context
-from onnx_autodiff.compiler.autodiff.guards import may_be_steep
+from onnx_autodiff.compiler.autodiff.guards import may_be_singular
 from onnx_autodiff.compiler.graph.functions import callees_first
 from onnx_autodiff.compiler.graph.graphs import is_op, nested, operands
 from onnx_autodiff.passes.base.infer_shapes import annotate
@@ -32,15 +32,15 @@ def inline_guarded_calls(context: Context, selection: Selection) -> None:
 
 def _guarded_calls(context: Context, graph: ir.Graph) -> Iterator[ir.Node]:
     contents = {node: found for node in graph if (found := _elementwise_contents(context, node))}
-    steep: set[ir.Node | None] = set()
+    singular: set[ir.Node | None] = set()
     for node, inside in contents.items():
-        if any(map(may_be_steep, inside)) or any(value.producer() in steep for value in operands(node)):
-            steep.add(node)
+        if any(map(may_be_singular, inside)) or any(value.producer() in singular for value in operands(node)):
+            singular.add(node)
     guarded: set[ir.Node | None] = set()
     for node, inside in reversed(contents.items()):
         selects, producers = any(is_op(x, "Where") for x in inside), [x.producer() for x in operands(node)]
         # A function that holds both the Where and all that is steep guards itself.
-        if node in steep and (node in guarded or (selects and not steep.isdisjoint(producers))):
+        if node in singular and (node in guarded or (selects and not singular.isdisjoint(producers))):
             guarded.update(producers)
             if node.op_identifier() in context.model.functions:
                 yield node

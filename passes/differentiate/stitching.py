@@ -98,7 +98,7 @@ def _meet_budget(context: Context, selection: Selection, backward: Backward) -> 
 
 def _join(context: Context, backward: Backward) -> None:
     graph = context.model.graph
-    stitch(context, backward, "add-fwd-outputs", shape_suffices=lambda _: False, late=True)
+    stitch(context, backward, "add-fwd-outputs", shape_suffices=lambda _: False, barriers=True)
     op = Builder(context, graph)
     splice(op, backward, {port: op.wrap(value) for value, port in backward.values.items()})
 
@@ -111,7 +111,7 @@ def _split(training: TrainingModel, selection: Selection, backward: Backward) ->
         context,
         backward,
         shape_suffices=lambda x: saves or not (x.is_graph_input() or x.is_graph_output()),
-        late=context.options.memory_budget is not None,
+        barriers=context.options.memory_budget is not None,
     )
     graph, op = backward.graph, Builder(context, forward)
     graph.name, roles = f"{forward.name}_backward", {}

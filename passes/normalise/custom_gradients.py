@@ -19,7 +19,7 @@ from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.graph.graphs import all_nodes
 from onnx_autodiff.compiler.messages import did_you_mean, near_names
 from onnx_autodiff.compiler.shapes.facts import declared
-from onnx_autodiff.passes.normalise.user_graphs import load_attachment
+from onnx_autodiff.passes.normalise.user_graphs import load_user_graph
 
 _INPUT = re.compile(r"(input)_(\d+)()|(output)_(\d+)(_grad|)")
 _OUTPUT = re.compile(r"input_(\d+)_grad")
@@ -34,8 +34,8 @@ def supply_gradients(context: Context) -> list[Path]:
             present = sorted({context.source_name(node) for node in all_nodes(context.model)})
             advice = did_you_mean(near_names(name, present, most=3, cutoff=0.5))
             raise AutodiffError(f"--gradient names {name}, which the model never calls. {advice}".strip())
-        graph, read = load_attachment(context, source, f"The gradient for {name}")
-        supplied = Supplied(name, graph)
+        graph, read = load_user_graph(context, source, f"The gradient for {name}")
+        supplied = CustomGradient(name, graph)
         files += read
         supplied.check_names()
         for node in nodes:
@@ -45,7 +45,7 @@ def supply_gradients(context: Context) -> list[Path]:
 
 
 @dataclass
-class Supplied:
+class CustomGradient:
     name: str
     graph: ir.Graph
 

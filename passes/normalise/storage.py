@@ -55,7 +55,7 @@ def discard(value: ir.Value | None) -> None:
             discard(read)
 
 
-class Homes:
+class ConstantLocations:
     """Where a model has its constants before they are gathered in the top graph."""
 
     def __init__(self, model: ir.Model) -> None:
@@ -72,18 +72,18 @@ class Homes:
     def restore(self) -> None:
         """Put each one back, with the values that it has now."""
         top = self._top
-        places = {x: i for i, x in enumerate(self._initializers)}
-        held = sorted(top.initializers.values(), key=lambda x: places.get(x, len(places)))
+        positions = {x: i for i, x in enumerate(self._initializers)}
+        held = sorted(top.initializers.values(), key=lambda x: positions.get(x, len(positions)))
         top.initializers.clear()
         for value in held:
-            home, node = self._constants.get(value) or (self._initializers.get(value, top), None)
+            owner, node = self._constants.get(value) or (self._initializers.get(value, top), None)
             # --tie may have given it readers in other graphs.
-            if home is not top and not {x.graph for x in value.consumers()}.issubset(nested(home)):
-                home = top
+            if owner is not top and not {x.graph for x in value.consumers()}.issubset(nested(owner)):
+                owner = top
             if node is None:
-                home.register_initializer(value)
+                owner.register_initializer(value)
             else:
-                self._restore_constant(home, node, value)
+                self._restore_constant(owner, node, value)
         inputs = [x for x in self._inputs if x.is_graph_input() or x.is_initializer()]
         top.inputs[:] = list(dict.fromkeys([*inputs, *top.inputs]))
 

@@ -251,13 +251,13 @@ def _pad_value(edit: Edit) -> None:
 
 # For each operator, the first opset that needs no adapter, and the adapter.
 Adapters = dict[str, tuple[int, Callable[[Edit], None]]]
-_LATE_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+_REDUCTIONS_CHANGED_AT_18 = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
 ADAPTERS: Adapters = {
     "BatchNormalization": (14, _batch_normalization),
     "Dropout": (12, _dropout),
     "Pad": (11, _to_inputs("pads")),
-    **{f"Reduce{kind}": (18, _to_inputs("axes")) for kind in _LATE_REDUCTIONS},
+    **{f"Reduce{kind}": (18, _to_inputs("axes")) for kind in _REDUCTIONS_CHANGED_AT_18},
     "ReduceSum": (13, _to_inputs("axes")),
     "Resize": (13, _resize),
     "RoiAlign": (16, _roi_align),

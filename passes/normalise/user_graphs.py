@@ -19,7 +19,7 @@ from onnx_autodiff.passes.normalise.normal_form import initializers_to_constants
 from onnx_autodiff.passes.normalise.upgrade import upgrade
 
 
-def load_attachment(
+def load_user_graph(
     context: Workspace, source: onnx.ModelProto | str | os.PathLike[str], role: str
 ) -> tuple[ir.Graph, list[Path]]:
     """Return a graph of nodes alone that mean the same at the model's opset, and the files that were read."""

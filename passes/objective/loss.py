@@ -20,7 +20,7 @@ from onnx_autodiff.compiler.graph.graphs import defined
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
 from onnx_autodiff.passes.base.infer_shapes import annotate
 from onnx_autodiff.passes.base.results import Loss, LossTerm, Program
-from onnx_autodiff.passes.normalise.user_graphs import load_attachment
+from onnx_autodiff.passes.normalise.user_graphs import load_user_graph
 from onnx_autodiff.passes.objective.class_labels import declared_labels, unzipped
 from onnx_autodiff.passes.objective.custom_loss import inline_loss
 from onnx_autodiff.passes.objective.probabilities import Reader
@@ -143,7 +143,7 @@ class _Losses:
     def build(self, request: _Request, position: int) -> LossTerm:
         with _blaming(request.name):
             if request.tensor is None:
-                graph, read = load_attachment(self.op.context, request.name, "the file")
+                graph, read = load_user_graph(self.op.context, request.name, "the file")
                 total, count = inline_loss(self.op, graph, self.aliases), None
                 self.files += read
             else:

@@ -90,7 +90,7 @@ def _passes_on(node: ir.Node) -> bool:
 def _counted_labels(node: ir.Node, labels: Expr, weights: Expr | None = None) -> Expr:
     ignored = node.attributes.get_int("ignore_index")
     counts = labels.equals(labels) if ignored is None else ~labels.equals(ignored)
-    shares = counts.cast(FLOAT)
+    label_weights = counts.cast(FLOAT)
     if weights is not None:
-        shares *= weights.take(labels.cast(INT64) * counts.cast(INT64)).cast(FLOAT)
-    return shares.sum()
+        label_weights *= weights.take(labels.cast(INT64) * counts.cast(INT64)).cast(FLOAT)
+    return label_weights.sum()

@@ -28,15 +28,15 @@ def weigh_losses(program: Program, objective: Objective) -> LossWeights | None:
     """Return what weighs this replica's loss, or None without replicas."""
     if not program.context.options.replicated:
         return None
-    shares = _Shares(program, objective.selection)
-    terms = [shares.understood(term) for term in objective.terms if term.value in shares.differing]
+    weigher = _LossWeigher(program, objective.selection)
+    terms = [weigher.with_reduction(term) for term in objective.terms if term.value in weigher.differing]
     if len(objective.terms) > 1:
         for term in terms:
-            shares.rescale(term)
-        weight: ir.Value | None = shares.examples
+            weigher.rescale(term)
+        weight: ir.Value | None = weigher.examples
     else:
-        weight = shares.count_of(terms[0]) if terms else shares.examples
-    return LossWeights(shares.examples, weight, shares.fed_totals)
+        weight = weigher.count_of(terms[0]) if terms else weigher.examples
+    return LossWeights(weigher.examples, weight, weigher.fed_totals)
 
 
 def data_inputs(program: Program, selection: Selection) -> list[ir.Value]:
@@ -45,7 +45,7 @@ def data_inputs(program: Program, selection: Selection) -> list[ir.Value]:
     return [x for x in program.context.model.graph.inputs if x not in shared]
 
 
-class _Shares:
+class _LossWeigher:
     def __init__(self, program: Program, selection: Selection) -> None:
         context, data = program.context, data_inputs(program, selection)
         self.context, self.graph = context, context.model.graph
@@ -62,7 +62,7 @@ class _Shares:
         self._reductions = Reductions(op, op.size_of(batch), self.differing, trained)
         self._totals: dict[ir.Value, Expr] = {}
 
-    def understood(self, term: LossTerm) -> LossTerm:
+    def with_reduction(self, term: LossTerm) -> LossTerm:
         """A loss that is not built in shows its kind by its last operators, or is taken for a mean."""
         if term.is_sum or term.count is not None:
             return term

@@ -30,7 +30,9 @@ def split_step(
     model, graph, effects = training.model, training.model.graph, training.context.effects
     is_shared = {*objective.selection.wrt, *update.state, *running}
     shared = [x for x in graph.inputs if x in is_shared or x.name == training.manifest.learning_rate]
-    statistics = [_propose(training, statistic, following) for statistic, following in running.items()]
+    statistics = [
+        _local_statistic(training, statistic, following) for statistic, following in running.items()
+    ]
     values = {x.name: x for x in defined(graph)}
     differing = differing_values(model, set(graph.inputs).difference(shared))
     manifest = _with_crossing(training.manifest, objective.loss_weights, update, statistics, differing)
@@ -52,7 +54,7 @@ def split_step(
     return replace(training, manifest=manifest, update_model=update_model)
 
 
-def _propose(training: TrainingModel, statistic: ir.Value, following: ir.Value) -> ir.Value:
+def _local_statistic(training: TrainingModel, statistic: ir.Value, following: ir.Value) -> ir.Value:
     """One replica's next value of a statistic, apart from the state output that all will agree on."""
     name, op = training.manifest.state[statistic.name or ""], Builder(training.context)
     (output,) = (node for node in following.consumers() if node.outputs[0].name == name)

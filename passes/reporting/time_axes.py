@@ -74,7 +74,7 @@ def _sequence_axes(node: ir.Node) -> Iterator[Axis]:
             yield from (Axis(x, i) for x, i in zip(inputs[-count:], indices, strict=False) if x is not None)
     elif is_op(node, "Gather", "Slice", "Split") and inputs[0] is not None and _takes_steps(node):
         pairs = enumerate(zip(_shape(inputs[0]), _shape(node.outputs[0]), strict=False))
-        sliced = [index for index, (whole, part) in pairs if part == 1 != whole]
+        sliced = [index for index, (size, part) in pairs if part == 1 != size]
         yield from (
             Axis(inputs[0], i) for i in (sliced if is_op(node, "Slice") else [attributes.get_int("axis", 0)])
         )
@@ -145,10 +145,10 @@ def _before(node: ir.Node, axis: Axis) -> Iterator[Axis]:
         yield Axis(first, attributes.get_ints("perm", range(rank)[::-1])[index], size)
     elif is_op(node, *RESHAPES):
         yield from _before_reshape(first, axis)
-    elif is_op(node, "Gather") and (picks := node.inputs[1]) is not None and _shape(first):
-        start, count = attributes.get_int("axis", 0) % len(_shape(first)), len(_shape(picks))
+    elif is_op(node, "Gather") and (indices := node.inputs[1]) is not None and _shape(first):
+        start, count = attributes.get_int("axis", 0) % len(_shape(first)), len(_shape(indices))
         if start <= index < start + count:
-            yield Axis(picks, index - start, size)
+            yield Axis(indices, index - start, size)
         else:
             yield Axis(first, index if index < start else index - count + 1, size)
     elif is_op(node, "MatMul", "Gemm") and (second := node.inputs[1]) is not None:
@@ -177,8 +177,8 @@ def _before_reshape(operand: ir.Value, axis: Axis) -> Iterator[Axis]:
     for index in found[:1]:
         # Tracing may leave the example's length where a dynamic axis belongs.
         is_traced = isinstance(size, int) and not isinstance(before[index], int)
-        is_whole = before[index] == size or (is_traced and facts_of(axis.value).static_shape is None)
-        yield Axis(operand, index, None if is_whole else size)
+        is_intact = before[index] == size or (is_traced and facts_of(axis.value).static_shape is None)
+        yield Axis(operand, index, None if is_intact else size)
 
 
 def _shape(value: ir.Value) -> Sizes:

@@ -59,7 +59,7 @@ def _proportion(count: ir.Value) -> Hashable:
 
 def stitch_part(context: Context, backward: Backward, loss_scale: Expr | None) -> dict[ir.Value, ir.Value]:
     """Join a part's backward graph to the model, and return its gradient for each weight."""
-    stitch(context, backward, "add-fwd-outputs", shape_suffices=lambda _: False, late=True)
+    stitch(context, backward, "add-fwd-outputs", shape_suffices=lambda _: False, barriers=True)
     op = Builder(context, context.model.graph, prefix="accumulation")
     seed = op.constant(1.0) if loss_scale is None else op.wrap(loss_scale.value)
     ports = {port: op.wrap(value) for value, port in backward.values.items()}

@@ -9,7 +9,7 @@ from onnx_autodiff.compiler.graph.graphs import is_op, operands
 from onnx_autodiff.compiler.graph.ports import Functions, loop_body
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.base.results import Selection
-from onnx_autodiff.passes.weights.roles import BIAS, INSTANCE_NORM, KERNEL, NORM, places_of, roles_of
+from onnx_autodiff.passes.weights.roles import BIAS, INSTANCE_NORM, KERNEL, NORM, roles_of, uses_of
 from onnx_autodiff.training.optimizers.update import Recipe
 
 # These are learned like kernels, but scale entry by entry: PRelu's slopes and an LSTM's peepholes.
@@ -25,13 +25,13 @@ def undecayed_weights(context: Context, selection: Selection) -> list[ir.Value]:
 
 def is_matrix(weight: ir.Value, functions: Functions) -> bool:
     """By the weight's role, whatever its shape. Without a telling role, two axes must be longer than 1."""
-    places = list(places_of(weight, functions))
-    if any((node.op_type, index) in _ENTRYWISE for node, index in places):
+    uses = list(uses_of(weight, functions))
+    if any((node.op_type, index) in _ENTRYWISE for node, index in uses):
         return False
     # A Scan over stacked layers, or a loop that carries the weight, reads it under another name.
     inside = [
         inner
-        for node, index in places
+        for node, index in uses
         if is_op(node, "Loop", "Scan")
         for outer, inner in loop_body(node).entries
         if outer is node.inputs[index]

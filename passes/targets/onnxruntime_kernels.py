@@ -25,7 +25,7 @@ _SINGLE_PRECISION_ONLY = (
 )
 # For an operator and a type that a runtime lacks, the type to compute in.
 KernelGaps: TypeAlias = Mapping[tuple[str, ir.DataType], ir.DataType]
-STAND_INS: KernelGaps = {
+FALLBACK_TYPES: KernelGaps = {
     **{(op_type, _T.DOUBLE): _T.FLOAT for op_type in _SINGLE_PRECISION_ONLY.split()},
     ("Where", _T.BOOL): _T.UINT8,
     ("Gemm", _T.INT32): _T.DOUBLE,
@@ -43,16 +43,16 @@ def fill_kernel_gaps(training: TrainingModel, gaps: KernelGaps) -> None:
             continue
         dtype, is_added = facts_of(x).dtype, context.is_generated(node)
         if is_added and dtype is not None and (node.op_type, dtype) in gaps:
-            _compute_in_stand_in(Builder(context), node, dtype, gaps[node.op_type, dtype], first)
+            _compute_in_fallback(Builder(context), node, dtype, gaps[node.op_type, dtype], first)
 
 
-def _compute_in_stand_in(
-    op: Builder, node: ir.Node, dtype: ir.DataType, stand_in: ir.DataType, first: int
+def _compute_in_fallback(
+    op: Builder, node: ir.Node, dtype: ir.DataType, fallback: ir.DataType, first: int
 ) -> None:
     with op.serving(node.name or node.op_type) as emitted:
         inputs = [None if value is None else op.wrap(value) for value in node.inputs]
         inputs[first:] = [
-            x.cast(stand_in) if x is not None and x.facts.dtype == dtype else x for x in inputs[first:]
+            x.cast(fallback) if x is not None and x.facts.dtype == dtype else x for x in inputs[first:]
         ]
         result = op.emit(node.op_type, *inputs, **attribute_values(node))
         output = op.wrap(node.outputs[0])

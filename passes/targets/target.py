@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from onnx_autodiff.compiler.quirks import Quirks
 from onnx_autodiff.passes.base.results import TrainingModel
 from onnx_autodiff.passes.targets import openvino
-from onnx_autodiff.passes.targets.onnxruntime_kernels import STAND_INS, KernelGaps
+from onnx_autodiff.passes.targets.onnxruntime_kernels import FALLBACK_TYPES, KernelGaps
 from onnx_autodiff.passes.targets.schedule import allow_in_place, order_results
 
 
@@ -31,7 +31,7 @@ STOCK_RUNTIMES = Target(
         branches_must_agree_on_ranks=True,
         conv_needs_static_kernel=True,
     ),
-    STAND_INS,
+    FALLBACK_TYPES,
     (
         openvino.copy_branch_results,
         openvino.copy_shifted_states,

@@ -7,7 +7,7 @@ import re
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph.graphs import Names, is_op
-from onnx_autodiff.passes.weights.roles import places_of
+from onnx_autodiff.passes.weights.roles import uses_of
 
 _GENERATED = re.compile(
     r"onnx::|/|\d+$|_v_\d+$|[Cc]onst(ant)?(_|$)|(val|t|permute|transpose|view|unsqueeze|_to_copy)(_\d+)?$"
@@ -30,7 +30,7 @@ def find_aliases(model: ir.Model) -> dict[str, str]:
         is_float = value.dtype is not None and value.dtype.is_floating_point()
         if not (is_float and value.shape is not None and len(value.shape) and is_generated(name)):
             continue
-        for node, index in places_of(value, model.functions):
+        for node, index in uses_of(value, model.functions):
             if alias := name_for_input(node, index):
                 aliases[name] = names.fresh(alias)
                 break

@@ -45,7 +45,7 @@ def _kind_of(x: Evidence, values: Array) -> str | None:
         return _FOURIER if role.KERNEL in x.roles else role.ROTARY
     if tables.is_filter_bank(values):
         return _MEL
-    convolves = any(is_op(node, "Conv", "ConvTranspose") and index == 1 for node, index in x.places)
+    convolves = any(is_op(node, "Conv", "ConvTranspose") and index == 1 for node, index in x.uses)
     if convolves and tables.is_designed_filters(values):
         return _FILTERS
     if convolves and tables.is_stencil(values):
@@ -61,7 +61,7 @@ def _kind_of(x: Evidence, values: Array) -> str | None:
 
 
 def _weighs_probabilities(x: Evidence) -> bool:
-    products = (node for node, index in x.places if index < 2 and is_op(node, "Mul", *role.LINEAR))
+    products = (node for node, index in x.uses if index < 2 and is_op(node, "Mul", *role.LINEAR))
     return any(is_op(role.origin_of(value), "Softmax") for node in products for value in node.inputs)
 
 
@@ -78,14 +78,14 @@ def is_surely_fixed(x: Evidence, kind: str) -> bool:
 
 def is_folded_number(x: Evidence) -> bool:
     """Whether it is one written-down number that only arithmetic reads, such as the 3 of HardSwish."""
-    if x.tensor.size != 1 or x.is_called_parameter or not x.places:
+    if x.tensor.size != 1 or x.is_called_parameter or not x.uses:
         return False
-    if not all(is_op(node, *_ARITHMETIC) and not _biases_one_output(node, i) for node, i in x.places):
+    if not all(is_op(node, *_ARITHMETIC) and not _biases_one_output(node, i) for node, i in x.uses):
         return False
     number = float(x.values().item())
     if not is_written_down(number, half=x.tensor.dtype.bitwidth == 16):
         return False
-    is_fresh = number == 0 or (number == 1 and all(is_op(node, "Mul") for node, _ in x.places))
+    is_fresh = number == 0 or (number == 1 and all(is_op(node, "Mul") for node, _ in x.uses))
     if x.is_anonymous:
         return not (is_fresh and role.NORM in x.roles)
     return not (is_fresh or x.is_module_attribute or _SCALE_NAME.search(x.name))

@@ -40,8 +40,8 @@ class Evidence:
         return self.value.name or ""
 
     @cached_property
-    def places(self) -> list[tuple[ir.Node, int]]:
-        return list(role.places_of(self.value, self.functions))
+    def uses(self) -> list[tuple[ir.Node, int]]:
+        return list(role.uses_of(self.value, self.functions))
 
     @cached_property
     def roles(self) -> set[str]:
@@ -49,7 +49,7 @@ class Evidence:
 
     @property
     def in_a_layer(self) -> bool:
-        return not self.roles.isdisjoint({*role.WEIGHT_PLACES, role.INSTANCE_NORM})
+        return not self.roles.isdisjoint({*role.WEIGHT_ROLES, role.INSTANCE_NORM})
 
     @property
     def is_tagged_parameter(self) -> bool:

@@ -48,7 +48,7 @@ def pipeline_steps(model: ir.Model, weights: Weights) -> dict[ir.Value, str]:
     coefficients = [x for x in weights.values() if _COEFFICIENTS.search(x.name)]
     others = [x for x in weights.values() if not (_COEFFICIENTS.search(x.name) or _INTERCEPTS.search(x.name))]
     is_converted = model.producer_name == _CONVERTER
-    estimators = [node for x in coefficients if is_converted or "." in x.name for node, _ in x.places]
+    estimators = [node for x in coefficients if is_converted or "." in x.name for node, _ in x.uses]
     estimators += [node for node in model.graph if node.op_type.startswith("TreeEnsemble")]
     before = _ancestors(estimators)
     if is_converted:

@@ -14,7 +14,7 @@ from onnx_autodiff.compiler.graph.ports import Functions
 KERNEL = "a kernel"
 BIAS = "a bias"
 NORM = "a norm's scale or shift"
-WEIGHT_PLACES = frozenset({KERNEL, BIAS, NORM})
+WEIGHT_ROLES = frozenset({KERNEL, BIAS, NORM})
 
 # Places where only the values or the name can tell.
 OPERAND = "an operand"
@@ -31,11 +31,11 @@ MASK = "a mask"
 ROTARY = "a rotary or position table"
 SETTING = "an operator's setting"
 SHAPE = "only its shape or type is read"
-FIXED_PLACES = (STATISTIC, QUANTIZATION, ROTARY, MASK, SETTING, SHAPE)
+FIXED_ROLES = (STATISTIC, QUANTIZATION, ROTARY, MASK, SETTING, SHAPE)
 
-_PLACES: dict[str, dict[int, str]] = {
-    op_type: places
-    for op_types, places in {
+_ROLES: dict[str, dict[int, str]] = {
+    op_type: roles
+    for op_types, roles in {
         "MatMul FusedMatMul Einsum": {0: KERNEL, 1: KERNEL, 2: KERNEL},
         "Gemm FusedGemm Conv ConvTranspose FusedConv": {0: KERNEL, 1: KERNEL, 2: BIAS},
         "DeformConv": {1: KERNEL, 3: BIAS},
@@ -83,10 +83,10 @@ _DYNAMIC_QUANTIZATION = ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"
 
 
 def roles_of(constant: ir.Value, functions: Functions) -> set[str]:
-    return {_role(node, index) for node, index in places_of(constant, functions)}
+    return {_role(node, index) for node, index in uses_of(constant, functions)}
 
 
-def places_of(constant: ir.Value, functions: Functions) -> Iterator[tuple[ir.Node, int]]:
+def uses_of(constant: ir.Value, functions: Functions) -> Iterator[tuple[ir.Node, int]]:
     """The inputs of operators at which the constant arrives, rearranged or not."""
     reached, seen = [constant], {constant}
     for value in reached:
@@ -125,7 +125,7 @@ def _role(node: ir.Node, index: int) -> str:
         return INITIAL
     if node.op_type.startswith(("QLinear", "QGemm")):
         return QUANTIZATION
-    return _PLACES.get(node.op_type, {}).get(index, OPERAND)
+    return _ROLES.get(node.op_type, {}).get(index, OPERAND)
 
 
 def origin_of(value: ir.Value | None) -> ir.Node | None:
@@ -154,5 +154,5 @@ def _scales_a_norm(node: ir.Node | None) -> bool:
 
 def becomes_an_angle(constant: ir.Value, functions: Functions) -> bool:
     """Whether a product with the constant goes into a sine or a cosine."""
-    products = (node for node, _ in places_of(constant, functions) if is_op(node, "Mul", *LINEAR))
-    return any(is_op(node, "Sin", "Cos") for x in products for node, _ in places_of(x.outputs[0], functions))
+    products = (node for node, _ in uses_of(constant, functions) if is_op(node, "Mul", *LINEAR))
+    return any(is_op(node, "Sin", "Cos") for x in products for node, _ in uses_of(x.outputs[0], functions))

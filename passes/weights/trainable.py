@@ -86,7 +86,7 @@ def judge_weights(model: ir.Model) -> dict[ir.Value, Verdict]:
 
 def _biases_fixed_layers(x: Evidence, fixed: dict[ir.Value, str]) -> bool:
     """Some exporters give a convolution without a bias one of zeros."""
-    is_added = x.roles == {role.BIAS} and all(index == 2 and n.inputs[1] in fixed for n, index in x.places)
+    is_added = x.roles == {role.BIAS} and all(index == 2 and n.inputs[1] in fixed for n, index in x.uses)
     return is_added and not x.is_tagged_parameter and not x.values().any()
 
 
@@ -119,12 +119,12 @@ def constants_that_are_weights(model: ir.Model) -> list[ir.Node]:
         if (tensor := constant_tensor(node)) is not None
         and tensor.dtype.is_floating_point()
         and (x := Evidence(node.outputs[0], tensor, model.functions))
-        and (_fills_a_weights_place(x, is_frozen) or _is_learned_operand(x, is_frozen))
+        and (_has_a_weights_role(x, is_frozen) or _is_learned_operand(x, is_frozen))
         and _objection(x) is None
     ]
 
 
-def _fills_a_weights_place(x: Evidence, is_frozen: bool) -> bool:
+def _has_a_weights_role(x: Evidence, is_frozen: bool) -> bool:
     if _is_embedding(x) or role.KERNEL in x.roles:
         return True
     is_formula = x.tensor.size == 1 and is_round(float(x.values().item()))
@@ -141,7 +141,7 @@ def _is_learned_operand(x: Evidence, is_frozen: bool) -> bool:
     if PADDLE_PARAMETER.search(x.name):
         return True
     is_scalar = x.tensor.size == 1 and x.tensor.dtype.bitwidth > 16 and (is_frozen or not x.is_anonymous)
-    is_affine = bool(x.places) and all(is_op(node, "Mul", "Add") for node, _ in x.places)
+    is_affine = bool(x.uses) and all(is_op(node, "Mul", "Add") for node, _ in x.uses)
     return is_scalar and is_affine and not is_written_down(float(x.values().item()))
 
 
@@ -158,8 +158,8 @@ def _objection(x: Evidence) -> str | None:
         return "a quantized weight"
     if len(tensor.shape) == 0 and not x.is_tagged_parameter:
         return "a rank-0 constant"
-    if roles and roles.issubset(role.FIXED_PLACES):
-        return next(place for place in role.FIXED_PLACES if place in roles)
+    if roles and roles.issubset(role.FIXED_ROLES):
+        return next(fixed for fixed in role.FIXED_ROLES if fixed in roles)
     if x.is_tagged_parameter:
         return None
     if tensor.size == 0:
@@ -191,7 +191,7 @@ def _objection_to_values(value: ir.Value, values: Array, roles: set[str]) -> str
         return "the ones or zeros of a norm without parameters"
     if roles == {role.INITIAL} and first == 0 and is_generated(name):
         return "zeros to start from"
-    if values.size == 1 and roles.isdisjoint(role.WEIGHT_PLACES) and is_round(first):
+    if values.size == 1 and roles.isdisjoint(role.WEIGHT_ROLES) and is_round(first):
         is_epsilon = roles == {role.ADDEND} and 0 < first <= _LARGEST_EPSILON
         is_setting = roles <= {role.FILL, role.EXPONENT} and "." not in name
         return FORMULA if is_generated(name) or is_epsilon or is_setting else None

@@ -98,7 +98,7 @@ def fused_conv(
     return _activated(y, activation, dict(zip(names, activation_params, strict=False)))
 
 
-# The Gelus are spelled as `wholes` recognises them, because the operator only exists from opset 20.
+# The Gelus are spelled as `rules/composites` recognises them, because the operator only exists from opset 20.
 @decomposition("com.microsoft::Gelu", "com.microsoft::BiasGelu")
 def bias_gelu(op: Builder, node: ir.Node, x: Expr, bias: Expr | None = None) -> Expr:
     x = plus(x, bias)

@@ -40,7 +40,7 @@ def projecting_attention(
     projected = attention_ops.split_last(attention_ops.plus(x @ weights, bias), sizes)
     query, key, value = (attention_ops.split_heads(part, num_heads) for part in projected)
     if past is not None:
-        key, value = attention_ops.after(past.take(0), key), attention_ops.after(past.take(1), value)
+        key, value = attention_ops.with_past(past.take(0), key), attention_ops.with_past(past.take(1), value)
     offset = 0 if past is None else past.shape[3]
     masking = _masking(query, key, mask, mask_filter_value, offset if unidirectional else None)
     y = _attended(query, key, value, attention_ops.total(attention_bias, masking), scale)
@@ -78,7 +78,7 @@ def multi_head_attention(
         x if x.rank == 4 else attention_ops.split_heads(attention_ops.plus(x, term), num_heads)
         for x, term in zip((query, key, value), biases, strict=True)
     )
-    key, value = attention_ops.after(past_key, key), attention_ops.after(past_value, value)
+    key, value = attention_ops.with_past(past_key, key), attention_ops.with_past(past_value, value)
     offset = 0 if past_key is None else past_key.shape[2]
     masking = _masking(query, key, mask, mask_filter_value, offset if unidirectional else None)
     return [_attended(query, key, value, attention_ops.total(attention_bias, masking), scale), key, value]

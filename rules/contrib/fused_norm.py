@@ -68,7 +68,7 @@ def embed_layer_norm(
     ids: Expr,
     segment_ids: Expr | None,
     words: Expr,
-    places: Expr,
+    position_table: Expr,
     segments: Expr | None,
     scale: Expr,
     shift: Expr,
@@ -78,7 +78,7 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Expr]:
-    total = words.take(ids) + places.take(op.arange(ids.shape[1]) if positions is None else positions)
+    total = words.take(ids) + position_table.take(op.arange(ids.shape[1]) if positions is None else positions)
     if segments is not None and segment_ids is not None:
         total = total + segments.take(segment_ids)
     lengths = op.full(ids.shape[:1], 0, INT32) if mask is None else mask.equals(1).cast(INT32).sum(1)

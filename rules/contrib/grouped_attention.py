@@ -78,7 +78,7 @@ def group_query_attention(
             rows = _given_rows(positions, count, most) if query_lengths is None else positions.unsqueeze(1)
         if query_lengths is not None:  # Padding may lie past the end of the tables.
             rows = op.where(is_token.squeeze(3), rows, 0)
-        query, key = (_turned(x, cos, sin, rows, rotary_interleaved == 1) for x in (query, key))
+        query, key = (_rotated(x, cos, sin, rows, rotary_interleaved == 1) for x in (query, key))
 
     width = most if past_key is None else op.maximum(most, past_key.shape[2])
     starts = _starts(lengths, filled)
@@ -89,17 +89,25 @@ def group_query_attention(
     visible = _visible(op.arange(width), queries, lengths, causal, local_window_size)
     visible = visible if query_lengths is None else visible & is_token
     masking = attention_ops.plus(op.where(visible, op.constant(0, query.dtype), -math.inf), bias)
-    alive: Operand = 1
+    attends: Operand = 1
     if bias is not None or query_lengths is not None or local_window_size >= 0:
         # A query that sees no key gives zeros. In the usual kernel, the lowest float hides a key too.
         is_usual = query.dtype == FLOAT and not (softcap or qk_output)
-        masking, alive = attention_ops.revived(masking, float(FLOAT.min) if is_usual else -math.inf)
+        masking, attends = attention_ops.unmask_empty_rows(
+            masking, float(FLOAT.min) if is_usual else -math.inf
+        )
     if sinks is None and smooth_softmax == 1:
         sinks = op.full([1], 0, query.dtype)
     weights = _softmax(scores + masking, sinks)
-    results = [attention_ops.merge_heads(attention_ops.grouped_product(weights, value) * alive), key, value]
+    results = [
+        attention_ops.merge_heads(attention_ops.grouped_product(weights, value) * attends),
+        key,
+        value,
+    ]
     if qk_output:
-        shown = op.where(visible, attention_ops.plus(scores, bias), 0) if qk_output == 1 else weights * alive
+        shown = (
+            op.where(visible, attention_ops.plus(scores, bias), 0) if qk_output == 1 else weights * attends
+        )
         results.append(shown.slice(3, 0, most))
     return results
 
@@ -122,7 +130,7 @@ def _normalised(node: ir.Node, x: Expr, weight: Expr | None, epsilon: float) -> 
     return simplified_layer_norm(x.op, node, x, weight, epsilon=epsilon)[0]
 
 
-def _turned(x: Expr, cos: Expr, sin: Expr, rows: Expr, interleaved: bool) -> Expr:
+def _rotated(x: Expr, cos: Expr, sin: Expr, rows: Expr, interleaved: bool) -> Expr:
     """`rows` has each query's row of the tables. There are as many new keys, or none."""
     if x.op.size_of(x.shape[2]) != x.op.size_of(rows.shape[2]):
         rows = rows.slice(2, 0, x.shape[2]).sized([*rows.shape[:2], x.shape[2]])

@@ -51,7 +51,7 @@ def _backward_function(context: Context, node: ir.Node, task: Task) -> tuple[ir.
     key = (task.body.graph, tuple(task.wrt), tuple(task.of), strategy)
     if key not in context.grown:
         backward = grow(context, task.body.graph, task.wrt, task.of, sparse=task.wrt)
-        stitch(context, backward, strategy, late=True)
+        stitch(context, backward, strategy, barriers=True)
         graph = backward.graph
         ports = [*backward.seeds, *backward.values.values(), *backward.shapes.values()]
         graph.inputs.extend(port for port in ports if port.uses())

@@ -31,7 +31,7 @@ from onnx_autodiff.rules.tensor.pieces import Entries, dense
 
 @vjp("Loop", multi_output=True)
 def loop(s: Site, gs: Sequence[Expr | None], *inputs: Expr | None, body: ir.Graph) -> Grads:
-    back = Reversal(s, gs)
+    back = BackwardLoop(s, gs)
     stacks = [x for x in back.tapes.values() if isinstance(x, Stack)]
     trips: Dim = body.meta["trips"]
     if not isinstance(trips, int):
@@ -49,7 +49,7 @@ def loop(s: Site, gs: Sequence[Expr | None], *inputs: Expr | None, body: ir.Grap
 
 @vjp("Scan", multi_output=True)
 def scan(s: Site, gs: Sequence[Expr | None], *inputs: Expr, **attributes: Any) -> Grads:
-    back = Reversal(s, gs)
+    back = BackwardLoop(s, gs)
     stacks = [x for x in back.tapes.values() if isinstance(x, Stack)]
     first = (stacks or list(back.scanned.values()))[0]
     trips = s.op.Shape(first.tensor).take(first.axis)
@@ -78,7 +78,7 @@ def scan(s: Site, gs: Sequence[Expr | None], *inputs: Expr, **attributes: Any) -
     yield from back.gradients(*results, trips)
 
 
-def _scan_by_loop(s: Site, back: Reversal, trips: Expr) -> tuple[list[Expr], list[Expr]]:
+def _scan_by_loop(s: Site, back: BackwardLoop, trips: Expr) -> tuple[list[Expr], list[Expr]]:
     """The same results from a Loop, because a Scan cannot carry a sequence."""
     last, stacks = trips - 1, {port: x for port, x in back.tapes.items() if isinstance(x, Stack)}
 
@@ -95,7 +95,7 @@ def _scan_by_loop(s: Site, back: Reversal, trips: Expr) -> tuple[list[Expr], lis
     return finals, stacked
 
 
-class Reversal:
+class BackwardLoop:
     """The backward body of a Loop or a Scan, and what it needs from outside.
 
     It carries the gradients of the carried values, a running total for each capture, and each forward value
@@ -109,8 +109,8 @@ class Reversal:
         self.s, self.body = s, loop_body(s.node)
         layout = scan_layout(s.node, "input", len(self.body.inputs))
         self.scanned = {
-            inner: Stack(s.read(outer), *place)
-            for (outer, inner), place in zip(self.body.inputs, layout, strict=True)
+            inner: Stack(s.read(outer), *placement)
+            for (outer, inner), placement in zip(self.body.inputs, layout, strict=True)
             if outer is not None
         }
         self._grow()

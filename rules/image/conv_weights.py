@@ -29,8 +29,8 @@ _MOST_FOLDED = 2**20
 def weight_gradient(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
     if group == 1 and all(width == 1 for width in windows.kernel):
         return pointwise(x, g, windows)
-    if group == 1 and _columns_pay(x, windows):
-        return by_columns(x, g, windows)
+    if group == 1 and _im2col_pays(x, windows):
+        return by_im2col(x, g, windows)
     depthwise = x.shape[1] == g.shape[1] == group
     if depthwise and _bands_pay(windows):
         return by_bands(x, g, windows)
@@ -39,11 +39,11 @@ def weight_gradient(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
     # As a convolution, this gradient has `g` for its kernel.
     is_refused = x.op.context.quirks.conv_needs_static_kernel and g.facts.static_shape is None
     if is_refused and isinstance(prod(windows.kernel), int):
-        return by_runs(x, g, windows, group)
+        return by_batch_last_im2col(x, g, windows, group)
     return by_convolution(x, g, windows, group)
 
 
-def by_runs(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
+def by_batch_last_im2col(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
     """Gather what each tap covers with the batch last, so that each copy is a run of the batch's length.
 
     Any group will do. The taps go a few at a time, which bounds the memory.
@@ -56,7 +56,7 @@ def by_runs(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
     # Each window's first tap, and the first window's taps. A table of all their sums could be huge.
     corners = _flat_positions(op, windows, [(axis.count, axis.stride) for axis in windows])
     offsets = _flat_positions(op, windows, [(axis.kernel, axis.dilation) for axis in windows])
-    if isinstance(places := prod(windows.counts), int) and places * taps > _MOST_FOLDED:
+    if isinstance(pixels := prod(windows.counts), int) and pixels * taps > _MOST_FOLDED:
         # Nor may the runtime fold it when it loads the model, so it depends on the input's size.
         offsets = offsets + op.Size(image).cast(FLOAT).equals(-1).cast(INT64)
     parts = []
@@ -80,9 +80,9 @@ def _flat_positions(op: Builder, windows: Windows, along: Sequence[tuple[Dim, in
 
 
 def _batch_last(x: Expr) -> Expr:
-    """As `[channels, places, batch]`."""
-    (batch, channels), places = x.shape[:2], prod(x.shape[2:])
-    return x.reshape([batch, channels * places]).mT.reshape([channels, places, batch])
+    """As `[channels, pixels, batch]`."""
+    (batch, channels), pixels = x.shape[:2], prod(x.shape[2:])
+    return x.reshape([batch, channels * pixels]).mT.reshape([channels, pixels, batch])
 
 
 def by_convolution(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
@@ -108,20 +108,20 @@ def pointwise(x: Expr, g: Expr, windows: Windows) -> Expr:
     if max(windows.strides) > 1:
         ends = [axis.extent for axis in windows]
         x = x.op.Slice(x, [0] * len(windows), ends, list(range(2, x.rank)), windows.strides)
-    places, entries = prod(windows.counts), g.shape[1] * x.shape[1]
-    if isinstance(places, int) and isinstance(entries, int) and entries <= places:
+    pixels, entries = prod(windows.counts), g.shape[1] * x.shape[1]
+    if isinstance(pixels, int) and isinstance(entries, int) and entries <= pixels:
         # Summing a small product for each example costs less than transposing large images.
-        product = (g.reshape([*g.shape[:2], places]) @ x.reshape([*x.shape[:2], places]).mT).sum(0)
+        product = (g.reshape([*g.shape[:2], pixels]) @ x.reshape([*x.shape[:2], pixels]).mT).sum(0)
     else:
-        product = x.op.Gemm(_by_channel(g, places), _by_channel(x, places), transB=1)
+        product = x.op.Gemm(_by_channel(g, pixels), _by_channel(x, pixels), transB=1)
     return product.unsqueeze(range(2, x.rank))
 
 
-def _by_channel(x: Expr, places: Dim) -> Expr:
-    return x.move_axis(1, 0).reshape([x.shape[1], x.shape[0] * places])
+def _by_channel(x: Expr, pixels: Dim) -> Expr:
+    return x.move_axis(1, 0).reshape([x.shape[1], x.shape[0] * pixels])
 
 
-def _columns_pay(x: Expr, windows: Windows) -> bool:
+def _im2col_pays(x: Expr, windows: Windows) -> bool:
     channels, taps = x.shape[1], prod(windows.kernel)
     if not isinstance(channels, int) or not isinstance(taps, int):
         return False
@@ -134,7 +134,7 @@ def _taps_that_fit(x: Expr, windows: Windows) -> int:
     return _MOST_COLUMN_ENTRIES // max(known, 1)
 
 
-def by_columns(x: Expr, g: Expr, windows: Windows) -> Expr:
+def by_im2col(x: Expr, g: Expr, windows: Windows) -> Expr:
     """Gather what each window covers with the channels last, so that one Gemm sums over all windows."""
     (batch, channels), filters = x.shape[:2], g.shape[1]
     rows = batch * prod(windows.counts)
@@ -164,8 +164,8 @@ def by_bands(x: Expr, g: Expr, windows: Windows) -> Expr:
     per_column = down.kernel * across.padded_size
     band = (op.arange(across.count) * per_column).unsqueeze(1) + across.taps(op)
     band = band.unsqueeze(1) + (op.arange(down.kernel) * across.padded_size).unsqueeze(1)
-    picked = products.reshape([channels, across.count * per_column]).take(band, axis=1)
-    return picked.sum(1, keepdims=True)
+    gathered = products.reshape([channels, across.count * per_column]).take(band, axis=1)
+    return gathered.sum(1, keepdims=True)
 
 
 def _dots_pay(windows: Windows) -> bool:

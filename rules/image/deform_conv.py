@@ -29,10 +29,10 @@ def deform_conv(
     strides: Sequence[int] = (),
 ) -> Expr:
     count, channels, *lengths = x.shape
-    filters, kernel, places, rank = w.shape[0], kernel_shape or w.shape[2:], offset.shape[2:], len(lengths)
+    filters, kernel, pixels, rank = w.shape[0], kernel_shape or w.shape[2:], offset.shape[2:], len(lengths)
     # Each offset group is an image of its own.
     images = widened(x).reshape([count * offset_group, channels // offset_group, *lengths])
-    points = [images.shape[0], prod(kernel), prod(places)]
+    points = [images.shape[0], prod(kernel), prod(pixels)]
     shifts = widened(offset).reshape([*points[:2], rank, points[2]])
 
     def undeformed(axis: int) -> Expr:
@@ -41,7 +41,7 @@ def deform_conv(
             return ramp * (steps[axis] if steps else 1)
 
         position = (
-            along(kernel, dilations).unsqueeze(1) + along(places, strides) - (pads[axis] if pads else 0)
+            along(kernel, dilations).unsqueeze(1) + along(pixels, strides) - (pads[axis] if pads else 0)
         )
         return position.cast(shifts.dtype).sized(points[1:])
 
@@ -51,5 +51,5 @@ def deform_conv(
         patches = patches * mask.reshape([*points, 1])
     depth = channels // group * points[1]
     columns = patches.move_axis(-1, 1).reshape([count, group, depth, points[2]])
-    y = (w.reshape([group, filters // group, depth]) @ columns).reshape([count, filters, *places])
+    y = (w.reshape([group, filters // group, depth]) @ columns).reshape([count, filters, *pixels])
     return y if bias is None else y + bias.reshape([filters, *[1] * rank])

@@ -64,15 +64,15 @@ def max_unpool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Grads:
-    op, g, places = s.op, g.reshape([-1]), indices.reshape([-1])
-    taken = g.take(places)
+    op, g, targets = s.op, g.reshape([-1]), indices.reshape([-1])
+    taken = g.take(targets)
     if any(
         width > stride for width, stride in zip(kernel_shape, strides or [1] * len(kernel_shape), strict=True)
     ):
         # Overlapping windows can share a winner, and only the value written last reaches the output.
-        turns = op.arange(places.shape[0])
-        last = op.ScatterElements(op.zeros_like(g, INT64), places, turns, reduction="max")
-        taken = s.mask(taken, last.take(places).equals(turns))
+        turns = op.arange(targets.shape[0])
+        last = op.ScatterElements(op.zeros_like(g, INT64), targets, turns, reduction="max")
+        taken = s.mask(taken, last.take(targets).equals(turns))
     yield x, taken.reshape_as(x)
 
 
@@ -97,11 +97,11 @@ def average_pool(
     if inside:
         yield x, _add_to_entries(g * (1 / prod(kernel_shape)), windows)
         return
-    share = s.op.constant(1.0)
+    scale = s.op.constant(1.0)
     if count_include_pad:
         # How much of the padding counts varies with the opset and the rounding, so the pool itself is asked.
-        share = s.op.AveragePool(s.op.full([1, 1, *windows.sizes], 1, FLOAT), **attribute_values(s.node))
-    yield x, _add_to_entries(g * (share / _entries_under(s.op, windows)).cast(g.dtype), windows)
+        scale = s.op.AveragePool(s.op.full([1, 1, *windows.sizes], 1, FLOAT), **attribute_values(s.node))
+    yield x, _add_to_entries(g * (scale / _entries_under(s.op, windows)).cast(g.dtype), windows)
 
 
 def _pooled(g: Expr, x: Expr, kernel_shape: Sequence[int], **layout: Any) -> tuple[Expr, Windows]:
@@ -127,8 +127,8 @@ def _entries_under(op: Builder, windows: Windows) -> Expr:
 def _add_to_entries(g: Expr, windows: Windows) -> Expr:
     """Give each entry the sum of `g` over the windows that cover it."""
     batch, channels = g.shape[:2]
-    planes = g.reshape([batch * channels, 1, *windows.counts])
-    spread = windows.spread(planes, g.op.full([1, 1, *windows.kernel], 1, g.dtype))
+    images = g.reshape([batch * channels, 1, *windows.counts])
+    spread = windows.spread(images, g.op.full([1, 1, *windows.kernel], 1, g.dtype))
     return spread.reshape([batch, channels, *windows.sizes])
 
 
@@ -177,15 +177,15 @@ def _signed_power(x: Expr, exponent: int) -> Expr:
 def global_average_pool(s: Site, g: Expr, x: Expr) -> Grads:
     known = x.facts.shape is not None
     count = prod(x.shape[2:]) if known else s.op.Shape(x, start=2).reduce("ReduceProd")
-    share = 1 / max(count, 1) if isinstance(count, int) else (1 / count.cast(FLOAT)).cast(g.dtype)
-    yield x, (g * share).expand_as(x)
+    scale = 1 / max(count, 1) if isinstance(count, int) else (1 / count.cast(FLOAT)).cast(g.dtype)
+    yield x, (g * scale).expand_as(x)
 
 
 @vjp("GlobalMaxPool", selects=True)
 def global_max_pool(s: Site, g: Expr, x: Expr) -> Grads:
-    planes = x.reshape([*x.shape[:2], prod(x.shape[2:])])
-    first = s.op.ArgMax(planes, axis=2)
-    scattered = s.op.ScatterElements(s.op.zeros_like(planes), first, g.reshape_as(first), axis=2)
+    images = x.reshape([*x.shape[:2], prod(x.shape[2:])])
+    first = s.op.ArgMax(images, axis=2)
+    scattered = s.op.ScatterElements(s.op.zeros_like(images), first, g.reshape_as(first), axis=2)
     yield x, scattered.reshape_as(x)
 
 
@@ -200,10 +200,10 @@ def lrn(
 
 def _channel_mean(x: Expr, size: int, before: int) -> Expr:
     """The mean of `size` channels, of which `before` precede each. Missing ones count as zeros."""
-    op, (batch, channels), places = x.op, x.shape[:2], prod(x.shape[2:])
+    op, (batch, channels), pixels = x.op, x.shape[:2], prod(x.shape[2:])
     # onnxruntime pools an empty tensor only if its first axis is the empty one.
-    planes = x.reshape(
-        [batch * op.minimum(channels * places, 1), 1, *(op.maximum(n, 1) for n in (channels, places))]
+    images = x.reshape(
+        [batch * op.minimum(channels * pixels, 1), 1, *(op.maximum(n, 1) for n in (channels, pixels))]
     )
     pads = [before, 0, size - 1 - before, 0]
-    return op.AveragePool(planes, kernel_shape=[size, 1], pads=pads, count_include_pad=1).reshape_as(x)
+    return op.AveragePool(images, kernel_shape=[size, 1], pads=pads, count_include_pad=1).reshape_as(x)

@@ -74,8 +74,8 @@ class Geometry:
         op, roi = self.x.op, None
         if self.roi is not None:
             ends = self.roi.take([position, position + len(self.axes)]).cast(FLOAT).unsqueeze(1)
-            whole = op.constant([[0, 0, 0], [1, 1, 1]], FLOAT)
-            roi = op.concat([whole, ends], 1).reshape([8])
+            uncropped = op.constant([[0, 0, 0], [1, 1, 1]], FLOAT)
+            roi = op.concat([uncropped, ends], 1).reshape([8])
         if self.sizes is not None and self.policy != "stretch":
             return self._proportional_probe(self.sizes, position, roi, attributes)
         # onnxruntime copies a tensor whose shape stays the same, whatever the scales. So the probe's

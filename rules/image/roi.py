@@ -32,7 +32,7 @@ class Samples(NamedTuple):
     bin: Expr
     box: Expr
     bin_in_box: list[Expr]
-    place_in_bin: list[Expr]
+    sample_in_bin: list[Expr]
 
     def as_output(self, pooled: Expr) -> Expr:
         return pooled.reshape([*self.layout, pooled.shape[1]]).move_axis(-1, 1)
@@ -93,7 +93,7 @@ def roi_align(
             of[axis].cast(corners.dtype).take(samples.box) for of in (starts, bin_sizes, counts)
         )
         bin_start = start + samples.bin_in_box[axis].cast(size.dtype) * size
-        position = bin_start + (samples.place_in_bin[axis].cast(size.dtype) + 0.5) * size / count
+        position = bin_start + (samples.sample_in_bin[axis].cast(size.dtype) + 0.5) * size / count
         image = op.where((position < -1) | (position > as_float(length, position)), -1, image)
         axes.append(linear_taps(clamped(position, length)))
     terms = weighted_pixels(widened(x), image, axes)
@@ -104,9 +104,9 @@ def roi_align(
 
 
 def _means(terms: Expr, samples: Samples, counts: Expr) -> Expr:
-    shares = terms.sum(0) / counts.cast(terms.dtype).take(samples.box).unsqueeze(1)
-    zeros = terms.op.full([prod(samples.layout), shares.shape[1]], 0, shares.dtype)
-    return scatter_slices(zeros, samples.bin, shares, 0)
+    weighted = terms.sum(0) / counts.cast(terms.dtype).take(samples.box).unsqueeze(1)
+    zeros = terms.op.full([prod(samples.layout), weighted.shape[1]], 0, weighted.dtype)
+    return scatter_slices(zeros, samples.bin, weighted, 0)
 
 
 def _largest_terms(terms: Expr, samples: Samples) -> Expr:
@@ -135,7 +135,7 @@ def max_roi_pool(
         sizes.append((end - first).sized([rois.shape[0], bins]))
     samples = _samples(*sizes)
     pixels = [
-        first.take(samples.box * bins + samples.bin_in_box[axis]) + samples.place_in_bin[axis]
+        first.take(samples.box * bins + samples.bin_in_box[axis]) + samples.sample_in_bin[axis]
         for axis, (first, bins) in enumerate(zip(firsts, pooled_shape, strict=True))
     ]
     rows = row_numbers(x, rois.take(0, 1).cast(INT64).take(samples.box), pixels)

@@ -183,7 +183,7 @@ def crop(x: Expr, starts: Sequence[Dim], lengths: Sequence[Dim | None]) -> Expr:
     """Part of each spatial axis. A length of None runs to the end."""
     op, cuts = x.op, []
     for axis, (start, length) in enumerate(zip(starts, lengths, strict=True), 2):
-        whole = length is None or op.size_of(length) == (x.facts.shape or {axis: None})[axis]
-        if start != 0 or not whole:
+        to_the_end = length is None or op.size_of(length) == (x.facts.shape or {axis: None})[axis]
+        if start != 0 or not to_the_end:
             cuts.append((start, END if length is None else start + length, axis))
     return op.Slice(x, *zip(*cuts, strict=True)) if cuts else x

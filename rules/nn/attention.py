@@ -43,7 +43,7 @@ def attention(
             attention_ops.split_heads(key, kv_num_heads),
             attention_ops.split_heads(value, kv_num_heads),
         )
-    key, value = attention_ops.after(past_key, key), attention_ops.after(past_value, value)
+    key, value = attention_ops.with_past(past_key, key), attention_ops.with_past(past_value, value)
 
     reach = left_window_size, 0 if is_causal else right_window_size
     restriction = attention_ops.penalty(_visible(query, key, past_key, lengths, *reach), query.dtype)
@@ -53,13 +53,15 @@ def attention(
     # Before opset 25, onnxruntime's kernel lets the lowest finite number stand for minus infinity.
     floor = float(query.dtype.min) if op.opset < 25 else -math.inf
     may_hide_all = mask is not None or lengths is not None or left_window_size >= 0
-    finite, alive = attention_ops.revived(bias, floor) if bias is not None and may_hide_all else (bias, 1)
+    finite, attends = (
+        attention_ops.unmask_empty_rows(bias, floor) if bias is not None and may_hide_all else (bias, 1)
+    )
 
     raw = attention_ops.scores_of(query, key, scale)
     scores = attention_ops.capped(raw, softcap)
     weights = _softmax(attention_ops.plus(scores, finite), softmax_precision)
-    context = attention_ops.grouped_product(weights, value.cast(query.dtype)) * alive
-    stages = [raw, scores, scores if bias is None else scores + op.Max(bias, floor), weights * alive]
+    context = attention_ops.grouped_product(weights, value.cast(query.dtype)) * attends
+    stages = [raw, scores, scores if bias is None else scores + op.Max(bias, floor), weights * attends]
     shown = dict(enumerate(stages)).get(qk_matmul_output_mode)
     return [attention_ops.merge_heads(context) if merged else context, key, value, shown]
 

@@ -27,7 +27,7 @@ def split_last(x: Expr, sizes: Sequence[Dim]) -> list[Expr]:
     return x.op.multi("Split", len(sizes), x, sizes, axis=x.rank - 1)
 
 
-def after(past: Expr | None, new: Expr) -> Expr:
+def with_past(past: Expr | None, new: Expr) -> Expr:
     return new if past is None else new.op.concat([past, new], 2)
 
 
@@ -76,13 +76,13 @@ def penalty(conditions: Sequence[Expr], dtype: ir.DataType, fill: float = -math.
     return allowed.op.where(allowed, allowed.op.constant(0, dtype), fill)
 
 
-def revived(bias: Expr, floor: float = -math.inf) -> tuple[Expr, Expr]:
+def unmask_empty_rows(bias: Expr, floor: float = -math.inf) -> tuple[Expr, Expr]:
     """`bias` with zeros in each row that is nowhere above `floor`, and a column that is 0 for those rows.
 
     Such a row gets finite weights and is zeroed afterwards, so that no NaN arises and none is hidden.
     """
-    alive = (~(bias <= floor)).cast(ir.DataType.FLOAT).sum(-1, keepdims=True) > 0
-    return bias.op.where(alive, bias, 0), alive.cast(bias.dtype)
+    attends = (~(bias <= floor)).cast(ir.DataType.FLOAT).sum(-1, keepdims=True) > 0
+    return bias.op.where(attends, bias, 0), attends.cast(bias.dtype)
 
 
 def total(*terms: Expr | None) -> Expr | None:

@@ -48,7 +48,7 @@ def activation_functions(
     return [functions[i * each : (i + 1) * each] for i in range(passes)]
 
 
-def fitted(x: Expr, *shape: Dim) -> Expr:
+def with_shape(x: Expr, *shape: Dim) -> Expr:
     """`x` in a shape that inference can follow, so that no step has to undo any broadcasting."""
     return x if x.facts.shape == tuple(map(x.op.size_of, shape)) else x.reshape(x.op.pack(shape))
 
@@ -71,7 +71,7 @@ class Layer:
         return x.op.multi("Split", len(counts), x, [count * self.hidden for count in counts], axis=-1)
 
     def recurrence(self, count: int) -> Expr:
-        return fitted(self.r, count * self.hidden, self.hidden).mT
+        return with_shape(self.r, count * self.hidden, self.hidden).mT
 
     def bias(self, count: int) -> Expr | None:
         return None if self.b is None else self.b.op.Add(*self.gates(self.b, count, count))
@@ -79,7 +79,7 @@ class Layer:
     def project(self, count: int, bias: Expr | None) -> Expr:
         steps, batch, features = self.x.shape
         rows = self.x.op.Gemm(self.x.reshape([steps * batch, features]), self.w, bias, transB=1)
-        return fitted(rows, steps, batch, count * self.hidden)
+        return with_shape(rows, steps, batch, count * self.hidden)
 
     def activate(self, index: int, x: Expr) -> Expr:
         return self.functions[index](x if self.clip is None else x.op.Clip(x, -self.clip, self.clip))

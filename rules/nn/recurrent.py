@@ -12,7 +12,7 @@ from onnx_autodiff.compiler.autodiff.registry import call, decomposition
 from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.expr import INT64, Builder, Expr
 from onnx_autodiff.compiler.errors import Unsupported
-from onnx_autodiff.rules.nn.cells import CELLS, Cell, Layer, activation_functions, fitted
+from onnx_autodiff.rules.nn.cells import CELLS, Cell, Layer, activation_functions, with_shape
 
 # Whether each pass runs backwards in time.
 _PASSES = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}
@@ -50,7 +50,7 @@ def recurrent(
     hidden = hidden_size or r.shape[2]
     running = None
     if lengths is not None:
-        running = op.arange(x.shape[0]).unsqueeze([1, 2]) < fitted(lengths.cast(INT64), x.shape[1], 1)
+        running = op.arange(x.shape[0]).unsqueeze([1, 2]) < with_shape(lengths.cast(INT64), x.shape[1], 1)
         # Padding may hold anything, and NaN would reach the weights' gradients.
         x = op.where(running, x, 0)
     results = []
@@ -63,7 +63,7 @@ def recurrent(
         states = [
             op.full([x.shape[1], hidden], 0, x.dtype)
             if start is None
-            else fitted(own(_time_first(start, layout)), x.shape[1], hidden)
+            else with_shape(own(_time_first(start, layout)), x.shape[1], hidden)
             for start in (initial_h, initial_c)[: 1 + (node.op_type == "LSTM")]
         ]
         results.append(_run(cell, states, running, backwards))

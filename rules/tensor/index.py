@@ -85,9 +85,9 @@ def scatter_distinct(size: Dim, indices: Expr, g: Expr, axis: int) -> Expr:
     return op.Gather(zero_pad(g, {axis: (1, 0)}), sources, axis=axis)
 
 
-def scatter_traced(x: Expr, g: Expr, pick: Callable[[Expr], Expr]) -> Expr:
-    """The transpose of any `pick` that only copies entries, found by running it on their positions."""
-    sources = pick(positions(x)).reshape([-1])
+def scatter_traced(x: Expr, g: Expr, select: Callable[[Expr], Expr]) -> Expr:
+    """The transpose of any `select` that only copies entries, found by running it on their positions."""
+    sources = select(positions(x)).reshape([-1])
     zeros = x.op.full([count_of(x)], 0, widened(g).dtype)
     return scatter_elements(zeros, sources, g.reshape([-1]), 0).reshape_as(x)
 
@@ -116,8 +116,8 @@ def gather(s: Site, g: Expr, x: Expr, indices: Expr, *, axis: int = 0) -> Grads:
     # The product would carry an infinite gradient into the other rows as NaN.
     elif axis % x.rank == 0 and _is_short_table(x) and not (s.unbounded or _is_run(indices)):
         rows, count = x.shape[0], count_of(indices)
-        picked = s.op.arange(rows).unsqueeze(1).equals(indices.reshape([count]).cast(INT64) % rows)
-        yield x, picked.cast(g.dtype) @ g.reshape([count, x.shape[1]])
+        one_hot = s.op.arange(rows).unsqueeze(1).equals(indices.reshape([count]).cast(INT64) % rows)
+        yield x, one_hot.cast(g.dtype) @ g.reshape([count, x.shape[1]])
     else:
         yield x, scatter_add(x, indices, g, axis)
 
@@ -149,16 +149,16 @@ def top_k(s: Site, g: Expr, x: Expr, k: Expr, *, axis: int = -1, largest: int = 
 @vjp("Unique")
 def unique(s: Site, g: Expr, x: Expr, *, axis: int | None = None, sorted: int = 1) -> Grads:
     """Of equal entries, the first gets the gradient."""
-    yield x, _unpicked(x, g, axis, lambda _: s.output(1))
+    yield x, _scattered_back(x, g, axis, lambda _: s.output(1))
 
 
 @vjp("Compress", selects=True)
 def compress(s: Site, g: Expr, x: Expr, condition: Expr, *, axis: int | None = None) -> Grads:
     # OpenVINO loses the rank of a Compress.
-    yield x, _unpicked(x, g, axis, lambda size: s.op.NonZero(condition.slice(0, 0, size)).reshape([-1]))
+    yield x, _scattered_back(x, g, axis, lambda size: s.op.NonZero(condition.slice(0, 0, size)).reshape([-1]))
 
 
-def _unpicked(x: Expr, g: Expr, axis: int | None, indices: Callable[[Dim], Expr]) -> Expr:
+def _scattered_back(x: Expr, g: Expr, axis: int | None, indices: Callable[[Dim], Expr]) -> Expr:
     """Undo a choice of distinct slices along `axis` or, without one, of entries."""
     size = count_of(x) if axis is None else size_along(x, axis)
     result = scatter_distinct(size, indices(size), g, axis or 0)

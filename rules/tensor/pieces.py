@@ -31,7 +31,7 @@ class Entries(NamedTuple):
 def placing(gradient: ir.Value) -> ir.Node | None:
     """The node that puts a piece among zeros, if `gradient` is its result under another shape or type."""
     node = source_of(gradient).producer()
-    if node is None or not _places(node):
+    if node is None or not _pads_with_zeros(node):
         return None
     return node if all(facts_of(x).shape is not None for x in (*operands(node), piece_of(node))) else None
 
@@ -40,7 +40,7 @@ def source_of(value: ir.Value) -> ir.Value:
     return source_through(value, "Cast", "Identity", "Reshape")
 
 
-def _places(node: ir.Node) -> bool:
+def _pads_with_zeros(node: ir.Node) -> bool:
     if is_op(node, "ScatterElements"):
         return node.attributes.get_string("reduction") == "add" and is_zeros(operands(node)[0])
     return "adds zeros" in node.meta or STRIDED in node.meta

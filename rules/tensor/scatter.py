@@ -106,8 +106,8 @@ def _scatter(
             y = write(widened(data), widened(updates), reduction)
             kept, won = widened(data).equals(y), widened(updates).equals(read(y))
             # Ties share the gradient equally. Nothing equals a NaN result.
-            share = g / op.Max(write(kept.cast(g.dtype), won.cast(g.dtype), "add"), 1)
-            yield data, s.mask(share, kept)
-            yield updates, s.mask(read(share), won)
+            per_winner = g / op.Max(write(kept.cast(g.dtype), won.cast(g.dtype), "add"), 1)
+            yield data, s.mask(per_winner, kept)
+            yield updates, s.mask(read(per_winner), won)
         case _:
             raise Unsupported(f"its reduction '{reduction}' is not one of none, add, mul, max and min")

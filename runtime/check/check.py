@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 
 from onnx_autodiff.compiler.files.load import Model
-from onnx_autodiff.runtime.check.gradcheck import Request, examine
+from onnx_autodiff.runtime.check.gradcheck import Request, gradcheck
 from onnx_autodiff.runtime.check.inputs.user import Inputs, read_inputs
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.engine.child_process import Aborted, Progress, run_isolated
@@ -49,7 +49,7 @@ def check_files(
     # Made here, because a child that is killed cannot clean up.
     with tempfile.TemporaryDirectory(prefix="autodiff-check-") as scratch:
         try:
-            return run_isolated(functools.partial(examine, request, Path(scratch)), seconds, progress)
+            return run_isolated(functools.partial(gradcheck, request, Path(scratch)), seconds, progress)
         except Aborted as error:
             return Report("inconclusive", f"The check did not finish: {error}.")
 

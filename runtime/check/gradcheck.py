@@ -43,32 +43,32 @@ class Request:
     update: Path | None = None
 
 
-def examine(request: Request, scratch: Path, progress: Progress) -> Report:
+def gradcheck(request: Request, scratch: Path, progress: Progress) -> Report:
     with np.errstate(all="ignore"):
         try:
-            return _Examination(request, scratch, progress).report()
+            return _GradCheck(request, scratch, progress).report()
         except Broken as fault:
             return Report("failed", str(fault))
         except Unsteady as doubt:
             return Report("inconclusive", str(doubt))
         except RunError as error:
-            inputs = "made-up inputs" if request.inputs is None else "these inputs"
+            inputs = "synthetic inputs" if request.inputs is None else "these inputs"
             advice = " Give real ones with --inputs." if request.inputs is None else ""
             return Report("inconclusive", f"The model did not run on {inputs}: {error}.{advice}")
 
 
-class _Examination:
+class _GradCheck:
     def __init__(self, request: Request, scratch: Path, progress: Progress) -> None:
-        self._subject = subject = ModelUnderTest(request.model, request.backward, request.update, scratch)
-        self._source = None if request.source is None else Source(request.source, subject, scratch)
+        self._tested = tested = ModelUnderTest(request.model, request.backward, request.update, scratch)
+        self._source = None if request.source is None else Source(request.source, tested, scratch)
         self._progress = progress
         self._given, seeds = None, {}
         if request.inputs is not None:
-            required = [str(port.name) for port in subject.required]
-            self._given = user.conform(request.inputs, subject.ports, required)
-            seeds = {x: self._given.pop(x) for x in subject.manifest.seeds.values() if x in self._given}
-        self._judge = Judge(subject, seeds, each_tensor=request.each_tensor)
-        self._coverage = Coverage(subject.switches)
+            required = [str(port.name) for port in tested.required]
+            self._given = user.conform(request.inputs, tested.ports, required)
+            seeds = {x: self._given.pop(x) for x in tested.manifest.seeds.values() if x in self._given}
+        self._judge = Judge(tested, seeds, each_tensor=request.each_tensor)
+        self._coverage = Coverage(tested.switches)
         self._results: Results = {}
         self._recipe: Recipe | None = None
         self._weights: Values = {}  # In place of the layers of zeros.
@@ -76,17 +76,17 @@ class _Examination:
         self._doubts: list[str] = []
 
     def report(self) -> Report:
-        subject, done = self._subject, itertools.count(1)
-        self._progress(0, len(subject.claims))
+        tested, done = self._tested, itertools.count(1)
+        self._progress(0, len(tested.gradient_names))
         trial = self._first_trial()
         # No other point can excuse these: training would start from this one.
         lasting = self._judge.not_finite(trial, excuse_outputs=self._given is None)
         feeds = trial.point.feeds
-        if weights := points.in_place_of_zeros(subject, trial.point):
-            lasting = self._judge.in_half(trial) | lasting
+        if weights := points.in_place_of_zeros(tested, trial.point):
+            lasting = self._judge.in_float16(trial) | lasting
             del trial  # Two tapes would double the memory.
             trial = self._with_weights(feeds, weights)
-        self._count(trial, lambda: self._progress(next(done), len(subject.claims)))
+        self._count(trial, lambda: self._progress(next(done), len(tested.gradient_names)))
         updated = self._compare_update(trial)
         del trial
         self._try_other_points(feeds)
@@ -99,16 +99,16 @@ class _Examination:
         return report
 
     def _also(self, updated: bool) -> str:
-        half = ["The float16 model agrees with its float32 twin."] * self._subject.is_half
+        half = ["The float16 model agrees with its float32 copy."] * self._tested.is_float16
         return " ".join(half + ["The optimizer's update matches its formula."] * updated)
 
     def _first_trial(self) -> Trial:
         """A run at the model's own weights, where the files as written are tried too."""
-        subject, manifest = self._subject, self._subject.manifest
+        tested, manifest = self._tested, self._tested.manifest
         if self._given is None:
-            self._recipe, point = points.synthetic_point(subject)
+            self._recipe, point = points.synthetic_point(tested)
         else:
-            point = points.at(subject, self._given)
+            point = points.at(tested, self._given)
         try:
             trial = self._judge.run(point, first=True)
             written = self._as_written(trial)
@@ -116,11 +116,11 @@ class _Examination:
             if self._source is not None:
                 self._source.run(point.feeds)  # If that fails too, the compiler is not to blame.
             raise
-        if fault := steps.fault_in_state(manifest, subject.ports, written, trial.outputs):
+        if fault := steps.fault_in_state(manifest, tested.ports, written, trial.outputs):
             raise Broken(fault)
         for name, port in manifest.gradients.items():
-            if len({subject.types[name], subject.types[port]} - {None}) > 1:
-                raise Broken(f"The gradient of '{name}' is {subject.types[port]}, unlike the tensor itself.")
+            if len({tested.types[name], tested.types[port]} - {None}) > 1:
+                raise Broken(f"The gradient of '{name}' is {tested.types[port]}, unlike the tensor itself.")
         if self._source is not None and (changed := self._source.changed_outputs(trial.feeds, written)):
             raise Broken(f"The output {quoted(changed)} differs from that of the source model.")
         judged = {entry["of"]: point.tape[entry["of"]] for entry in manifest.losses.values()}
@@ -129,29 +129,29 @@ class _Examination:
 
     def _as_written(self, trial: Trial) -> Values:
         try:
-            return self._subject.as_written(trial.feeds, trial.outputs)
+            return self._tested.as_written(trial.feeds, trial.outputs)
         except RunError as error:
             raise DoesNotRun(f"The forward graph runs, but the training model does not: {error}.") from error
 
     def _with_weights(self, feeds: Values, weights: Values) -> Trial:
         """A run with other weights, unless the model is not defined for them."""
         with contextlib.suppress(RunError):
-            trial = self._judge.run(points.at(self._subject, feeds | weights))
+            trial = self._judge.run(points.at(self._tested, feeds | weights))
             if trial.objective.is_finite():
                 self._weights = weights
                 return trial
-        return self._judge.run(points.at(self._subject, feeds))
+        return self._judge.run(points.at(self._tested, feeds))
 
     def _count(
         self, trial: Trial, advance: Callable[[], None] = lambda: None, only: Sequence[str] = ()
     ) -> None:
         """Compare the gradients at one point, and merge the results with those of earlier ones."""
-        found = self._judge.results(trial, only or list(self._subject.claims), advance)
+        found = self._judge.results(trial, only or list(self._tested.gradient_names), advance)
         undecided = {name for name, result in found.items() if result.verdict == "undecided"}
         if not only and not (self._results and undecided):
             missed = {
                 body: Missed(node, names, trial.point.feeds)
-                for body, (node, names) in trial.objective.bypassed(self._subject.claims).items()
+                for body, (node, names) in trial.objective.bypassed(self._tested.gradient_names).items()
             }
             self._coverage.add(trial.point.tape.entered, missed)
         for name, result in found.items():
@@ -161,12 +161,12 @@ class _Examination:
 
     def _compare_update(self, trial: Trial) -> bool:
         """Whether there is an optimizer whose arithmetic was compared."""
-        if not self._subject.manifest.applied:
+        if not self._tested.manifest.applied:
             return False
-        if obstacle := updates.obstacle(self._subject.manifest, trial.outputs):
+        if obstacle := updates.obstacle(self._tested.manifest, trial.outputs):
             self._omissions.append(Omission("update", "optimizer", obstacle))
             return False
-        if fault := updates.fault(self._subject, trial.feeds, trial.outputs):
+        if fault := updates.fault(self._tested, trial.feeds, trial.outputs):
             raise Broken(fault)
         return True
 
@@ -174,18 +174,18 @@ class _Examination:
         """Look for what the first point could not show: repeated indices, other branches, zero gradients."""
         if any(result.verdict == "failed" for result in self._results.values()):
             return
-        if self._given is not None and (repeats := points.with_repeats(self._subject, feeds)):
-            self._try(feeds | repeats, otherwise=list(self._subject.claims))
+        if self._given is not None and (repeats := points.with_repeats(self._tested, feeds)):
+            self._try(feeds | repeats, otherwise=list(self._tested.gradient_names))
         if self._given is None:
-            self._try_made_up()
+            self._try_synthetic()
         self._force_branches()
         if self._given is not None and self._coverage.missed:
-            self._try_made_up()
+            self._try_synthetic()
 
-    def _try_made_up(self) -> None:
+    def _try_synthetic(self) -> None:
         with contextlib.suppress(RunError):
-            for draw, make in points.other_feeds(self._subject, self._recipe):
-                zeros = [name for name, result in self._results.items() if result is ZERO and draw > 0]
+            for variant, make in points.other_feeds(self._tested, self._recipe):
+                zeros = [name for name, result in self._results.items() if result is ZERO and variant > 0]
                 if not self._coverage.missed and not zeros:
                     return
                 with contextlib.suppress(RunError):
@@ -210,9 +210,9 @@ class _Examination:
         All gradients are compared if it enters a missed branch, and `otherwise` only those.
         """
         try:
-            point = points.at(self._subject, feeds | self._weights)
+            point = points.at(self._tested, feeds | self._weights)
             is_new = not point.tape.entered.isdisjoint(self._coverage.missed)
-            if (is_new or otherwise) and points.finite_share(self._subject, point) == 1:
+            if (is_new or otherwise) and points.finite_fraction(self._tested, point) == 1:
                 trial = self._judge.run(point)
                 # A condition may be there to keep its branch off a pole.
                 if not (forced and self._judge.not_finite(trial, excuse_outputs=False)):

@@ -9,9 +9,9 @@ import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.messages import quoted
-from onnx_autodiff.runtime.check import half_precision, points
+from onnx_autodiff.runtime.check import float16, points
 from onnx_autodiff.runtime.check.derivatives.compare import ON_A_KINK, Comparison
-from onnx_autodiff.runtime.check.derivatives.jvp import Carrier
+from onnx_autodiff.runtime.check.derivatives.jvp import TangentPropagator
 from onnx_autodiff.runtime.check.derivatives.objective import Objective, terms
 from onnx_autodiff.runtime.check.outputs import differing
 from onnx_autodiff.runtime.check.points import Point
@@ -52,22 +52,22 @@ class Trial:
 
 
 class Judge:
-    def __init__(self, subject: ModelUnderTest, given_seeds: Values, *, each_tensor: bool) -> None:
-        self._subject, self._given_seeds, self._each_tensor = subject, given_seeds, each_tensor
-        self._carrier = Carrier(subject.manifest.ties)
+    def __init__(self, tested: ModelUnderTest, given_seeds: Values, *, each_tensor: bool) -> None:
+        self._tested, self._given_seeds, self._each_tensor = tested, given_seeds, each_tensor
+        self._propagator = TangentPropagator(tested.manifest.ties)
 
     def run(self, point: Point, *, first: bool = False) -> Trial:
         """Run the training model, and hold its gradients to their tensors' shapes and types."""
-        subject = self._subject
-        objective = Objective(point.tape, subject.manifest, self._seeds(point, first), self._carrier)
+        tested = self._tested
+        objective = Objective(point.tape, tested.manifest, self._seeds(point, first), self._propagator)
         if not self._given_seeds:
-            objective.balance(subject.claims)
+            objective.balance(tested.gradient_names)
         feeds = point.feeds | objective.seeds
         try:
-            outputs = subject.run(feeds)
+            outputs = tested.run(feeds)
         except RunError as error:
             raise DoesNotRun(f"The forward graph runs, but the training model does not: {error}.") from error
-        for name, port in subject.claims.items():
+        for name, port in tested.gradient_names.items():
             _require_like(name, outputs[port], point.tape[name])
         return Trial(point, objective, feeds, outputs)
 
@@ -77,13 +77,15 @@ class Judge:
         With `excuse_outputs`, that is no fault of a partly finite gradient if the outputs hold them too.
         """
         results = {}
-        for name, port in self._subject.claims.items():
-            if is_finite(claim := trial.outputs[port]):
+        for name, port in self._tested.gradient_names.items():
+            if is_finite(gradient := trial.outputs[port]):
                 continue
             if not trial.objective.is_singular(name):
                 results[name] = _NOT_FINITE
             elif (
-                not excuse_outputs or trial.objective.is_finite() or not np.isfinite(tensors(claim)[0]).any()
+                not excuse_outputs
+                or trial.objective.is_finite()
+                or not np.isfinite(tensors(gradient)[0]).any()
             ):
                 results[name] = _SINGULAR
         return results
@@ -93,20 +95,20 @@ class Judge:
         found = self._compare(trial, names, advance)
         found |= self._second_opinion(trial.point, found)
         passed = [name for name, result in found.items() if result.verdict == "passed"]
-        objections = self.in_half(trial, [x for x in passed if x not in self._subject.manifest.estimated])
+        objections = self.in_float16(trial, [x for x in passed if x not in self._tested.manifest.estimated])
         return found | {x: objections[x] for x in objections if x in found and found[x].verdict != "failed"}
 
-    def in_half(self, trial: Trial, verified: Sequence[str] = ()) -> Results:
+    def in_float16(self, trial: Trial, verified: Sequence[str] = ()) -> Results:
         """The results of the float16 gradients that are not finite, or differ from `verified` ones."""
-        if not self._subject.is_half:
+        if not self._tested.is_float16:
             return {}
         seeds, own = trial.objective.seeds, not self._given_seeds
-        return half_precision.objections(self._subject, trial.point, seeds, verified, own_seeds=own)
+        return float16.objections(self._tested, trial.point, seeds, verified, own_seeds=own)
 
     def _seeds(self, point: Point, first: bool) -> Values:
         """The user's seeds. At other points than theirs, only those that still fit."""
         seeds = {}
-        for name, port in self._subject.manifest.seeds.items():
+        for name, port in self._tested.manifest.seeds.items():
             if port not in self._given_seeds:
                 continue
             shape, needed = np.shape(self._given_seeds[port]), np.shape(point.tape[name])
@@ -124,7 +126,7 @@ class Judge:
         if not doubtful:
             return {}
         try:
-            nearby = points.at(self._subject, points.nudged(self._subject, point, self._subject.claims))
+            nearby = points.at(self._tested, points.nudged(self._tested, point, self._tested.gradient_names))
             # Other branches would say nothing about a fault in these.
             if not nearby.tape.entered >= point.tape.entered:
                 return {}
@@ -138,21 +140,21 @@ class Judge:
         }
 
     def _compare(self, trial: Trial, names: Sequence[str], advance: Callable[[], None]) -> Results:
-        manifest, outputs = self._subject.manifest, trial.outputs
+        manifest, outputs = self._tested.manifest, trial.outputs
         seen = [name for name in terms(manifest) if name in outputs]
         if unstable := differing(seen, outputs, {name: trial.point.tape[name] for name in seen}):
             raise Unsteady(
                 f"The model is too unsteady to compare: onnxruntime computes {quoted(unstable)} differently "
                 "in the whole model and node by node. Try other inputs with --inputs."
             )
-        claims = {name: outputs[self._subject.claims[name]] for name in names}
+        analytic = {name: outputs[self._tested.gradient_names[name]] for name in names}
         results = {name: _ESTIMATED for name in names if name in manifest.estimated}
-        results |= {name: _SEQUENCE for name in names if not isinstance(claims[name], np.ndarray)}
-        results |= {n: r for n, r in self.not_finite(trial, excuse_outputs=True).items() if n in claims}
-        left = {name: claims[name] for name in names if name not in results}
-        comparison = Comparison(trial.objective, left, was_half=self._subject.is_half)
-        estimates = {name: claims[name] for name in names if results.get(name) is _ESTIMATED}
-        results |= Comparison(trial.objective, estimates, was_half=self._subject.is_half).matches()
+        results |= {name: _SEQUENCE for name in names if not isinstance(analytic[name], np.ndarray)}
+        results |= {n: r for n, r in self.not_finite(trial, excuse_outputs=True).items() if n in analytic}
+        left = {name: analytic[name] for name in names if name not in results}
+        comparison = Comparison(trial.objective, left, was_float16=self._tested.is_float16)
+        estimates = {name: analytic[name] for name in names if results.get(name) is _ESTIMATED}
+        results |= Comparison(trial.objective, estimates, was_float16=self._tested.is_float16).matches()
         failed = {}
         for name, result in comparison.results(each_tensor=self._each_tensor):
             results[name] = result
@@ -165,16 +167,20 @@ class Judge:
 
     def _unsteady(self, trial: Trial, errors: dict[str, float]) -> set[str]:
         """The gradients that move by about their error when the inputs change in their last place."""
-        subject, found = self._subject, set()
-        start = trial.point.feeds | {name: subject.fed(name, trial.feeds) for name in subject.movable}
+        tested, found = self._tested, set()
+        start = trial.point.feeds | {name: tested.fed(name, trial.feeds) for name in tested.movable}
         for moved in jittered(start) if errors else ():
             try:
-                outputs = subject.run(trial.feeds | moved)
+                outputs = tested.run(trial.feeds | moved)
             except RunError:  # A float may hold a count or a size.
                 break
             for name, error in errors.items():
-                claim, other = (np.nan_to_num(x[subject.claims[name]]) for x in (trial.outputs, outputs))
-                if claim.shape == other.shape and _NOISE_MARGIN * norm(other - claim) > error * norm(claim):
+                gradient, other = (
+                    np.nan_to_num(x[tested.gradient_names[name]]) for x in (trial.outputs, outputs)
+                )
+                if gradient.shape == other.shape and _NOISE_MARGIN * norm(other - gradient) > error * norm(
+                    gradient
+                ):
                     found.add(name)
         return found
 

@@ -30,27 +30,27 @@ class Point:
     tape: Tape
 
 
-def at(subject: ModelUnderTest, feeds: Values) -> Point:
-    return Point(feeds, subject.record(feeds))
+def at(tested: ModelUnderTest, feeds: Values) -> Point:
+    return Point(feeds, tested.record(feeds))
 
 
-def synthetic_point(subject: ModelUnderTest) -> tuple[synthetic.Recipe, Point]:
+def synthetic_point(tested: ModelUnderTest) -> tuple[synthetic.Recipe, Point]:
     """A point at which the model runs and is as finite as can be."""
-    return _most_finite(subject, *_first_that_runs(subject))
+    return _most_finite(tested, *_first_that_runs(tested))
 
 
 def other_feeds(
-    subject: ModelUnderTest, recipe: synthetic.Recipe | None
+    tested: ModelUnderTest, recipe: synthetic.Recipe | None
 ) -> Iterator[tuple[int, Callable[[], Values]]]:
     """Made-up inputs besides those of `recipe`, each with the number of its draw, and made on demand."""
     if recipe is None:
-        recipe = synthetic_point(subject)[0]
-        yield 0, functools.partial(_feeds, subject, recipe)
-    for variation in synthetic.variations(subject.required, recipe):
-        yield variation.draw, functools.partial(_feeds, subject, variation)
+        recipe = synthetic_point(tested)[0]
+        yield 0, functools.partial(_feeds, tested, recipe)
+    for variation in synthetic.variations(tested.required, recipe):
+        yield variation.variant, functools.partial(_feeds, tested, variation)
 
 
-def in_place_of_zeros(subject: ModelUnderTest, point: Point) -> Values:
+def in_place_of_zeros(tested: ModelUnderTest, point: Point) -> Values:
     """Random values for the weights that start at zero, which would hide every gradient before them."""
     tape, random, weights = point.tape, np.random.default_rng(2), {}
     factors = {
@@ -59,8 +59,8 @@ def in_place_of_zeros(subject: ModelUnderTest, point: Point) -> Values:
         for position, slot in enumerate(step.inputs)
         if position not in _BIASES.get(step.kernel.name, ())
     }
-    data = {port.name for port in subject.required if port.name not in subject.manifest.state}
-    for name in subject.movable:
+    data = {port.name for port in tested.required if port.name not in tested.manifest.state}
+    for name in tested.movable:
         value = tape[name]
         if name in data or tape.slots[name] not in factors or not isinstance(value, np.ndarray):
             continue
@@ -73,43 +73,43 @@ def in_place_of_zeros(subject: ModelUnderTest, point: Point) -> Values:
     return weights
 
 
-def with_repeats(subject: ModelUnderTest, feeds: Values) -> Values:
+def with_repeats(tested: ModelUnderTest, feeds: Values) -> Values:
     """Replacements for those of `feeds` that look rows up in a table, and name none of them twice."""
-    lookups = (port for port in subject.required if synthetic.is_lookup(port))
+    lookups = (port for port in tested.required if synthetic.is_lookup(port))
     given = {str(port.name): feeds[str(port.name)] for port in lookups}
     return {name: synthetic.repeated(x) for name, x in given.items() if 1 < x.size == np.unique(x).size}
 
 
-def nudged(subject: ModelUnderTest, point: Point, names: Collection[str], draw: int = 0) -> Values:
+def nudged(tested: ModelUnderTest, point: Point, names: Collection[str], variant: int = 0) -> Values:
     """Feeds nearby that lie on no kink: float inputs move a little, and so do the weights in `names`."""
-    random = np.random.default_rng([1, draw])
-    feeds = point.feeds | {name: point.tape[name] for name in names if name in subject.movable}
+    random = np.random.default_rng([1, variant])
+    feeds = point.feeds | {name: point.tape[name] for name in names if name in tested.movable}
     for name, value in feeds.items():
         if not isinstance(value, np.ndarray) or not is_float(value) or not value.size:
             continue
         # Masks and counts must stay whole, and targets valid.
-        if name in names or not (np.array_equal(value, value.round()) or name in subject.manifest.losses):
+        if name in names or not (np.array_equal(value, value.round()) or name in tested.manifest.losses):
             typical = min(1.0, norm(np.nan_to_num(value)) / value.size**0.5) or 1.0
             feeds[name] = np.asarray(value + _NUDGE * typical * noise(random, value))
     return feeds
 
 
-def _feeds(subject: ModelUnderTest, recipe: synthetic.Recipe) -> Values:
-    feeds = synthetic.synthesise(subject.required, recipe)
-    if subject.manifest.losses:
-        feeds |= targets.synthesise(subject.manifest.losses, feeds, subject.predict(feeds))
+def _feeds(tested: ModelUnderTest, recipe: synthetic.Recipe) -> Values:
+    feeds = synthetic.synthesise(tested.required, recipe)
+    if tested.manifest.losses:
+        feeds |= targets.synthesise(tested.manifest.losses, feeds, tested.predict(feeds))
     return feeds
 
 
-def _point(subject: ModelUnderTest, recipe: synthetic.Recipe) -> Point:
-    return at(subject, _feeds(subject, recipe))
+def _point(tested: ModelUnderTest, recipe: synthetic.Recipe) -> Point:
+    return at(tested, _feeds(tested, recipe))
 
 
-def _first_that_runs(subject: ModelUnderTest) -> tuple[synthetic.Recipe, Point]:
+def _first_that_runs(tested: ModelUnderTest) -> tuple[synthetic.Recipe, Point]:
     errors: list[RunError] = []
-    for recipe in synthetic.recipes(subject.required):
+    for recipe in synthetic.recipes(tested.required):
         try:
-            return recipe, _point(subject, recipe)
+            return recipe, _point(tested, recipe)
         except RunError as error:
             errors.append(type(error)(str(error)))  # Without the traceback, which holds the whole tape.
         if sum(isinstance(error, TooLong) for error in errors) == _ENDLESS_TRIES:
@@ -118,19 +118,19 @@ def _first_that_runs(subject: ModelUnderTest) -> tuple[synthetic.Recipe, Point]:
 
 
 def _most_finite(
-    subject: ModelUnderTest, recipe: synthetic.Recipe, point: Point
+    tested: ModelUnderTest, recipe: synthetic.Recipe, point: Point
 ) -> tuple[synthetic.Recipe, Point]:
-    best = finite_share(subject, point)
+    best = finite_fraction(tested, point)
     for floats in synthetic.FLOATS:
         if best == 1:
             break
         with contextlib.suppress(RunError):
-            other = _point(subject, replace(recipe, floats=floats))
-            if (share := finite_share(subject, other)) > best:
-                best, recipe, point = share, replace(recipe, floats=floats), other
+            other = _point(tested, replace(recipe, floats=floats))
+            if (fraction := finite_fraction(tested, other)) > best:
+                best, recipe, point = fraction, replace(recipe, floats=floats), other
     return recipe, point
 
 
-def finite_share(subject: ModelUnderTest, point: Point) -> float:
-    arrays = [array for name in objective.terms(subject.manifest) for array in tensors(point.tape[name])]
+def finite_fraction(tested: ModelUnderTest, point: Point) -> float:
+    arrays = [array for name in objective.terms(tested.manifest) for array in tensors(point.tape[name])]
     return min((float(np.isfinite(array).mean()) for array in arrays if array.size), default=1)

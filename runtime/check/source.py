@@ -15,8 +15,8 @@ from onnx_autodiff.runtime.engine.ort import RunError
 
 
 class Source:
-    def __init__(self, path: Path, subject: ModelUnderTest, scratch: Path) -> None:
-        self._path, self._subject, self._scratch = path, subject, scratch
+    def __init__(self, path: Path, tested: ModelUnderTest, scratch: Path) -> None:
+        self._path, self._tested, self._scratch = path, tested, scratch
 
     def run(self, feeds: Values) -> Values:
         return run_in_turn([open_model(self._path, self._scratch)], feeds)
@@ -27,16 +27,16 @@ class Source:
             fused = self.run(feeds)
         except RunError:  # It may hold an operator that only the compiler makes runnable, such as Gradient.
             return []
-        random = random_tensors(self._subject.graph)
+        random = random_tensors(self._tested.graph)
         if not (changed := differing((name for name in fused if name not in random), outputs, fused)):
             return []
         # Fusions round differently, and a quantizer or an ArgMax magnifies that.
         plain = open_model(self._path, self._scratch, optimize=False)
-        expected, outputs = run_in_turn([plain], feeds), self._subject.run_files(feeds, optimize=False)
+        expected, outputs = run_in_turn([plain], feeds), self._tested.run_files(feeds, optimize=False)
         if not (changed := differing(changed, outputs, expected)):
             return []
         moving = set(differing(changed, fused, expected))
-        for moved in jittered(self._subject.in_written_types(feeds)):
+        for moved in jittered(self._tested.in_written_types(feeds)):
             if moving.issuperset(changed):
                 break
             moving.update(differing(changed, run_in_turn([plain], moved), expected))
@@ -49,10 +49,10 @@ class Source:
 
     def _steady_under_weights(self, names: Sequence[str], feeds: Values) -> list[str]:
         """A model may have no float input. The source's weights cannot be fed, but those of its twin can."""
-        subject, steady = self._subject, list(names)
-        outputs = subject.run(feeds) if steady else {}
-        weights = {port: subject.fed(port, feeds) for port in subject.movable}
+        tested, steady = self._tested, list(names)
+        outputs = tested.run(feeds) if steady else {}
+        weights = {port: tested.fed(port, feeds) for port in tested.movable}
         for moved in jittered(weights) if (known := [name for name in steady if name in outputs]) else ():
-            moving = differing(known, subject.run(feeds | moved), outputs)
+            moving = differing(known, tested.run(feeds | moved), outputs)
             steady = [name for name in steady if name not in moving]
         return steady

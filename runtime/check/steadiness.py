@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx_autodiff.runtime.check.tape.values import Array, Values, each, is_float
 
-_LAST_PLACES = (1, 2, 4)  # A jump, as from a Round or an ArgMax, needs several tries to show.
+_ULPS = (1, 2, 4)  # A jump, as from a Round or an ArgMax, needs several tries to show.
 
 
 class Unsteady(Exception):
@@ -18,10 +18,10 @@ class Unsteady(Exception):
 def jittered(feeds: Values) -> Iterator[Values]:
     """Copies of `feeds` with each float moved up or down by a few units in its last place. Zeros stay."""
     random = np.random.default_rng(0)
-    for places in _LAST_PLACES:
+    for ulps in _ULPS:
 
-        def moved(array: Array, places: int = places) -> Array:
-            steps = places * (2 * random.integers(0, 2, array.shape, np.int8) - 1)
+        def moved(array: Array, ulps: int = ulps) -> Array:
+            steps = ulps * (2 * random.integers(0, 2, array.shape, np.int8) - 1)
             return np.where(np.isfinite(array) & (array != 0), array + steps * np.spacing(array), array)
 
         yield {name: each(moved, value) if is_float(value) else value for name, value in feeds.items()}

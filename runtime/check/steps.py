@@ -16,7 +16,7 @@ from onnx_autodiff.runtime.check.tape.values import Values, is_finite
 GAIN = f"{OWN_PREFIX}gain"
 
 
-def claims(manifest: Manifest) -> dict[str, str]:
+def gradient_names(manifest: Manifest) -> dict[str, str]:
     """For each tensor, the one that is said to hold its gradient."""
     return manifest.gradients | manifest.applied
 
@@ -81,9 +81,9 @@ def starting_state(ports: Iterable[ir.Value], manifest: Manifest) -> Values:
 
 
 def fault_in_state(
-    manifest: Manifest, ports: Iterable[ir.Value], written: Values, twin: Values
+    manifest: Manifest, ports: Iterable[ir.Value], written: Values, instrumented: Values
 ) -> str | None:
-    """What is wrong with the state in `written`, the outputs of the file, which the `twin` computed too."""
+    """Return what is wrong with the next state in `written`, the outputs of the file itself, or None."""
     for port in ports:
         name = str(port.name)
         if name not in manifest.state:
@@ -92,8 +92,8 @@ def fault_in_state(
         if port.shape is not None and not fits(following.shape, port.shape):
             return f"The next value of '{name}' has shape {list(following.shape)}, and not {port.shape}."
         # An overflow in half precision may reach accumulated gradients, but never a weight.
-        checked = following if name in manifest.applied else twin[manifest.state[name]]
-        if not is_finite(checked) and is_moderate(manifest, twin):
+        checked = following if name in manifest.applied else instrumented[manifest.state[name]]
+        if not is_finite(checked) and is_moderate(manifest, instrumented):
             return f"The next value of '{name}' is not finite, although every gradient is."
     return None
 

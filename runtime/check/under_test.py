@@ -42,24 +42,28 @@ class ModelUnderTest:
         self.defaults = _defaults(model)
         if update is not None:
             self.defaults |= _defaults(update)
-            whole = rejoin(load_model(model).model, load_model(update).model)
-            model = write_model(whole, scratch / "step.onnx", external=False)[0]
+            step = rejoin(load_model(model).model, load_model(update).model)
+            model = write_model(step, scratch / "step.onnx", external=False)[0]
         self._files: list[Model] = [model] if backward is None else [model, backward]
         self._scratch = scratch
-        self._twins = [load_model(file).model for file in self._files]
-        self.manifest = Manifest.from_metadata(self._twins[0].metadata_props)
+        self._models = [load_model(file).model for file in self._files]
+        self.manifest = Manifest.from_metadata(self._models[0].metadata_props)
         self._require_matching_files()
-        self.claims = steps.claims(self.manifest)
-        self.ports = [port for twin in self._twins for port in twin.graph.inputs]
-        self._is_random, self.switches = self._instrument(self._twins)
-        self.types = {value.name: value.dtype for twin in self._twins for value in graphs.defined(twin.graph)}
-        self.is_half = any([instrumented.widen_float16(twin) for twin in self._twins])  # noqa: C419
-        self.graph = self._twins[0].graph
-        self._is_quantized = any(_QUANTIZED.search(node.op_type) for node in graphs.all_nodes(self._twins[0]))
+        self.gradient_names = steps.gradient_names(self.manifest)
+        self.ports = [port for copy in self._models for port in copy.graph.inputs]
+        self._is_random, self.switches = self._instrument(self._models)
+        self.types = {
+            value.name: value.dtype for copy in self._models for value in graphs.defined(copy.graph)
+        }
+        self.is_float16 = any([instrumented.widen_float16(copy) for copy in self._models])  # noqa: C419
+        self.graph = self._models[0].graph
+        self._is_quantized = any(
+            _QUANTIZED.search(node.op_type) for node in graphs.all_nodes(self._models[0])
+        )
         self.defaults |= steps.starting_state(self.required, self.manifest)
         # The tensors with a gradient that can be fed.
-        self.movable = [str(port.name) for port in self.graph.inputs if port.name in self.claims]
-        self._library = Library(self._twins[0])
+        self.movable = [str(port.name) for port in self.graph.inputs if port.name in self.gradient_names]
+        self._library = Library(self._models[0])
         self._wanted, self._predictions = self._forward_values()
         for node in set(self.graph).difference(needed_nodes(self.graph, self._wanted)):
             for inner in node, *(x for graph in graphs.subgraphs(node) for x in graph.all_nodes()):
@@ -83,7 +87,7 @@ class ModelUnderTest:
     @property
     def _is_altered(self) -> bool:
         """Whether gradients come from the twin, run as it stands, and not from the file."""
-        return self._is_random or self.is_half or self._is_quantized or bool(self.manifest.applied)
+        return self._is_random or self.is_float16 or self._is_quantized or bool(self.manifest.applied)
 
     @property
     def required(self) -> list[ir.Value]:
@@ -110,8 +114,8 @@ class ModelUnderTest:
 
     def in_written_types(self, values: Values) -> Values:
         """`values`, in float16 where the files have them so."""
-        halves = (name for name in values if self.types.get(name) == ir.DataType.FLOAT16)
-        return values | {name: converted(values[name], np.float16) for name in halves}
+        narrow = (name for name in values if self.types.get(name) == ir.DataType.FLOAT16)
+        return values | {name: converted(values[name], np.float16) for name in narrow}
 
     def rounded(self, feeds: Values) -> Values:
         """Feeds for the twin that the files can take without rounding."""
@@ -129,14 +133,14 @@ class ModelUnderTest:
     def run(self, feeds: Values) -> Values:
         """Every output, with the random draws and the precision that `record` has."""
         if self._is_altered or self._is_forced(feeds):
-            return self._run("twins", feeds, lambda: self._open(self._twins, optimize=False))
+            return self._run("instrumented", feeds, lambda: self._open(self._models, optimize=False))
         return self._run("files", feeds, lambda: self._open_files(optimize=True))
 
-    def run_in_half(self, feeds: Values) -> Values:
+    def run_in_float16(self, feeds: Values) -> Values:
         """The outputs that `run` gives, in the files' own precision and with onnxruntime's rewrites."""
         optimize = not self._is_quantized
         if self._is_random or self.manifest.applied or self._is_forced(feeds):
-            return self._run("halves", feeds, lambda: self._open(self._copies(), optimize=optimize))
+            return self._run("float16", feeds, lambda: self._open(self._copies(), optimize=optimize))
         return self._run("files", feeds, lambda: self._open_files(optimize=optimize))
 
     def run_rounding(self, feeds: Values) -> Values:
@@ -182,24 +186,24 @@ class ModelUnderTest:
     def _require_matching_files(self) -> None:
         if self.manifest.reduce:
             raise AutodiffError(
-                "This is one half of a split step. "
+                "This is one of the two models of a split step. "
                 "Check the gradient model, and name the update model with --update FILE."
             )
-        if self.manifest.backward and len(self._twins) == 1:
+        if self.manifest.backward and len(self._models) == 1:
             raise AutodiffError(
-                "This is one half of a split training model. "
+                "This is one of the two files of a split training model. "
                 "Check the forward model, and name the backward one with --backward FILE."
             )
-        if Manifest.from_metadata(self._twins[-1].metadata_props) != self.manifest:
+        if Manifest.from_metadata(self._models[-1].metadata_props) != self.manifest:
             raise AutodiffError("The forward and backward models are not of one compilation. Compile again.")
 
     def _forward_values(self) -> tuple[list[ir.Value], list[ir.Value]]:
         """The values to record, and those that the built-in losses judge."""
         values = {str(value.name): value for value in graphs.defined(self.graph)}
-        named = [*objective.terms(self.manifest), *self.claims]
+        named = [*objective.terms(self.manifest), *self.gradient_names]
         judged = list(dict.fromkeys(entry["of"] for entry in self.manifest.losses.values()))
-        backward = [*self.claims.values(), *self.manifest.state.values()]
-        ports = {port.name for twin in self._twins for port in (*twin.graph.inputs, *twin.graph.outputs)}
+        backward = [*self.gradient_names.values(), *self.manifest.state.values()]
+        ports = {port.name for copy in self._models for port in (*copy.graph.inputs, *copy.graph.outputs)}
         missing = [name for name in (*named, *judged) if name not in values]
         missing += [name for name in (*backward, *self.manifest.seeds.values()) if name not in ports]
         if missing:

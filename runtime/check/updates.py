@@ -19,7 +19,7 @@ _TOLERANCE_OF_NORMS = 2e-3  # Where a float32 sum over whole tensors takes part.
 _ROUNDINGS = 4
 _SAMPLE = 4096
 _PATTERN = 1021  # A prime, so that the made-up state does not repeat from row to row.
-_RATE = 0.37  # Large, so that a weight decay of 0.01 is far above float32's rounding.
+_LEARNING_RATE = 0.37  # Large, so that a weight decay of 0.01 is far above float32's rounding.
 _STEP = 6
 
 
@@ -30,29 +30,29 @@ def obstacle(manifest: Manifest, outputs: Values) -> str | None:
     return None if steps.is_moderate(manifest, outputs) else "the loss or a gradient overflows"
 
 
-def fault(subject: ModelUnderTest, feeds: Values, outputs: Values) -> str | None:
+def fault(tested: ModelUnderTest, feeds: Values, outputs: Values) -> str | None:
     """What is wrong with the update, given the `outputs` of the float32 twin for `feeds`."""
     # The twin has float32 weights, so it shows nothing of how the float16 ones are kept.
-    run = subject.run_in_half if subject.is_half else subject.run
-    feeds = subject.in_written_types(feeds)
-    for situation, state in _situations(subject, feeds, outputs):
-        found = run(feeds | state) if state or subject.is_half else outputs
-        fed = functools.partial(subject.fed_as_written, feeds=feeds | state)
-        expected = NextState(subject.manifest, fed, found)
-        if subject.loss_scale or steps.is_moderate(subject.manifest, found):
-            for name in _mismatches(subject, feeds | state, found, expected):
-                optimizer = subject.manifest.update["optimizer"]
+    run = tested.run_in_float16 if tested.is_float16 else tested.run
+    feeds = tested.in_written_types(feeds)
+    for situation, state in _situations(tested, feeds, outputs):
+        found = run(feeds | state) if state or tested.is_float16 else outputs
+        fed = functools.partial(tested.fed_as_written, feeds=feeds | state)
+        expected = NextState(tested.manifest, fed, found)
+        if tested.loss_scale or steps.is_moderate(tested.manifest, found):
+            for name in _mismatches(tested, feeds | state, found, expected):
+                optimizer = tested.manifest.update["optimizer"]
                 return f"The next value of '{name}' is not what {optimizer} gives {situation}."
     return None
 
 
-def _situations(subject: ModelUnderTest, feeds: Values, outputs: Values) -> Iterator[tuple[str, Values]]:
+def _situations(tested: ModelUnderTest, feeds: Values, outputs: Values) -> Iterator[tuple[str, Values]]:
     """A description, and the inputs that bring it about."""
-    manifest, recipe = subject.manifest, subject.manifest.update
+    manifest, recipe = tested.manifest, tested.manifest.update
     yield "in its first run", {}
     length = float(np.linalg.norm([norm(outputs[port]) for port in manifest.applied.values()]))
     clip, every = recipe["clip_norm"], recipe["accumulate"]
-    state = functools.partial(_made_up_state, subject, feeds, outputs)
+    state = functools.partial(_synthetic_state, tested, feeds, outputs)
     if clip is None or not length:
         yield "in a later update", state(1.0, every - 1)
     else:
@@ -64,25 +64,25 @@ def _situations(subject: ModelUnderTest, feeds: Values, outputs: Values) -> Iter
             )
     if every > 2:
         yield "before the end of a window", state(1.0, every - 2)
-    if subject.loss_scale:
+    if tested.loss_scale:
         yield "after an overflow", state(1.0, every - 1, overflow=True)
 
 
-def _made_up_state(
-    subject: ModelUnderTest, feeds: Values, outputs: Values, gain: float, runs: int, *, overflow: bool = False
+def _synthetic_state(
+    tested: ModelUnderTest, feeds: Values, outputs: Values, gain: float, runs: int, *, overflow: bool = False
 ) -> Values:
     """State of the size that gradients `gain` times these would leave, after `runs` runs of a window."""
-    manifest, recipe = subject.manifest, subject.manifest.update
+    manifest, recipe = tested.manifest, tested.manifest.update
     random = np.random.default_rng(0)
-    scalars = {"learning_rate": _RATE, "step": _STEP, "accumulated": runs, "skipped": 3}
+    scalars = {"learning_rate": _LEARNING_RATE, "step": _STEP, "accumulated": runs, "skipped": 3}
     # A small scale, so that this run does not overflow by itself.
     scalars |= {"loss_scale": 2.0, "loss_scale_streak": STEPS_BEFORE_DOUBLING - 1}
     state: Values = {name: scalars[role] for role, name in recipe["scalars"].items() if role in scalars}
     # The parts of a loss must have equal shares of their window, and that of an uncounted part is 1.
-    share, more = (1.0, 0.0) if None in recipe["counts"] else (1.7 * min(gain, 1.0), 0.4)
+    run_weight, more = (1.0, 0.0) if None in recipe["counts"] else (1.7 * min(gain, 1.0), 0.4)
     for count, unit, surplus in windows(manifest):
-        state |= {unit: outputs[count] / share, surplus: more}
-    state = {name: np.asarray(value, subject.fed(name, feeds).dtype) for name, value in state.items()}
+        state |= {unit: outputs[count] / run_weight, surplus: more}
+    state = {name: np.asarray(value, tested.fed(name, feeds).dtype) for name, value in state.items()}
     if recipe["accumulate"] == 1:
         state[steps.GAIN] = np.array(np.inf if overflow else gain, np.float32)
     for weight, slots in recipe["slots"].items():
@@ -93,9 +93,7 @@ def _made_up_state(
             if role in ("missed", "idle"):
                 state[name] = np.array(2 if role == "missed" else runs // 2, np.int64)
             elif role == "master":  # Too near the weight to round to another.
-                state[name] = subject.fed_as_written(weight, feeds).astype(np.float32) * np.float32(
-                    1 + 2**-13
-                )
+                state[name] = tested.fed_as_written(weight, feeds).astype(np.float32) * np.float32(1 + 2**-13)
             elif role in SQUARES:
                 state[name] = np.resize((8 * typical**2 * pattern).astype(gradient.dtype), gradient.shape)
             else:
@@ -106,8 +104,8 @@ def _made_up_state(
     return state
 
 
-def _mismatches(subject: ModelUnderTest, feeds: Values, found: Values, expected: NextState) -> Iterator[str]:
-    manifest = subject.manifest
+def _mismatches(tested: ModelUnderTest, feeds: Values, found: Values, expected: NextState) -> Iterator[str]:
+    manifest = tested.manifest
     for name, value in expected.scalars.items():
         if not np.isclose(found[manifest.state[name]], value, rtol=_TOLERANCE, atol=1e-6):
             yield name
@@ -118,7 +116,7 @@ def _mismatches(subject: ModelUnderTest, feeds: Values, found: Values, expected:
         other = functools.cache(functools.partial(expected.of_weight, weight, at, 1 + _TOLERANCE))
         for names, wanted in expected.of_weight(weight, at).items():
             after = [found[manifest.state[name]] for name in names]
-            before = [subject.fed_as_written(name, feeds) for name in names]
+            before = [tested.fed_as_written(name, feeds) for name in names]
             got, was = (sum(_entries(x, found[port], at) for x in parts) for parts in (after, before))
             known = np.isfinite(wanted.astype(after[0].dtype))
             rounding = np.spacing(wanted.astype(after[0].dtype))[known] * (after[0].dtype.kind == "f")
@@ -141,7 +139,7 @@ def _sample(gradient: Array) -> Entries:
 
 
 def _entries(value: Array, gradient: Array, at: Entries) -> Array:
-    whole = (
+    entries = (
         np.broadcast_to(value, gradient.shape).reshape(-1)[at] if value.dtype.kind == "f" else value.ravel()
     )
-    return np.asarray(whole, np.float64)
+    return np.asarray(entries, np.float64)

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 from support import run
-from tuning import stored
+from weights import stored
 
 image = pytest.importorskip("matplotlib.image")
 

@@ -11,7 +11,7 @@ import onnx
 import pytest
 import safetensors.numpy
 from compositions import rows
-from mutations import damaged_bytes, damaged_model
+from fuzzing import damaged_bytes, damaged_model
 from programs import random_program
 from support import compile_model, parse
 

@@ -8,7 +8,7 @@ import pytest
 from compositions import Composition
 from convnets import flat_pictures, random_convnet
 from support import compile_model, compile_split, gradients, manifest, normal, run
-from tuning import stored
+from weights import stored
 
 from onnx_autodiff import check
 from onnx_autodiff.compiler.options import STRATEGIES

@@ -17,7 +17,7 @@ TOLERANCE = 0.02  # Of one gradient's norm.
 # Where few values can lie near a kink, a smaller error is a fault too, if the measurements all agree on it.
 _FINE_TOLERANCE = 0.003
 _FEW_VALUES = 50_000
-_AT_FIRST_SIGHT = 0.002  # Stricter, since a single random direction can understate an error.
+_GROUP_TOLERANCE = 0.002  # Stricter, since a single random direction can understate an error.
 _ROUNDING = 1e-5  # About a hundred float32 roundings.
 _RANDOM_DIRECTIONS = 3
 _GROUP_TENSORS = 64
@@ -32,30 +32,30 @@ _ONLY_ROUNDING = TensorResult("unchecked", reason="zero but for rounding")
 class Comparison:
     """Judges the gradients claimed at one point. A claim's entries that are not finite are passed over."""
 
-    def __init__(self, objective: Objective, claims: Mapping[str, Array], *, was_half: bool) -> None:
-        """A model that `was_half` has rounded constants in its rules."""
+    def __init__(self, objective: Objective, gradients: Mapping[str, Array], *, was_float16: bool) -> None:
+        """A model that `was_float16` has rounded constants in its rules."""
         self._objective = objective
-        self._proof = _FINE_TOLERANCE if objective.size <= _FEW_VALUES and not was_half else TOLERANCE
+        self._proof = _FINE_TOLERANCE if objective.size <= _FEW_VALUES and not was_float16 else TOLERANCE
         self._random = np.random.default_rng(0)
-        self._claims = dict(claims)
+        self._gradients = dict(gradients)
         self._known: dict[str, Array] = {}
-        for name, claim in claims.items():
-            if not (finite := np.isfinite(claim)).all():
-                self._known[name], self._claims[name] = finite, np.where(finite, claim, 0)
-        self._norms = {name: norm(claim) for name, claim in self._claims.items()}
+        for name, gradient in gradients.items():
+            if not (finite := np.isfinite(gradient)).all():
+                self._known[name], self._gradients[name] = finite, np.where(finite, gradient, 0)
+        self._norms = {name: norm(gradient) for name, gradient in self._gradients.items()}
 
     def results(self, *, each_tensor: bool) -> Iterator[tuple[str, TensorResult]]:
-        for group in [[name] for name in self._claims] if each_tensor else self._groups():
+        for group in [[name] for name in self._gradients] if each_tensor else self._groups():
             yield from self._judge(group)
 
     def matches(self) -> dict[str, TensorResult]:
         """The claims that pass at first sight. Nothing is concluded about the others."""
         errors = ((group, self._joint_error(group)) for group in self._groups() if self._norms[group[0]])
-        return {x: TensorResult("passed", e) for group, e in errors if e <= _AT_FIRST_SIGHT for x in group}
+        return {x: TensorResult("passed", e) for group, e in errors if e <= _GROUP_TOLERANCE for x in group}
 
     def _groups(self) -> Iterator[list[str]]:
         group: list[str] = []
-        for name in sorted(self._claims, key=lambda name: -self._norms[name]):
+        for name in sorted(self._gradients, key=lambda name: -self._norms[name]):
             if group and not self._fit([*group, name]):
                 yield group
                 group = []
@@ -66,13 +66,13 @@ class Comparison:
     def _fit(self, group: Sequence[str]) -> bool:
         return (
             len(group) <= _GROUP_TENSORS
-            and sum(self._claims[name].size for name in group) <= _GROUP_ELEMENTS
+            and sum(self._gradients[name].size for name in group) <= _GROUP_ELEMENTS
             and self._norms[group[0]] <= _GROUP_SPREAD * self._norms[group[-1]]
         )
 
     def _judge(self, group: Sequence[str]) -> Iterator[tuple[str, TensorResult]]:
         error = self._joint_error(group)
-        if error <= _AT_FIRST_SIGHT:
+        if error <= _GROUP_TOLERANCE:
             yield from (
                 (name, TensorResult("passed", error) if self._norms[name] else ZERO) for name in group
             )
@@ -86,39 +86,39 @@ class Comparison:
         """Scaled so that any one tensor's relative error shows in full, however small its gradient is."""
         unit = min(self._norms[name] for name in group)
         worst = 0.0
-        for make in self._anywhere, self._along_claim:
+        for make in self._random_direction, self._along_gradient:
             direction = {}
             for name in group:
                 # Unequal weights, so that equal and opposite errors do not cancel.
                 weight = self._random.uniform(1, 2) * (unit / self._norms[name] if unit else 1)
                 direction[name] = np.asarray(make(name) * weight)
-            claimed = sum(dot(self._claims[name], direction[name]) for name in group)
-            gap = abs(float(self._objective.rates(direction).sum()) - claimed)
-            worst = max(worst, _share(gap, unit))
-            if worst > _AT_FIRST_SIGHT:
+            analytic = sum(dot(self._gradients[name], direction[name]) for name in group)
+            gap = abs(float(self._objective.derivatives(direction).sum()) - analytic)
+            worst = max(worst, _ratio(gap, unit))
+            if worst > _GROUP_TOLERANCE:
                 break
         return worst
 
-    def _along_claim(self, name: str) -> Array:
+    def _along_gradient(self, name: str) -> Array:
         """Of norm 1: a gradient that is too large or too small shows its whole error."""
-        claim = self._claims[name]
-        return np.asarray(claim / np.float64(self._norms[name] or 1), claim.dtype)
+        gradient = self._gradients[name]
+        return np.asarray(gradient / np.float64(self._norms[name] or 1), gradient.dtype)
 
-    def _anywhere(self, name: str) -> Array:
+    def _random_direction(self, name: str) -> Array:
         """Of variance 1: any error shows at about its norm, also in entries that the claim leaves at 0."""
-        direction = noise(self._random, self._claims[name])
+        direction = noise(self._random, self._gradients[name])
         return np.asarray(direction * self._known[name]) if name in self._known else direction
 
     def _examine(self, name: str) -> TensorResult:
         size = self._norms[name]
-        rounding = _ROUNDING * self._objective.sensitivity({name: self._anywhere(name)})
+        rounding = _ROUNDING * self._objective.sensitivity({name: self._random_direction(name)})
         allowed, provable = TOLERANCE * size + rounding, self._proof * size + rounding
         verdict, worst = "passed", 0.0
-        directions = [self._along_claim, *[self._anywhere] * _RANDOM_DIRECTIONS]
+        directions = [self._along_gradient, *[self._random_direction] * _RANDOM_DIRECTIONS]
         # A claim that is only rounding has no scale to test. One direction shows if it should be more.
         for make in directions if size > rounding else directions[-1:]:
             gap, doubt, measured = self._gap(name, make(name), provable)
-            error = _share(gap, max(size, abs(measured)))
+            error = _ratio(gap, max(size, abs(measured)))
             if gap > provable + doubt:
                 return TensorResult("failed", error, f"{100 * error:.{0 if error > 0.1 else 1}f}% off")
             if not gap <= allowed:
@@ -132,19 +132,19 @@ class Comparison:
 
     def _gap(self, name: str, direction: Array, allowed: float) -> tuple[float, float, float]:
         """How far the measurement is from the claim, how uncertain it is, and its value."""
-        claimed = dot(self._claims[name], direction)
+        analytic = dot(self._gradients[name], direction)
         sweep = {}
         for stretch in 1, 1 / 8, 8:
-            sweep[stretch] = self._objective.rates({name: direction}, Stencil(stretch))
+            sweep[stretch] = self._objective.derivatives({name: direction}, Stencil(stretch))
             measured = float(sweep[stretch].sum())
-            if abs(measured - claimed) <= allowed:
-                return abs(measured - claimed), 0, measured
+            if abs(measured - analytic) <= allowed:
+                return abs(measured - analytic), 0, measured
         steps = itertools.pairwise(sorted(sweep))
         unsteadiness, stretch = min((_distance(sweep[a], sweep[b]), a) for a, b in steps)
         # On a kink every step gives the same central difference, and only the two sides disagree.
-        one_sided = self._objective.rates({name: direction}, Stencil(stretch, one_sided=True))
+        one_sided = self._objective.derivatives({name: direction}, Stencil(stretch, one_sided=True))
         measured = float(sweep[stretch].sum())
-        return abs(measured - claimed), 4 * (unsteadiness + _distance(one_sided, sweep[stretch])), measured
+        return abs(measured - analytic), 4 * (unsteadiness + _distance(one_sided, sweep[stretch])), measured
 
 
 def _distance(a: Array, b: Array) -> float:
@@ -152,7 +152,7 @@ def _distance(a: Array, b: Array) -> float:
     return distance if math.isfinite(distance) else math.inf
 
 
-def _share(part: float, whole: float) -> float:
+def _ratio(part: float, total: float) -> float:
     if part == 0:
         return 0.0
-    return part / whole if whole and math.isfinite(part) else math.inf
+    return part / total if total and math.isfinite(part) else math.inf

@@ -40,13 +40,13 @@ def has_singularity(tape: Tape, steps: Iterable[Step], start: Iterable[Slot]) ->
     moving = set(start)
     for step in steps:
         if not moving.isdisjoint(step.inputs):
-            if _is_steep(step, tape, moving):
+            if _is_singular(step, tape, moving):
                 return True
             moving.update(step.outputs)
     return False
 
 
-def _is_steep(step: Step, tape: Tape, moving: set[Slot]) -> bool:
+def _is_singular(step: Step, tape: Tape, moving: set[Slot]) -> bool:
     x, y = tape.values[step.inputs[0]], tape.values[step.outputs[0]]
     if (steep := infinite_slopes(step.kernel.name, x, y)) is not None and steep.any():
         return True

@@ -37,7 +37,7 @@ _PRODUCTS = _names("Conv ConvTranspose Gemm MatMul Mul")  # Linear in each of tw
 _SCATTERS = _names("ScatterElements ScatterND")
 
 
-class Carrier:
+class TangentPropagator:
     """Carries changes through nodes, keeping to the conventions where the derivative is not unique."""
 
     def __init__(self, ties: str) -> None:
@@ -126,8 +126,8 @@ def _reduced_extremum(best: Any, ties: str, kernel: Kernel, operands: Operands, 
     kept = [axis for axis in range(x.ndim) if axis not in reduced]
     rows = [*(x.shape[axis] for axis in kept), -1]
     x, dx = (array.transpose([*kept, *reduced]).reshape(rows) for array in (x, tangents[0]))
-    change = _of_winners(best, ties, x, dx)
-    return np.expand_dims(change, reduced) if kernel.attributes.get("keepdims", 1) else change
+    tangent = _of_winners(best, ties, x, dx)
+    return np.expand_dims(tangent, reduced) if kernel.attributes.get("keepdims", 1) else tangent
 
 
 def _of_winners(best: Any, ties: str, x: Any, dx: Any) -> Any:

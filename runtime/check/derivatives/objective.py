@@ -18,7 +18,7 @@ from onnx_autodiff.runtime.check.derivatives.conditioning import (
     rounding_scale,
 )
 from onnx_autodiff.runtime.check.derivatives.differences import BLUR, Stencil, Tangents
-from onnx_autodiff.runtime.check.derivatives.jvp import Carrier
+from onnx_autodiff.runtime.check.derivatives.jvp import TangentPropagator
 from onnx_autodiff.runtime.check.tape.recording import Slot, Step, Tape
 from onnx_autodiff.runtime.check.tape.values import (
     Array,
@@ -45,8 +45,8 @@ def terms(manifest: Manifest) -> list[str]:
 class Objective:
     """The loss, or the sum of `seed * tensor`, at the point that `tape` recorded."""
 
-    def __init__(self, tape: Tape, manifest: Manifest, given: Values, carrier: Carrier) -> None:
-        self._tape, self._carrier = tape, carrier
+    def __init__(self, tape: Tape, manifest: Manifest, given: Values, propagator: TangentPropagator) -> None:
+        self._tape, self._propagator = tape, propagator
         random = np.random.default_rng(0)
         self._weights = {
             name: given.get(port, each(lambda y: _seed(random, y), tape[name]))
@@ -55,7 +55,7 @@ class Objective:
         if manifest.loss:
             self._weights[manifest.loss] = np.ones_like(tape[manifest.loss])
         self._ports = manifest.seeds
-        self._held = {tape.slots[name] for name in manifest.stopped if name in tape.slots}
+        self._stopped = {tape.slots[name] for name in manifest.stopped if name in tape.slots}
         self._ends = {tape.slots[name] for name in self._weights}
         self._steps = _leading_to(self._ends, tape.steps)
         self._last_reader = {slot: step for step in self._steps for slot in step.inputs}
@@ -73,17 +73,20 @@ class Objective:
             return
         random, values = np.random.default_rng(0), {name: self._tape[name] for name in names}
         direction = {name: noise(random, x) for name, x in values.items() if isinstance(x, np.ndarray)}
-        speeds = {name: norm(rates) for name, rates in self._rates_by_term(direction, _CENTRAL).items()}
+        speeds = {
+            name: norm(derivatives)
+            for name, derivatives in self._derivatives_by_term(direction, _CENTRAL).items()
+        }
         moving = {name: speed for name, speed in speeds.items() if 0 < speed < np.inf}
         for name, speed in moving.items():
             factor = max(min(moving.values()) / speed, _LEAST_SEED)
             self._weights[name] = each(functools.partial(operator.mul, factor), self._weights[name])
 
-    def rates(self, direction: Mapping[str, Array], stencil: Stencil = _CENTRAL) -> Array:
+    def derivatives(self, direction: Mapping[str, Array], stencil: Stencil = _CENTRAL) -> Array:
         """How fast each summand changes as tensors move in `direction`. NaN where that cannot be measured."""
-        return np.concatenate([np.zeros(0), *self._rates_by_term(direction, stencil).values()])
+        return np.concatenate([np.zeros(0), *self._derivatives_by_term(direction, stencil).values()])
 
-    def _rates_by_term(self, direction: Mapping[str, Array], stencil: Stencil) -> dict[str, Array]:
+    def _derivatives_by_term(self, direction: Mapping[str, Array], stencil: Stencil) -> dict[str, Array]:
         moving: dict[Slot, Any] = {self._tape.slots[name]: tangent for name, tangent in direction.items()}
         try:
             for step in self._steps:
@@ -91,18 +94,20 @@ class Objective:
                     self._advance(step, moving, stencil)
         except RunError:
             return {"": np.array([np.nan])}
-        rates = {}
+        derivatives = {}
         for name, weight in self._weights.items():
             pairs = zip(tensors(weight), tensors(moving.get(self._tape.slots[name], [])), strict=False)
             parts = (np.multiply(w, np.where(w == 0, 0, t), dtype=np.float64).ravel() for w, t in pairs)
-            rates[name] = np.concatenate([np.zeros(0), *parts])
-        return rates
+            derivatives[name] = np.concatenate([np.zeros(0), *parts])
+        return derivatives
 
     def sensitivity(self, direction: Mapping[str, Array]) -> float:
         """How far the rate moves for a relative error of 1 at every node: the scale of its rounding error."""
-        exact = self.rates(direction)
-        blurred = (self.rates(direction, Stencil(blur=np.random.default_rng(seed))) for seed in range(2))
-        return max(float(np.linalg.norm(rates - exact)) for rates in blurred) / BLUR
+        exact = self.derivatives(direction)
+        blurred = (
+            self.derivatives(direction, Stencil(blur=np.random.default_rng(seed))) for seed in range(2)
+        )
+        return max(float(np.linalg.norm(derivatives - exact)) for derivatives in blurred) / BLUR
 
     def is_finite(self) -> bool:
         return all(is_finite(self._tape.values[slot]) for slot in self._ends)
@@ -114,7 +119,7 @@ class Objective:
     def bypassed(self, names: Collection[str]) -> dict[ir.Graph, tuple[ir.Node, frozenset[str]]]:
         """Each body that did not run, with its node and those of `names` whose gradients it would carry."""
         tape = self._tape
-        live = self._ends.union(self._last_reader) - self._held
+        live = self._ends.union(self._last_reader) - self._stopped
         read: dict[tuple[ir.Node, ir.Graph], set[Slot]] = defaultdict(set)
         for x in tape.bypasses:
             if x.body not in tape.entered and any(
@@ -123,7 +128,7 @@ class Objective:
                 read[x.node, x.body].update(x.inputs)
         found = {}
         for (node, body), slots in read.items():
-            steps = _leading_to(slots, tape.steps, self._held)
+            steps = _leading_to(slots, tape.steps, self._stopped)
             sources = slots.union(*(step.inputs for step in steps))
             if carried := frozenset(name for name in names if tape.slots[name] in sources):
                 found[body] = node, carried
@@ -133,10 +138,10 @@ class Objective:
         values = self._tape.values
         tangents: Tangents = [moving.get(slot) for slot in step.inputs]
         operands = [values[slot] for slot in step.inputs]
-        results = self._carrier(step.kernel, operands, tangents, stencil)
+        results = self._propagator(step.kernel, operands, tangents, stencil)
         for slot, tangent in zip(step.outputs, results, strict=False):
             value = values[slot]
-            if tangent is None or slot in self._held or not is_float(value):
+            if tangent is None or slot in self._stopped or not is_float(value):
                 continue
             if isinstance(value, np.ndarray):
                 if stencil.blur:
@@ -163,10 +168,10 @@ def _seed(random: np.random.Generator, output: Array) -> Array:
     return np.where(np.isfinite(output), seed, 0).astype(output.dtype)
 
 
-def _leading_to(ends: Iterable[Slot], steps: list[Step], held: Collection[Slot] = ()) -> list[Step]:
+def _leading_to(ends: Iterable[Slot], steps: list[Step], stopped: Collection[Slot] = ()) -> list[Step]:
     live, found = set(ends), []
     for step in reversed(steps):
-        if any(slot in live and slot not in held for slot in step.outputs):
+        if any(slot in live and slot not in stopped for slot in step.outputs):
             live.update(step.inputs)
             found.append(step)
     return found[::-1]

@@ -21,7 +21,7 @@ _KEEP_VALUES = (
     "Cast Concat Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze"
 )
 _SEQUENCE_LENGTH = 3
-_DRAWS = 4
+_VARIANTS = 4
 _MEAN = 0.5  # At 0, the terms of a gradient that hold a mean of the inputs would vanish.
 BACKWARD = "backward"  # Marks the nodes that say nothing about what an input may hold.
 
@@ -62,7 +62,7 @@ class Recipe:
     shapes: Shapes
     integers: tuple[int, int] | None = None
     floats: tuple[float, float] | None = None
-    draw: int = 0  # An odd draw flips the signs and booleans of the one before; later pairs spread wider.
+    variant: int = 0  # An odd draw flips the signs and booleans of the one before; later pairs spread wider.
 
 
 def recipes(ports: Sequence[ir.Value]) -> Iterator[Recipe]:
@@ -79,7 +79,7 @@ def recipes(ports: Sequence[ir.Value]) -> Iterator[Recipe]:
 
 def variations(ports: Sequence[ir.Value], recipe: Recipe) -> Iterator[Recipe]:
     """Recipes that may take other branches than `recipe`: other draws, then other modest sizes."""
-    yield from (replace(recipe, draw=draw) for draw in range(1, _DRAWS))
+    yield from (replace(recipe, variant=variant) for variant in range(1, _VARIANTS))
     for shapes in _plans(ports, min(4 * _bytes(ports, recipe.shapes), MAX_MADE_UP_BYTES)):
         if shapes != recipe.shapes:
             yield replace(recipe, shapes=shapes)
@@ -95,7 +95,7 @@ def _plans(ports: Sequence[ir.Value], most_bytes: int) -> list[Shapes]:
 
 
 def synthesise(ports: Sequence[ir.Value], recipe: Recipe) -> Values:
-    random = np.random.default_rng(recipe.draw // 2)
+    random = np.random.default_rng(recipe.variant // 2)
     feeds: Values = {}
     for port in ports:
         many = isinstance(port.type, ir.SequenceType)
@@ -147,7 +147,7 @@ def _size(port: ir.Value, symbol: str, axis: int, rank: int, sizes: _Sizes, earl
 
 def _array(port: ir.Value, recipe: Recipe, random: np.random.Generator) -> Array:
     name, dtype = str(port.name), port.dtype or ir.DataType.FLOAT
-    shape, flipped = recipe.shapes[name], recipe.draw % 2 == 1
+    shape, flipped = recipe.shapes[name], recipe.variant % 2 == 1
     entries: Any
     if dtype == ir.DataType.STRING:
         entries = np.full(shape, "a", object)
@@ -161,7 +161,7 @@ def _array(port: ir.Value, recipe: Recipe, random: np.random.Generator) -> Array
         entries = random.uniform(*recipe.floats, shape)
     else:
         entries = random.standard_normal(shape, np.float32) + _MEAN
-        entries *= (-1 if flipped else 1) * (1 + recipe.draw // 2)
+        entries *= (-1 if flipped else 1) * (1 + recipe.variant // 2)
     return np.asarray(entries, dtype.numpy())
 
 

@@ -32,8 +32,8 @@ def _target(entry: Entry, sizes: tuple[int, ...], random: np.random.Generator) -
             return labels
         case "probabilities" | "log-probabilities" as holds:
             odds = random.uniform(0.1, 1, shape)
-            shares = odds / odds.sum(entry["axes"].index(entry["axis"]), keepdims=True)
-            return shares if holds == "probabilities" else np.log(shares)
+            probabilities = odds / odds.sum(entry["axes"].index(entry["axis"]), keepdims=True)
+            return probabilities if holds == "probabilities" else np.log(probabilities)
         case "fractions":
             return random.random(shape)
         case "sequences":

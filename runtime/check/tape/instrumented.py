@@ -49,8 +49,8 @@ def seed_random_operators(model: ir.Model, first_seed: int) -> bool:
     """Give each random node a seed: it then draws the same in every new session. True if there is one."""
     nodes = list(filter(is_random, graphs.all_nodes(model)))
     for seed, node in enumerate(nodes, first_seed):
-        whole = node.op_type == "Dropout"
-        node.attributes.add(ir.AttrInt64("seed", seed) if whole else ir.AttrFloat32("seed", seed))
+        takes_integer = node.op_type == "Dropout"
+        node.attributes.add(ir.AttrInt64("seed", seed) if takes_integer else ir.AttrFloat32("seed", seed))
     return bool(nodes)
 
 

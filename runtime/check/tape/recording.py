@@ -173,9 +173,9 @@ class _Recorder:
         x, y, scale = (self.tape.values[slot] for slot in (original, result, inputs[1]))
         if x.dtype != y.dtype or scale.size != 1:
             return [result]
-        change = self._standard("Sub", original, self.store(x))
+        offset = self._standard("Sub", original, self.store(x))
         inside = self.store(np.asarray(np.abs(y - x) <= _HALF_A_STEP * np.abs(scale.item())))
-        return [self._standard("Where", inside, self._standard("Add", result, change), result)]
+        return [self._standard("Where", inside, self._standard("Add", result, offset), result)]
 
     def _dropout(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:
         """Draws once, on ones, so that the tape holds a product that can be repeated."""

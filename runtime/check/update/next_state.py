@@ -38,13 +38,13 @@ class NextState:
         self._before = {role: fed(name).item() for role, name in self._recipe["scalars"].items()}
         self._runs = self._before.get("accumulated", 0) + 1
         self._is_due = self._runs >= self._recipe["accumulate"]
-        self._share, self._total_share = 1.0, float(self._runs)
+        self._run_weight, self._window_weight = 1.0, float(self._runs)
         weighing = {}
         for count, unit, surplus in windows(manifest):
             weighing[unit] = fed(unit).item() or outputs[count].item()
-            self._share = outputs[count].item() / weighing[unit]
-            weighing[surplus] = fed(surplus).item() + self._share - 1
-            self._total_share = self._runs + weighing[surplus]
+            self._run_weight = outputs[count].item() / weighing[unit]
+            weighing[surplus] = fed(surplus).item() + self._run_weight - 1
+            self._window_weight = self._runs + weighing[surplus]
         clip, is_scaled = self._recipe["clip_norm"], "loss_scale" in self._before
         self.norm = self._norm() if self._is_due and (clip is not None or is_scaled) else 0.0
         self._applies = self._is_due and bool(np.isfinite(self.norm) or not is_scaled)
@@ -66,7 +66,7 @@ class NextState:
             reached, state["idle"] = idle.item() < self._runs, 0 * idle if self._is_due else idle
         w = self._entries(weight, weight, at)
         if self._applies and reached:
-            w = self._moved(weight, w, total / self._total_share * self.shrink, state)
+            w = self._moved(weight, w, total / self._window_weight * self.shrink, state)
         elif self._applies:
             state["missed"] = state["missed"] + 1
         following = {(weight,): w} | {(slots[role],): value for role, value in state.items()}
@@ -105,12 +105,12 @@ class NextState:
     def _norm(self) -> float:
         """That of the mean gradient of all weights."""
         totals = (self._total(weight, slice(None), dtype=None) for weight in self._manifest.applied)
-        return float(np.sqrt(sum(dot(total, total) for total in totals))) / self._total_share
+        return float(np.sqrt(sum(dot(total, total) for total in totals))) / self._window_weight
 
     def _total(self, weight: str, at: Entries, gain: float = 1, dtype: Any = np.float64) -> Array:
         """The weighted sum of the window's gradients, this run's included."""
         total = np.asarray(self._outputs[self._manifest.applied[weight]].ravel()[at], dtype)
-        total = total if gain * self._share == 1 else total * (gain * self._share)
+        total = total if gain * self._run_weight == 1 else total * (gain * self._run_weight)
         for role, name in self._recipe["slots"].get(weight, {}).items():
             if role.startswith("accumulated"):
                 total = total + self._entries(weight, name, at, dtype)

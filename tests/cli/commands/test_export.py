@@ -5,7 +5,7 @@ import onnx
 import pytest
 import safetensors.numpy
 from support import normal
-from tuning import stored
+from weights import stored
 
 from onnx_autodiff.runtime.checkpoints.file import write_checkpoint
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from support import MPIEXEC, normal, parse
-from tuning import stored
+from weights import stored
 
 from onnx_autodiff.runtime.checkpoints.file import read_record
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from support import normal
-from tuning import stored, with_weights
+from weights import stored, with_weights
 
 X = normal(11, 2, 2)
 LABELS = np.array([0, 1, -100, 2, 2, -100, -100, 0, 1, 1, 2])

@@ -12,7 +12,7 @@ import onnx
 import pytest
 from safetensors.numpy import save_file
 from support import normal
-from tuning import stored, with_weights
+from weights import stored, with_weights
 
 from onnx_autodiff.runtime.checkpoints.file import read_record, read_state
 

@@ -16,7 +16,7 @@ def tripping_pass(monkeypatch):
     monkeypatch.setattr(stages, "lower", lambda *_: [][0])
 
 
-def test_a_rule_that_trips_names_its_node():
+def test_a_rule_that_fails_names_its_node():
     model = parse("""g (float[1, 1, 4, 4] x, float[1, 1, 2, 2] w) => (float[1, 1, 3, 3] y)
         { y = Conv<strides=[1]>(x, w) }""")
     with pytest.raises(AutodiffError, match=r"node 'Conv_0' \(Conv\) in graph 'g': it is malformed"):
@@ -24,7 +24,7 @@ def test_a_rule_that_trips_names_its_node():
 
 
 @pytest.mark.usefixtures("tripping_pass")
-def test_a_pass_that_trips_names_the_node_that_onnx_rejects():
+def test_a_pass_that_fails_names_the_node_that_onnx_rejects():
     model = parse("g (float[2] x) => (float[2] y) { s = Sin(x)  y = Softmax<axis=3>(s) }")
     with pytest.raises(AutodiffError, match=r"node 'Softmax_1' .* is malformed: .*axis"):
         differentiate(model)

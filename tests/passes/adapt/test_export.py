@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 from support import f32, normal, parse
-from tuning import assert_export_matches, export, operators, stored, with_weights
+from weights import assert_export_matches, export, operators, stored, with_weights
 
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model

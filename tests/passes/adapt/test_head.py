@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import LOCAL, compile_model, manifest, normal, run
-from tuning import assert_export_matches, export, operators, stored, with_weights
+from weights import assert_export_matches, export, operators, stored, with_weights
 
 from onnx_autodiff import AutodiffError
 

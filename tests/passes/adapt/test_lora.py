@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import LOCAL, assert_gradients_match, compile_model, count, manifest, names, normal, run
-from tuning import assert_export_matches, export, operators, random_state, stored, with_weights
+from weights import assert_export_matches, export, operators, random_state, stored, with_weights
 
 from onnx_autodiff import AutodiffError
 

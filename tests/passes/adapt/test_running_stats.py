@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import LOCAL, compile_model, count, f32, manifest, normal, parse, run
-from tuning import export, operators, stored, with_weights
+from weights import export, operators, stored, with_weights
 
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model

@@ -26,21 +26,21 @@ def convolutions(model):
     return sum(node.op_type == "Conv" for node in model.graph.node)
 
 
-def assert_same(tuned, plain, feeds):
+def assert_same(optimised, plain, feeds):
     outputs = run(plain, feeds)
-    got = run(tuned, feeds)
+    got = run(optimised, feeds)
     for name, want in outputs.items():
         assert got[name].shape == want.shape, name
         np.testing.assert_allclose(got[name], want, atol=5e-5 * np.abs(want).max(initial=1), err_msg=name)
 
 
 def compared(source, x, wrt=("x",), **keywords):
-    """The tuned model, once it has given the same outputs and gradients as the plain one."""
+    """The optimised model, once it has given the same outputs and gradients as the plain one."""
     wrt = [*wrt, *(w.name for w in source.graph.initializer if w.name not in ("mean", "variance"))]
-    tuned, plain = (compile_model(source, wrt=wrt, tune=tune, **keywords) for tune in ("cpu", "gpu"))
+    optimised, plain = (compile_model(source, wrt=wrt, tune=tune, **keywords) for tune in ("cpu", "gpu"))
     assert count(plain, "Conv") >= count(source, "Conv")
-    assert_same(tuned, plain, {"x": x, "y_grad": normal(*run(source, {"x": x})["y"].shape, seed=9)})
-    return tuned
+    assert_same(optimised, plain, {"x": x, "y_grad": normal(*run(source, {"x": x})["y"].shape, seed=9)})
+    return optimised
 
 
 @pytest.mark.parametrize(
@@ -63,16 +63,21 @@ def compared(source, x, wrt=("x",), **keywords):
 )
 def test_a_convolution_becomes_products(attributes, image, kernel):
     source = network(f"y = Conv<{attributes}>(x, w, b)", image, {"w": kernel, "b": kernel[:1]})
-    tuned = compared(source, normal(3, *image))
-    assert convolutions(tuned) == count(tuned, "ConvTranspose") == count(tuned, "ScatterElements") == 0
+    optimised = compared(source, normal(3, *image))
+    assert (
+        convolutions(optimised)
+        == count(optimised, "ConvTranspose")
+        == count(optimised, "ScatterElements")
+        == 0
+    )
 
 
 def test_a_wide_kernel_stays_a_conv_among_the_products():
     body = "c = Conv<pads=[2,1,2,3]>(x, w, b) t = Tanh(c) y = Conv<pads=[1,1,1,1]>(t, v)"
     weights = {"w": (32, 16, 5, 5), "b": (32,), "v": (32, 32, 3, 3)}
-    tuned = compared(network(body, (16, 8, 9), weights), normal(2, 16, 8, 9))
-    copied = {node.output[0]: node.input[0] for node in tuned.graph.node if node.op_type == "CastLike"}
-    assert [copied[node.input[1]] for node in tuned.graph.node if node.op_type == "Conv"] == ["w"]
+    optimised = compared(network(body, (16, 8, 9), weights), normal(2, 16, 8, 9))
+    copied = {node.output[0]: node.input[0] for node in optimised.graph.node if node.op_type == "CastLike"}
+    assert [copied[node.input[1]] for node in optimised.graph.node if node.op_type == "Conv"] == ["w"]
 
 
 @pytest.mark.parametrize(("declared", "batch"), [("n", 0), ("n", 1), (1, 1), (2, 2)])
@@ -81,8 +86,8 @@ def test_images_stay_matrices_through_an_inverted_block(declared, batch):
               d = Conv<group=32, pads=[1,1,1,1]>(e, u) s = Sigmoid(d) m = Mul(d, s)
               p = Conv(m, v) y = Add(p, x)"""
     weights = {"w": (32, 16, 3, 3), "u": (32, 1, 3, 3), "v": (16, 32, 1, 1)}
-    tuned = compared(network(body, (16, 16, 16), weights, declared), normal(batch, 16, 16, 16))
-    assert convolutions(tuned) == 0
+    optimised = compared(network(body, (16, 16, 16), weights, declared), normal(batch, 16, 16, 16))
+    assert convolutions(optimised) == 0
 
 
 @pytest.mark.parametrize(
@@ -106,8 +111,8 @@ def test_max_pool_gives_a_tie_to_the_first_entry(pool):
 def test_batch_norm_works_on_either_layout(mode, last):
     body = f"c = Conv(x, w) t = Tanh(c) n = BatchNormalization(t, scale, bias, mean, variance) y = {last}"
     weights = {"w": (32, 16, 1, 1)} | ({"u": (32, 1, 3, 3)} if "u)" in last else {"v": (32, 32, 3, 3)})
-    tuned = compared(network(body, (16, 16, 16), weights | NORM), normal(2, 16, 16, 16), batch_norm=mode)
-    assert convolutions(tuned) == count(tuned, "BatchNormalization") == 0
+    optimised = compared(network(body, (16, 16, 16), weights | NORM), normal(2, 16, 16, 16), batch_norm=mode)
+    assert convolutions(optimised) == count(optimised, "BatchNormalization") == 0
 
 
 @pytest.mark.parametrize("conv", ["Conv(x, w)", "Conv(x, w, b)"])
@@ -130,9 +135,11 @@ def test_a_where_still_discards_what_is_infinite():
     body = """c = Conv<pads=[1,1,1,1]>(x, w) r = Relu(c) q = Div(c, r) zero = Constant<value_float=0.0>()
               positive = Greater(r, zero) t = Where(positive, q, zero) y = Add(t, r)"""
     source = network(body, (16, 8, 8), {"w": (32, 16, 3, 3)})
-    tuned = compile_model(source)
-    assert convolutions(tuned) == 0
-    assert np.isfinite(run(tuned, {"x": normal(1, 16, 8, 8), "y_grad": normal(1, 32, 8, 8)})["w_grad"]).all()
+    optimised = compile_model(source)
+    assert convolutions(optimised) == 0
+    assert np.isfinite(
+        run(optimised, {"x": normal(1, 16, 8, 8), "y_grad": normal(1, 32, 8, 8)})["w_grad"]
+    ).all()
 
 
 def test_other_readers_get_the_image_back():
@@ -158,6 +165,6 @@ def test_the_result_passes_the_check_and_compiles_again():
     source = network(body, (16, 8, 8), BLOCK_WEIGHTS | NORM)
     once = [compile_model(source, tune=tune, batch_norm="train") for tune in ("cpu", "gpu")]
     assert check(once[0]).status == "passed"
-    tuned, plain = (compile_model(model, wrt=["x", "v"], of="w_grad", tune="gpu") for model in once)
+    optimised, plain = (compile_model(model, wrt=["x", "v"], of="w_grad", tune="gpu") for model in once)
     feeds = {"x": normal(2, 16, 8, 8), "y_grad": normal(2, 32, 8, 8)}
-    assert_same(tuned, plain, feeds | {manifest(plain)["seeds"]["w_grad"]: normal(32, 16, 3, 3)})
+    assert_same(optimised, plain, feeds | {manifest(plain)["seeds"]["w_grad"]: normal(32, 16, 3, 3)})

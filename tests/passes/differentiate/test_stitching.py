@@ -47,7 +47,7 @@ def test_the_backward_model_has_its_own_copy_of_the_weights_that_it_reads():
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_draw_is_never_repeated(strategy):
+def test_a_random_operator_is_never_recomputed(strategy):
     text = """g (float[64] x) => (float[64] y) <float ratio = {0.5}, bool on = {1}>
         { kept = Dropout(x, ratio, on)  y = Mul(kept, x) }"""
     forward, backward = compile_split(text, stitch=strategy, recompute="kept")

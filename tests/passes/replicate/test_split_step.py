@@ -41,10 +41,10 @@ def split(text, **keywords):
     return compiled
 
 
-def step_of_replicas(gradients, server, shares):
+def step_of_replicas(gradients, server, shards):
     """What the manual tells an engine to do."""
     listed, run = manifest(gradients), runner(gradients)
-    feeds = [{name: x[rows] for name, x in DATA.items()} | dict(server.state) for rows in shares]
+    feeds = [{name: x[rows] for name, x in DATA.items()} | dict(server.state) for rows in shards]
     counts = list(map(run, feeds))
     totals = {fed: np.array(sum(x[count] for x in counts)) for count, fed in listed.get("totals", {}).items()}
     results, means = [run(x | totals) for x in feeds], {}
@@ -77,15 +77,15 @@ def step_of_replicas(gradients, server, shares):
         (own_loss(f"{MASKED}  cost = Div(total, count)"), {}),
     ],
 )
-def test_unequal_shares_train_like_the_whole_batch(text, keywords):
+def test_unequal_shards_train_like_the_whole_batch(text, keywords):
     keywords |= {"optimizer": "sgd,lr=0.1,momentum=0.9"}
-    compiled, whole = split(text, **keywords), compile_model(source(text), **keywords)
+    compiled, single = split(text, **keywords), compile_model(source(text), **keywords)
     gradients, server, alone = (
         to_proto(compiled.model),
         Trainer(to_proto(compiled.update_model)),
-        Trainer(whole),
+        Trainer(single),
     )
-    batch = {name: x for name, x in DATA.items() if name in names(whole.graph.input)}
+    batch = {name: x for name, x in DATA.items() if name in names(single.graph.input)}
     for _ in range(4):
         loss = step_of_replicas(gradients, server, [slice(0, 1), slice(1, 3), slice(3, 7)])
         assert loss == pytest.approx(alone.step(batch)[compiled.manifest.loss], rel=1e-5)
@@ -196,8 +196,8 @@ def test_a_weight_is_updated_if_any_replica_took_its_branch():
     gradients, server = to_proto(compiled.model), Trainer(to_proto(compiled.update_model))
     up, down = (np.flatnonzero(sign * DATA["x"].sum(1) > 0) for sign in (1, -1))
     moved = []
-    for shares in [down, up], [down, down[:1]], [up, up]:
+    for shards in [down, up], [down, down[:1]], [up, up]:
         before = server.state["b"]
-        step_of_replicas(gradients, server, shares)
+        step_of_replicas(gradients, server, shards)
         moved.append(bool((server.state["b"] != before).any()))
     assert (moved, server.state["b_missed"]) == ([True, False, True], 1)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import normal
-from tuning import with_weights
+from weights import with_weights
 
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model

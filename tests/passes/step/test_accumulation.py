@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import LOCAL, compile_model, count, manifest, names, normal
-from tuning import with_weights
+from weights import with_weights
 
 from onnx_autodiff import Trainer
 

@@ -7,7 +7,7 @@ from sampling import table
 from support import compile_model, count, gradients, manifest, normal, parse, run
 
 from onnx_autodiff.compiler.autodiff import registry
-from onnx_autodiff.passes.targets.onnxruntime_kernels import STAND_INS
+from onnx_autodiff.passes.targets.onnxruntime_kernels import FALLBACK_TYPES
 
 ROWS = [pytest.param(row, id=f"{family}: {row}") for family, rows in table().items() for row in rows[::8]]
 
@@ -23,10 +23,10 @@ def types_with_a_kernel(op_type):
 
 
 def test_the_table_lists_real_gaps_and_stand_ins_that_run():
-    for (op_type, lacking), stand_in in STAND_INS.items():
+    for (op_type, lacking), fallback in FALLBACK_TYPES.items():
         available = types_with_a_kernel(op_type)
         assert f"tensor({lacking.name.lower()})" not in available, op_type
-        assert f"tensor({stand_in.name.lower()})" in available, op_type
+        assert f"tensor({fallback.name.lower()})" in available, op_type
 
 
 def test_only_the_added_node_without_a_kernel_loses_precision(monkeypatch):

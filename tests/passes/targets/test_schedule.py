@@ -54,12 +54,12 @@ def test_the_last_layer_is_updated_first_also_in_place():
     assert updates == ["w0_next", "w1_next", "w2_next"]
 
 
-def test_tuned_products_keep_the_values():
+def test_optimised_products_keep_the_values():
     source, feeds = deep(2, 320), {"h0": normal(3, 320)}
-    tuned, plain = (compile_model(source, tune=target) for target in ("cpu", "gpu"))
-    assert (count(tuned, "Transpose"), count(plain, "Transpose")) == (2, 0)
+    optimised, plain = (compile_model(source, tune=target) for target in ("cpu", "gpu"))
+    assert (count(optimised, "Transpose"), count(plain, "Transpose")) == (2, 0)
     for name, want in gradients(plain, feeds, {}).items():
-        np.testing.assert_allclose(gradients(tuned, feeds, {})[name], want, rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(gradients(optimised, feeds, {})[name], want, rtol=1e-4, atol=1e-5)
 
 
 def test_a_number_is_folded_into_the_product_before_it():
@@ -73,7 +73,7 @@ def test_a_number_is_folded_into_the_product_before_it():
 
 
 @pytest.mark.parametrize("fraction", [0, 0.25, 0.5])
-def test_a_budget_keeps_no_more_than_its_share_and_the_gradients(fraction):
+def test_a_budget_keeps_no_more_than_its_fraction_and_the_gradients(fraction):
     source, feeds = deep(8, 4), {"h0": normal(3, 4)}
     model = compile_model(source, memory_budget=fraction)
     forward = {output for node in source.graph.node for output in node.output} - {"y"}

@@ -118,7 +118,7 @@ def test_what_changes_shape_cannot_be_saved():
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_draw_of_changing_shape_is_kept(strategy):
+def test_a_random_value_of_changing_shape_is_kept(strategy):
     body = "noise = RandomUniformLike(h)  noisy = Mul(h, noise)  next = Concat<axis=0>(noisy, noisy)"
     text = f"g (int64 n, float[1] x) => (float[M] y) {{ y = {loop(body, 'float[B] next', 'float[A] h')} }}"
     model = compile_model(text, stitch=strategy)

@@ -36,7 +36,7 @@ READS = {
 
 
 def scatters_inside(graph, inside=False):
-    """The nodes in subgraphs that would write a whole gradient. Pads of vectors only fill up lists."""
+    """The nodes in subgraphs that would write a dense gradient. Pads of vectors only fill up lists."""
     found = sum(inside and node.op_type == "ScatterElements" for node in graph.node)
     found += sum(inside and node.op_type == "Sum" and "x/GradSum" in node.name for node in graph.node)
     return found + sum(scatters_inside(x.g, True) for node in graph.node for x in node.attribute)

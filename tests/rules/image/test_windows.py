@@ -15,10 +15,10 @@ def test_same_padding_with_a_stride_beyond_the_kernel_skips_entries(node, auto_p
     model = compile_model(source, wrt="x")
     for length in range(7, 13):
         feeds = {"x": np.arange(length, dtype=np.float32).reshape(1, 1, -1)}
-        picked = run(source, feeds)["y"]
-        found = gradients(model, feeds, {"y": np.ones_like(picked)})["x"]
-        assert np.flatnonzero(found).tolist() == picked.ravel().tolist()
-    assert picked.flat[0] > 0
+        maxima = run(source, feeds)["y"]
+        found = gradients(model, feeds, {"y": np.ones_like(maxima)})["x"]
+        assert np.flatnonzero(found).tolist() == maxima.ravel().tolist()
+    assert maxima.flat[0] > 0
 
 
 @pytest.mark.parametrize(

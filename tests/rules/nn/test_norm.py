@@ -5,7 +5,7 @@ from support import compile_model, gradients, normal, parse
 
 
 @pytest.mark.parametrize("operator", ["InstanceNormalization", "GroupNormalization<num_groups=2>"])
-def test_half_precision_keeps_the_scale_gradient_of_a_large_plane(operator):
+def test_half_precision_keeps_the_scale_gradient_of_a_large_image(operator):
     x, seed = (normal(1, 2, 90000, seed=index).astype(np.float16) for index in range(2))
     # Nearly constant, so that the terms of the gradient cancel.
     seed = np.float16(0.5) + seed / 1000

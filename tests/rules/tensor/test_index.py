@@ -56,7 +56,7 @@ def test_rows_that_may_repeat_never_go_through_scatter_nd():
     ],
     ids=str,
 )
-def test_simple_picks_need_no_scatter(sample):
+def test_simple_gathers_need_no_scatter(sample):
     assert count(compile_model(sample.model(dynamic=False), wrt="x"), "ScatterElements") == 0
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from onnx_autodiff.runtime.check.gradcheck import Request, examine
+from onnx_autodiff.runtime.check.gradcheck import Request, gradcheck
 
 
 @pytest.fixture
@@ -12,6 +12,6 @@ def examined(tmp_path):
 
     def report(model, inputs=None, source=None, backward=None):
         request = Request(model, source, backward, inputs, each_tensor=False)
-        return examine(request, Path(tempfile.mkdtemp(dir=tmp_path)), lambda *_: None)
+        return gradcheck(request, Path(tempfile.mkdtemp(dir=tmp_path)), lambda *_: None)
 
     return report

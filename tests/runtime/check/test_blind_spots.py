@@ -55,7 +55,7 @@ def test_a_gradient_behind_frozen_zeros_is_counted_and_not_passed(examined):
     assert examined(compile_model(source, wrt="u")).status == "inconclusive"
 
 
-@pytest.mark.parametrize("inputs", [None, {"ids": np.array([5, 9, 200, 3])}], ids=["made up", "distinct"])
+@pytest.mark.parametrize("inputs", [None, {"ids": np.array([5, 9, 200, 3])}], ids=["synthetic", "distinct"])
 @pytest.mark.parametrize(("reduction", "status"), [("add", "passed"), ("none", "failed")])
 def test_a_lookup_must_add_up_repeated_rows(examined, inputs, reduction, status):
     rows = f"{LOCAL} Rows (a, i) => (b) {{ b = Gather(a, i) }}"

@@ -267,7 +267,7 @@ def test_a_hang_inside_onnxruntime_is_inconclusive(monkeypatch):
     assert (report.status, "time limit" in report.reason) == ("inconclusive", True)
 
 
-def test_inputs_past_the_size_limit_are_not_made_up():
+def test_inputs_past_the_size_limit_are_not_synthesised():
     text = """g (float[99999, 99999] x, float y_grad) => (float y, float[99999, 99999] x_grad)
         { y = ReduceSum<keepdims=0>(x)  s = Shape(x)  x_grad = Expand(y_grad, s) }"""
     report = check(training(text))

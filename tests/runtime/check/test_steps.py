@@ -3,7 +3,7 @@ import onnx
 import pytest
 from support import compile_model, manifest, normal
 
-from onnx_autodiff.runtime.check.gradcheck import Request, examine
+from onnx_autodiff.runtime.check.gradcheck import Request, gradcheck
 
 MODEL = """g (float[N, 3] x) => (float[N, 3] y) <float[3] w = {1, 2, -1}, float[3] b = {0.5, 0, 1}>
     { scaled = Mul(x, w)  y = Add(scaled, b) }"""
@@ -15,7 +15,7 @@ STEP = {"loss": "cross-entropy", "optimizer": "adamw"}
 
 
 def report_on(model, scratch, inputs=None):
-    return examine(Request(model, None, None, inputs, False), scratch, lambda *_: None)
+    return gradcheck(Request(model, None, None, inputs, False), scratch, lambda *_: None)
 
 
 def tampered(model, name, op_type):

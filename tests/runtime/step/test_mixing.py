@@ -1,7 +1,7 @@
 import onnx
 import pytest
 from support import normal, parse
-from tuning import with_weights
+from weights import with_weights
 
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from onnx_autodiff.runtime.check.derivatives.differences import Stencil
-from onnx_autodiff.runtime.check.derivatives.jvp import Carrier
+from onnx_autodiff.runtime.check.derivatives.jvp import TangentPropagator
 from onnx_autodiff.runtime.check.tape.kernels import Library
 
 
@@ -20,7 +20,7 @@ def kernel(op_type, outputs=1, **attributes):
 
 
 def carried(node, operands, tangent, ties="split"):
-    return Carrier(ties)(node, operands, [tangent, *[None] * (len(operands) - 1)], Stencil())[0]
+    return TangentPropagator(ties)(node, operands, [tangent, *[None] * (len(operands) - 1)], Stencil())[0]
 
 
 @pytest.mark.parametrize(("ties", "expected"), [("split", 15), ("all", 30), ("first", 10)])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support import compile_model
 
-from onnx_autodiff.runtime.check.gradcheck import Request, examine
+from onnx_autodiff.runtime.check.gradcheck import Request, gradcheck
 from onnx_autodiff.runtime.check.inputs.targets import synthesise
 
 TOKENS = """g (float[N, T, 3] x, int64[N, T] attention_mask) => (float[N, T, 3] y) <float[3] w = {1, 2, -1}>
@@ -13,7 +13,7 @@ DOUBLED = """g (float[N, C] x) => (float[M, K] y)
 
 
 def report_on(model, scratch):
-    return examine(Request(model, None, None, None, False), scratch, lambda *_: None)
+    return gradcheck(Request(model, None, None, None, False), scratch, lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def report_on(model, scratch):
         (DOUBLED, "mse"),
     ],
 )
-def test_a_model_with_a_loss_passes_on_made_up_targets(text, loss, tmp_path):
+def test_a_model_with_a_loss_passes_on_synthetic_targets(text, loss, tmp_path):
     report = report_on(compile_model(text, loss=loss), tmp_path)
     assert report.status == "passed", report.reason
     assert all(result.error is not None for result in report.tensors.values())

@@ -38,7 +38,7 @@ class ModelUnderTest:
         ports = list(self.source.model.graph.inputs)
         required = [port for port in ports if not port.is_initializer()]
         if not self._cases:
-            return [self._made_up(required)]
+            return [self._synthetic(required)]
         names = [port.name for port in required]
         return [conform(_section(case, "in/") or case, ports, names) for case in self._cases]
 
@@ -54,7 +54,7 @@ class ModelUnderTest:
     def _cases(self) -> list[Arrays]:
         return [read_arrays(path) for path in self.case_files]
 
-    def _made_up(self, ports: list[ir.Value]) -> Arrays:
+    def _synthetic(self, ports: list[ir.Value]) -> Arrays:
         problem = "its results are not finite"
         for recipe in synthetic.recipes(ports):
             feeds = synthetic.synthesise(ports, recipe)
@@ -63,7 +63,7 @@ class ModelUnderTest:
                     return feeds
             except RunError as error:
                 problem = str(error)
-        raise AutodiffError(f"It does not run on made-up inputs ({problem}). Give it --inputs.")
+        raise AutodiffError(f"It does not run on synthetic inputs ({problem}). Give it --inputs.")
 
 
 def _has_nan(value: object) -> bool:
@@ -74,19 +74,19 @@ def _section(case: Arrays, prefix: str) -> Arrays:
     return {key.removeprefix(prefix): value for key, value in case.items() if key.startswith(prefix)}
 
 
-def find_subjects(places: list[Path], inputs: Path | None) -> list[ModelUnderTest]:
-    subjects: dict[str, ModelUnderTest] = {}
-    for path in dict.fromkeys(path.absolute() for place in places for path in _models_at(place)):
+def find_models(locations: list[Path], inputs: Path | None) -> list[ModelUnderTest]:
+    models: dict[str, ModelUnderTest] = {}
+    for path in dict.fromkeys(path.absolute() for location in locations for path in _models_at(location)):
         has_own_folder = path.name == "model.onnx"
         name = path.parent.name if has_own_folder else path.stem
         stored = sorted(path.parent.glob("case*.npz")) if has_own_folder else []
-        name = str(path) if name in subjects else name
-        subjects[name] = ModelUnderTest(name, path, [inputs] if inputs else stored)
-    return list(subjects.values())
+        name = str(path) if name in models else name
+        models[name] = ModelUnderTest(name, path, [inputs] if inputs else stored)
+    return list(models.values())
 
 
-def _models_at(place: Path) -> list[Path]:
-    found = [place] if place.is_file() else sorted(place.rglob("*.onnx"))
+def _models_at(location: Path) -> list[Path]:
+    found = [location] if location.is_file() else sorted(location.rglob("*.onnx"))
     if not found:
-        raise AutodiffError(f"'{place}' is neither a model nor a folder that holds an .onnx file.")
+        raise AutodiffError(f"'{location}' is neither a model nor a folder that holds an .onnx file.")
     return found

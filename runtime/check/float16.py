@@ -26,37 +26,37 @@ _SWAMPED = TensorResult("unchecked", reason="right in float32, but lost in float
 
 
 def objections(
-    subject: ModelUnderTest, point: Point, seeds: Values, verified: Collection[str], *, own_seeds: bool
+    tested: ModelUnderTest, point: Point, seeds: Values, verified: Collection[str], *, own_seeds: bool
 ) -> dict[str, TensorResult]:
     """A result for each float16 gradient that is not finite, or is `verified` in float32 and differs.
 
     `own_seeds` are the check's, and may be scaled down.
     """
-    found = _compare(subject, point.feeds | seeds, verified, own_seeds)
+    found = _compare(tested, point.feeds | seeds, verified, own_seeds)
     # Rounding may put a Relu or a maximum on its other side, but not at several points in a row.
-    for draw in range(_NEARBY_POINTS):
+    for variant in range(_NEARBY_POINTS):
         doubtful = [name for name, result in found.items() if result.verdict == "failed" and result.error]
         if not doubtful:
             break
         with contextlib.suppress(RunError):
-            feeds = points.nudged(subject, point, subject.claims, draw) | seeds
-            again = _compare(subject, feeds, doubtful, own_seeds)
+            feeds = points.nudged(tested, point, tested.gradient_names, variant) | seeds
+            again = _compare(tested, feeds, doubtful, own_seeds)
             found = {name: result for name, result in found.items() if name not in doubtful}
             found |= {name: again[name] for name in doubtful if name in again}
     return found
 
 
 def _compare(
-    subject: ModelUnderTest, feeds: Values, verified: Collection[str], own_seeds: bool
+    tested: ModelUnderTest, feeds: Values, verified: Collection[str], own_seeds: bool
 ) -> dict[str, TensorResult]:
-    feeds, found = _without_overflow(subject, subject.rounded(feeds), own_seeds)
+    feeds, found = _without_overflow(tested, tested.rounded(feeds), own_seeds)
     names = [name for name in found if name in verified or not is_finite(found[name])]
-    exact = _gradients(subject, subject.run(feeds)) if names else {}
+    exact = _gradients(tested, tested.run(feeds)) if names else {}
     errors = {name: _error(found[name], exact[name]) for name in names if is_finite(exact[name])}
     if not (off := [name for name, error in errors.items() if not error <= TOLERANCE]):
         return {}
     # What rounding alone does to a gradient shows in a twin that rounds after every node.
-    rounded = _gradients(subject, subject.run_rounding(feeds))
+    rounded = _gradients(tested, tested.run_rounding(feeds))
     results = {
         name: _verdict(errors[name], _error(rounded[name].astype(found[name].dtype), exact[name]))
         for name in off
@@ -64,22 +64,24 @@ def _compare(
     return {name: result for name, result in results.items() if result is not None}
 
 
-def _without_overflow(subject: ModelUnderTest, feeds: Values, own_seeds: bool) -> tuple[Values, Values]:
+def _without_overflow(tested: ModelUnderTest, feeds: Values, own_seeds: bool) -> tuple[Values, Values]:
     """The feeds and the gradients, with the loss scale lowered as training would, or the check's seeds."""
-    scalable = list(subject.manifest.seeds.values()) if own_seeds else []
-    scalable += [subject.loss_scale] if subject.loss_scale else []
-    gradients = _gradients(subject, subject.run_in_half(feeds))
+    scalable = list(tested.manifest.seeds.values()) if own_seeds else []
+    scalable += [tested.loss_scale] if tested.loss_scale else []
+    gradients = _gradients(tested, tested.run_in_float16(feeds))
     for _ in range(_SCALES if scalable else 0):
         if all(map(is_finite, gradients.values())):
             break
-        lowered = {name: each(lambda x: x / _SCALE_DIVISOR, subject.fed(name, feeds)) for name in scalable}
-        feeds = subject.rounded(feeds | lowered)
-        gradients = _gradients(subject, subject.run_in_half(feeds))
+        lowered = {name: each(lambda x: x / _SCALE_DIVISOR, tested.fed(name, feeds)) for name in scalable}
+        feeds = tested.rounded(feeds | lowered)
+        gradients = _gradients(tested, tested.run_in_float16(feeds))
     return feeds, gradients
 
 
-def _gradients(subject: ModelUnderTest, outputs: Values) -> Values:
-    return {name: outputs[x] for name, x in subject.claims.items() if isinstance(outputs[x], np.ndarray)}
+def _gradients(tested: ModelUnderTest, outputs: Values) -> Values:
+    return {
+        name: outputs[x] for name, x in tested.gradient_names.items() if isinstance(outputs[x], np.ndarray)
+    }
 
 
 def _error(found: Array, exact: Array) -> float:

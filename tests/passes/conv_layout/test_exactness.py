@@ -38,11 +38,11 @@ IMAGES = {
 @pytest.mark.parametrize("kink", ["Relu(c)", POOL, "GlobalMaxPool(c)"])
 def test_kinks_after_winograd_decide_as_after_a_plain_sum(kink):
     source = layers(f"{CONV} y = {kink}", (16, 16, 16), w=normal(32, 16, 3, 3))
-    tuned, plain = (compile_model(source, wrt=["x", "w"], tune=tune) for tune in ("cpu", "gpu"))
-    assert count(tuned, "If") == 1
+    optimised, plain = (compile_model(source, wrt=["x", "w"], tune=tune) for tune in ("cpu", "gpu"))
+    assert count(optimised, "If") == 1
     for name, x in IMAGES.items():
         seeds = {"y": normal(*run(source, {"x": x})["y"].shape)}
-        found, wanted = (gradients(model, {"x": x}, seeds)["x"] for model in (tuned, plain))
+        found, wanted = (gradients(model, {"x": x}, seeds)["x"] for model in (optimised, plain))
         assert error(found, wanted) < 1e-4, name
 
 

@@ -1,4 +1,4 @@
-"""Compares a tuned model with the training model that it comes from."""
+"""Models with given weights, and the comparison of a fine-tuned export with its training model."""
 
 import numpy as np
 import onnx

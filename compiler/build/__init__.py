@@ -1,0 +1,1 @@
+"""Building graphs: the expression language of the rules, control flow, cloning and barriers."""
