@@ -18,6 +18,9 @@ from onnx_autodiff.compiler.shapes import sizes
 from onnx_autodiff.compiler.shapes.facts import Facts, declared
 from onnx_autodiff.compiler.shapes.sizes import Atom, Size, Sizes, Symbol, name_of
 
+# On an input that is declared a scalar only because ONNX cannot declare that its rank varies.
+ANY_RANK = "autodiff.any_rank"
+
 _REDERIVE: dict[str, Callable[[Size, Size], Size]] = {
     "//": sizes.floor_divide,
     "broadcast": sizes.broadcast,
@@ -64,6 +67,8 @@ def axes_of(value: ir.Value) -> list[InputAxis]:
 
 
 def facts_of_input(value: ir.Value) -> Facts:
+    if ANY_RANK in value.metadata_props:
+        return Facts(value.dtype, rank_varies=True)
     facts, named = declared(value, sizes.unknown), {x.index: sizes.of_atom(x.first) for x in axes_of(value)}
     return replace(facts, shape=facts.shape and tuple(named.get(i, n) for i, n in enumerate(facts.shape)))
 

@@ -21,6 +21,7 @@ from onnx_autodiff.compiler.autodiff.reverse import Backward
 from onnx_autodiff.compiler.build.expr import Builder
 from onnx_autodiff.compiler.graph.graphs import defined, operands, prepend
 from onnx_autodiff.compiler.manifest import Manifest
+from onnx_autodiff.compiler.shapes.axes import ANY_RANK
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, is_named, name_of
 from onnx_autodiff.passes.base.results import Gradients, Objective, Selection, TrainingModel
@@ -169,12 +170,15 @@ def _expose(training: TrainingModel, selection: Selection, backward: Backward, g
         is_scalar = facts.static_shape == ()
         if facts.rank_varies and not facts.containers:
             seed.shape, is_scalar = ir.Shape([]), value.shape == ir.Shape([])
+            seed.metadata_props[ANY_RANK] = "true"
         if is_scalar and facts.dtype is not None:
             seed.const_value = ir.Tensor(np.ones((), facts.dtype.numpy()))
             graph.register_initializer(seed)
     for value, gradient in backward.gradients.items():
         gradient.name = training.manifest.gradients[value.name or ""]
         graph.outputs.append(_declare_like(gradient, value, gradient_facts(value)))
+        if gradient_facts(value).rank_varies and not gradient_facts(value).containers:
+            gradient.shape = ir.Shape([])
 
 
 def _declare_like(port: ir.Value, value: ir.Value, facts: Facts) -> ir.Value:

@@ -57,7 +57,10 @@ def _stretched(activation: str) -> Callable[[Edit], None]:
 
 def _crop(edit: Edit) -> None:
     """`scale` is the height and width to keep, and overrides the far borders."""
-    (left, top, right, bottom), size = edit.take("border", ()), edit.take("scale")
+    border, size = edit.take("border", ()), edit.take("scale")
+    if len(border) != 4 or (size and len(size) != 2):
+        raise Unsupported("its attributes do not fit: 'border' takes four numbers, and 'scale' two")
+    left, top, right, bottom = border
     ends = [top + size[0], left + size[1]] if size else [-bottom or END, -right or END]
     _become(edit, "Slice", edit.input(0), *map(edit.constant, ([top, left], ends, [2, 3])))
 

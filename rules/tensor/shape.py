@@ -35,7 +35,11 @@ def transpose(s: Site, g: Expr, x: Expr, *, perm: Sequence[int] | None = None) -
 
 @vjp("Expand")
 def expand(s: Site, g: Expr, x: Expr, shape: Expr) -> Grads:
-    yield x, g.sum_to(x)
+    like = x
+    if x.facts.rank_varies:
+        # Such a seed is declared a scalar. Expanding it by no axes keeps onnxruntime from folding its Shape.
+        like = s.op.Expand(x, s.op.NonZero(shape < 0).reshape([-1]))
+    yield x, g.sum_to(like)
 
 
 @vjp("Tile")

@@ -28,7 +28,7 @@ def trained(autodiff, text, flags, **data):
 
 
 def test_probabilities_that_the_graph_hides_get_their_own_loss(autodiff):
-    text = TAGGER.format('p = Softmax(z)  y = Einsum<equation="ntc->ntc">(p)')
+    text = TAGGER.format("p = Softmax(z)  y = LeakyRelu<alpha=1.0>(p)")
     result = trained(autodiff, text, "--loss cross-entropy", x=X, keep=KEEP, labels=LABELS)
     assert [result["loss"], result["validation"][0]["loss"]] == pytest.approx([LOSSES.mean()] * 2, rel=1e-5)
     assert any("are probabilities" in warning for warning in result["warnings"])

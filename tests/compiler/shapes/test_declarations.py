@@ -94,3 +94,12 @@ def test_a_loss_keeps_the_batch_that_was_squeezed(batch):
     compiled = compile_model(source_of(*STALE["a matrix"]), wrt="k", loss="cross-entropy")
     results = run(compiled, feeds_of(batch) | {"y_target": np.zeros(batch, np.int64)})
     assert results["loss"] == pytest.approx(-np.log(results["y"][..., 0]).mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_gradient_of_a_tensor_whose_rank_varies(batch):
+    model = compile_model("g (float[N, 1, 3] x) => (float[N, 3] y) { s = Squeeze(x)  y = Sin(s) }", wrt="s")
+    x = normal(batch, 1, 3)
+    found = run(model, {"x": x, "y_grad": np.ones_like(x.squeeze())})["s_grad"]
+    assert found.shape == x.squeeze().shape
+    np.testing.assert_allclose(found, np.cos(x.squeeze()), rtol=1e-5)

@@ -215,7 +215,7 @@ def test_a_sealed_function_is_not_opened():
     [
         ("rank=0", "rank is from 1"),
         ("alpha=-1", "alpha is positive"),
-        ("rnak=2", "Did you mean rank"),
+        ("rnak=2", "Did you mean 'rank'"),
         ("target=bias", "'bias' matches no tensor.*MatMul, Gemm and Conv"),
     ],
 )

@@ -46,7 +46,7 @@ def test_a_sealed_function_needs_one():
 @pytest.mark.parametrize(
     ("gradient", "message"),
     [
-        ({"local::Cub": backward()}, "Did you mean local::Cube"),
+        ({"local::Cub": backward()}, "Did you mean 'local::Cube'"),
         ({"local::Cube": backward("float[2] x, float[2] output_0_grad")}, "the input 'x'"),
         ({"local::Cube": backward("float[2] input_1, float[2] output_0_grad")}, "no input 1"),
         ({"local::Cube": backward("float[2] input_0, float[2] output_0")}, "takes no output_0_grad"),

@@ -138,7 +138,7 @@ def test_a_model_with_a_loss_compiles_again():
 @pytest.mark.parametrize(
     ("text", "loss", "error", "message"),
     [
-        (ONE, "crossentropy", UsageError, "Did you mean cross-entropy"),
+        (ONE, "crossentropy", UsageError, "Did you mean 'cross-entropy'"),
         (ONE, "mse,delta=1", UsageError, "no key 'delta'"),
         (ONE, "mse,reduction=none", UsageError, "mean or sum"),
         (ONE, "mse,pool=max", UsageError, "mean or first"),

@@ -13,14 +13,14 @@ TESTS = Path(__file__).parents[2]
 
 # Operators that finite differences on one row cannot judge, under the file that tests them.
 WITHOUT_A_SAMPLE = {
-    "rules/test_control.py": "Scan",
-    "rules/test_fused.py": "SwiGLU",
-    "rules/test_classical.py": "ai.onnx.ml::TreeEnsembleRegressor",
+    "rules/control/test_control.py": "Scan",
+    "rules/contrib/test_fused.py": "SwiGLU",
+    "rules/contrib/test_onnx_ml.py": "ai.onnx.ml::TreeEnsembleRegressor",
     "rules/test_no_derivative.py": """
         Bernoulli BitCast MelWeightMatrix Multinomial RandomNormalLike RandomUniformLike
         ai.onnx.ml::Binarizer ai.onnx.ml::LabelEncoder ai.onnx.ml::OneHotEncoder ai.onnx.ml::TreeEnsemble
         ai.onnx.ml::TreeEnsembleClassifier""",
-    "rules/test_quantized.py": """
+    "rules/quantized/test_operators.py": """
         ConvInteger DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul QuantizeLinear
         com.microsoft::DequantizeLinear com.microsoft::DynamicQuantizeMatMul com.microsoft::QGemm
         com.microsoft::QLinearAdd com.microsoft::QLinearAveragePool com.microsoft::QLinearConcat

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support import assert_gradients_match, compile_model, gradients, normal, parse
 
-LOOP = """g (float[B, K] x, float[K, K] w, int64 n) => (float[B, K] y) {{
+LOOP = """g (float[B, K] x, float[J, K] w, int64 n) => (float[B, K] y) {{
     y = Loop(n, , x) <body = step (int64 i, bool go, float[B, K] h) => (bool on, float[B, K] next) {{
         on = Identity(go)
         {}
@@ -33,3 +33,9 @@ def test_weights_get_their_gradient_from_all_steps(product):
 def test_the_weight_gradient_is_one_product_outside_the_loop():
     model = compile_model(LOOP.format("p = MatMul(h, w)"))
     assert [node.op_type for node in model.graph.node].count("Gemm") == 1
+
+
+def test_a_state_that_may_change_its_width_keeps_the_product_inside_the_loop():
+    source = parse(LOOP.format("p = MatMul(h, w)").replace("[J, K] w", "[K, J] w"))
+    feeds = FEEDS | {"w": normal(3, 5), "n": np.array(1)}
+    assert_gradients_match(source, compile_model(source), feeds)

@@ -9,8 +9,8 @@ from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.runtime.data.hidden_probabilities import correct_losses, misread_tensors
 
-# No rule looks through an Einsum.
-COPIED = 'y = Einsum<equation="ntc->ntc">(p)'
+# A copy that the analysis of the graph does not look through.
+COPIED = "y = LeakyRelu<alpha=1.0>(p)"
 X = 1 + np.abs(normal(6, 2, 4))
 
 

@@ -157,7 +157,7 @@ def test_an_input_of_dynamic_shape_is_updated_on_request():
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"optimizer": "adamm"}, "Did you mean adam"),
+        ({"optimizer": "adamm"}, "Did you mean 'adam'"),
         ({"optimizer": "adam,betas=0.9"}, "no key 'betas'"),
         ({"optimizer": "adam,beta1=1"}, "out of range"),
         ({"optimizer": "sgd,lr=fast"}, "a number"),
