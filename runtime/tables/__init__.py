@@ -1,0 +1,1 @@
+"""Reading the user's tables, finding the roles of their columns, and writing predictions."""
