@@ -77,12 +77,18 @@ class _Delimited:
     def rows(self) -> Iterator[Row]:
         width, names = len(self.header), [name.strip() for name in self.header]
         below_header = False
+        first_by_ending: dict[bool, int] = {}
         last: Row | None = None
         for number, cells, text in self._records():
             if not text or text.isspace():
                 continue
             if cells[width - 1] is None or (cells[width] or "").strip():
                 raise self._wrong_width(number, "fewer" if cells[width - 1] is None else "more")
+            # Some programs end every row with a separator. On a few rows, it is a separator inside a cell.
+            if below_header:
+                first_by_ending.setdefault(cells[width] is not None, number)
+            if len(first_by_ending) > 1:
+                raise self._wrong_width(first_by_ending[True], "more")
             cells = cells[:width]
             if not below_header:
                 below_header = True
