@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import filecmp
 import os
 import shutil
 import signal
@@ -21,22 +22,29 @@ STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT",
 
 
 @contextlib.contextmanager
-def staged(targets: Iterable[Path], *, inputs: Iterable[Path]) -> Iterator[Mapping[Path, Path]]:
+def staged(
+    targets: Iterable[Path], *, inputs: Iterable[Path], make_parents: bool = False
+) -> Iterator[Mapping[Path, Path]]:
     """Map each target to a hidden path of the same base name, and publish them if the block ends well.
 
     List every file that belongs to the set, each model before its data: a target that the block does not
-    write is stale, and is removed. No target may be one of `inputs`.
+    write is stale, and is removed. No target may be one of `inputs`. With `make_parents`, missing folders
+    are made, and go again if they stay empty.
 
         with staged([out, data_path(out)], inputs=source.files) as draft:
             write_model(model, draft[out], external=source.external)
     """
     paths = list(targets)
-    _check_targets(paths, list(inputs))
+    _check_targets(paths, list(inputs), make_parents)
     folders: dict[Path, Path] = {}
+    made: list[Path] = []
     try:
         with handling(_unwind, [n for n in STOP_SIGNALS if signal.getsignal(n) == signal.SIG_DFL]):
             with _uninterrupted():
                 for path in paths:
+                    for parent in _missing_parents(path):
+                        made.append(parent)
+                        _make_folder(parent, path)
                     if path.parent.resolve() not in folders:
                         folders[path.parent.resolve()] = _hidden_folder(path)
             drafts = {path: folders[path.parent.resolve()] / path.name for path in paths}
@@ -51,13 +59,43 @@ def staged(targets: Iterable[Path], *, inputs: Iterable[Path]) -> Iterator[Mappi
         with _uninterrupted():
             for folder in folders.values():
                 shutil.rmtree(folder, ignore_errors=True)
+            remove_if_empty(reversed(made))
 
 
-def require_writable(targets: list[Path], inputs: list[Path]) -> None:
-    """Raise now what `staged` would raise later. This leaves the targets as they are."""
-    _check_targets(targets, inputs)
+def require_writable(targets: list[Path], inputs: list[Path], *, make_parents: bool = False) -> None:
+    """Raise now what `staged` would raise later. This leaves the targets and their folders as they are."""
+    _check_targets(targets, inputs, make_parents)
     for target in targets:
-        _hidden_folder(target).rmdir()
+        missing = _missing_parents(target)
+        hidden = _hidden_folder(missing[0] if missing else target)
+        try:
+            for path in *missing, target:  # The file system may refuse a name.
+                _make_folder(hidden / path.name, target)
+        finally:
+            shutil.rmtree(hidden, ignore_errors=True)
+
+
+def remove_if_empty(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def same_content(first: Path, second: Path) -> bool:
+    filecmp.clear_cache()  # It goes by sizes and times, which two quick writes may share.
+    return os.path.isfile(first) and os.path.isfile(second) and filecmp.cmp(first, second, shallow=False)
+
+
+def _missing_parents(target: Path) -> list[Path]:
+    """The outermost comes first."""
+    return [parent for parent in reversed(target.parents) if not os.path.lexists(parent)]
+
+
+def _make_folder(folder: Path, target: Path) -> None:
+    try:
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise _cannot_write(target, error) from error
 
 
 def _cannot_write(path: Path, error: OSError) -> AutodiffError:
@@ -65,10 +103,11 @@ def _cannot_write(path: Path, error: OSError) -> AutodiffError:
     return AutodiffError(f"Cannot write '{path}': {error.strerror}. {advice}, or write elsewhere.")
 
 
-def _check_targets(targets: list[Path], inputs: list[Path]) -> None:
+def _check_targets(targets: list[Path], inputs: list[Path], make_parents: bool) -> None:
     seen = set()
     for target in targets:
         try:
+            _check_parents(target, make_parents)
             _check_target(target, inputs)
         except OSError as error:
             raise _cannot_write(target, error) from error
@@ -78,11 +117,19 @@ def _check_targets(targets: list[Path], inputs: list[Path]) -> None:
         seen.add(place)
 
 
-def _check_target(target: Path, inputs: list[Path]) -> None:
-    if not target.parent.is_dir():
+def _check_parents(target: Path, make_parents: bool) -> None:
+    if not (make_parents or target.parent.is_dir()):
         raise AutodiffError(
             f"Cannot write '{target}': the folder '{target.parent}' does not exist. Create it."
         )
+    for parent in target.parents:
+        if os.path.lexists(parent) and not parent.is_dir():
+            raise AutodiffError(f"Cannot write '{target}': '{parent}' is not a folder. Choose another name.")
+
+
+def _check_target(target: Path, inputs: list[Path]) -> None:
+    if _missing_parents(target):
+        target = target.parent.resolve() / target.name  # new/../model.onnx will exist once new/ does.
     if not target.exists():
         return
     # /dev/stdout is a link, which may lead to a regular file.
@@ -107,10 +154,15 @@ def _hidden_folder(target: Path) -> Path:
 def _publish(drafts: dict[Path, Path]) -> None:
     """Move the old set out, first target first, and the new set in, first target last.
 
-    Even a killed process then leaves no model beside another's data. A lone file is swapped in one step.
+    Even a killed process then leaves no model beside another's data. Where only one file changes, it is
+    swapped in one step.
     """
-    target = next(iter(drafts))
+    target, *others = drafts
     try:
+        unchanged = [path for path in others if same_content(drafts[path], path)]
+        for target in unchanged:
+            os.replace(drafts[target], target)  # Make goes by its time.
+        drafts = {path: draft for path, draft in drafts.items() if path not in unchanged}
         old = [path for path in drafts if os.path.lexists(path)]
         new = [path for path in reversed(drafts) if drafts[path].exists()]
         with contextlib.ExitStack() as undo:

@@ -78,12 +78,17 @@ def stays_inside(name: str) -> bool:
     return not Path(name).anchor and ".." not in Path(name).parts
 
 
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise AutodiffError(f"Cannot read '{path}': {error.strerror}. Check the file.") from error
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object that a JSON file holds."""
     try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise AutodiffError(f"Cannot read '{path}': {error.strerror}. Check the file.") from error
+        content = json.loads(read_file(path))
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"it is not JSON ({error})") from error
     if not isinstance(content, dict):
