@@ -63,11 +63,13 @@ class Repository:
             ) from self._unreachable
 
     def _list(self) -> list[str]:
-        from huggingface_hub import list_repo_files, snapshot_download
+        from huggingface_hub import constants, list_repo_files, model_info, snapshot_download
         from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 
         with self._asking(f"'{self.address}'"):
             try:
+                # The listing would try again for 20 seconds before the cache got its turn.
+                model_info(self._id, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
                 return list_repo_files(self._id, revision=self._revision)
             except Exception as error:  # Which library makes the connection depends on the version.
                 if isinstance(error, HFValidationError) or _status(error) in (401, 403, 404):

@@ -48,7 +48,7 @@ class _Hub(BaseHTTPRequestHandler):
         if self.server.is_down:
             return self._answer(503)
         match [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]:
-            case ["api", "models", owner, repo, "tree", revision]:
+            case ["api", "models", owner, repo, "tree" | "revision" as request, revision]:
                 name = None
             case [owner, repo, "resolve", revision, *parts]:
                 name = "/".join(parts)
@@ -60,6 +60,8 @@ class _Hub(BaseHTTPRequestHandler):
             return self._answer(401, {"X-Error-Code": "RepoNotFound"})
         if not folder.is_dir():
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if name is None and request == "revision":
+            return self._answer(200, body=json.dumps({"id": f"{owner}/{repo}"}).encode())
         if name is None:
             names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
             tree = [{"type": "file", "path": name, "size": 0, "oid": ""} for name in names]
