@@ -135,7 +135,7 @@ def _disagreement(name: str, case: Case, result: Result, baseline: Result) -> st
 
 
 def compare_gradients(got, wanted) -> str:
-    """The first way in which the gradients differ from autograd's, or nothing."""
+    """Return the first way in which the gradients differ from autograd's, or nothing."""
     if odd := sorted(set(got) ^ set(wanted)):
         return f"it trains other weights than PyTorch, such as {odd[0]}"
     noise = GRADIENT_NOISE * max(map(np.linalg.norm, wanted.values()))

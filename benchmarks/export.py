@@ -67,7 +67,7 @@ def _target(workload: Workload, inputs: Arrays, shape: tuple[int, ...]) -> np.nd
 
 @torch.no_grad()
 def _calibrate(network: nn.Module, tensors: tuple[torch.Tensor, ...]) -> None:
-    """Sets BatchNorm's statistics to the batch's, without which a deep random network's signal dies."""
+    """Set BatchNorm's statistics to the batch's, without which a deep random network's signal dies."""
     norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
     if not norms:
         return
@@ -95,7 +95,10 @@ def _export(network: nn.Module, inputs: Arrays, path: Path) -> None:
 
 
 def _exported_gradients(network: nn.Module, path: Path) -> Arrays:
-    """Autograd's gradients by initializer. Exports rename and rearrange weights, but keep their values."""
+    """Return autograd's gradients by initializer.
+
+    Exports rename and rearrange weights, but keep their values.
+    """
     values = _layouts(network, lambda weight: weight.detach().numpy())
     gradients = _layouts(network, lambda weight: weight.grad.numpy())
     by_value = {value.tobytes(): gradient for value, gradient in zip(values, gradients, strict=True)}
@@ -111,7 +114,7 @@ def _exported_gradients(network: nn.Module, path: Path) -> Arrays:
 
 
 def _layouts(network: nn.Module, read) -> Iterator[np.ndarray]:
-    """Each way in which an export may store the trained weights, applied to `read(weight)`."""
+    """Yield each way in which an export may store the trained weights, applied to `read(weight)`."""
     for weight in network.parameters():
         if weight.requires_grad:
             yield from (read(weight).T, read(weight))

@@ -29,7 +29,7 @@ FLAGS = [
 
 
 def fingerprint(model: Path, flags: str) -> str:
-    """Of every file that is written, or of the error."""
+    """Return a hash of every file that is written, or of the error."""
     output = onnx.load(model, load_external_data=False).graph.output[0].name
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(io.StringIO()) as printed:
         folder = Path(name)

@@ -32,13 +32,13 @@ from sampling import table
 from support import manifest, normal, runner
 
 FACTORS = {"sign": -1.0, "scale": 1.1}
-# A mutant that moves no result by more than this share of its norm is the same model.
+# A mutant that moves no result by more than this fraction of its norm is the same model.
 EQUIVALENT = 1e-5
 
 
 @dataclass
 class Mutator:
-    """Lists the places that one compilation passes, and breaks the first visit to `target`."""
+    """Lists the contributions that one compilation passes, and breaks the first visit to `target`."""
 
     target: str | None = None
     factor: float = 1.0
@@ -96,7 +96,7 @@ class Mutator:
 
 
 def multiplied(x: Expr, factor: float) -> Expr:
-    """A tensor, an optional one, or each tensor of a sequence, times `factor`."""
+    """Return a tensor, an optional one, or each tensor of a sequence, times `factor`."""
     op = x.op
     if not x.facts.containers:
         return x * factor
@@ -112,28 +112,28 @@ def multiplied(x: Expr, factor: float) -> Expr:
 
 
 def registered() -> set[str]:
-    """Every rule that gives a gradient, every decomposition and every pattern."""
+    """Return every rule that gives a gradient, every decomposition and every pattern."""
     rules = {f"rule {name}" for name, rule in registry.RULES.items() if rule.reason is None}
     patterns = {f"pattern {x.__name__}" for found in registry.MATCHERS.values() for x in found}
     return rules | patterns | {f"decomposition {name}" for name in registry.DECOMPOSITIONS}
 
 
 def status(model: onnx.ModelProto, source: onnx.ModelProto, inputs: dict | None) -> str:
-    """What a compile's check says, in this process."""
+    """Return what a compile's check says, in this process."""
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(source, path := Path(folder, "source.onnx"))
         return gradcheck(Request(model, path, None, inputs, False), Path(folder), lambda *_: None).status
 
 
 def difference(mutant: onnx.ModelProto, right: dict, feeds: dict) -> float:
-    """The largest change in an output or a gradient, as a share of its norm."""
+    """Return the largest change in an output or a gradient, as a fraction of its norm."""
     found = runner(mutant)(feeds)
     floats = (name for name, x in right.items() if np.asarray(x).dtype.kind == "f")
     return max(np.linalg.norm(found[x] - right[x]) / (np.linalg.norm(right[x]) + 1e-3) for x in floats)
 
 
 def mutants(row, reached: set[str]) -> Iterator[tuple[str, str, str]]:
-    """The place, the kind of fault and the outcome of each mutant of one row."""
+    """Yield the location, the kind of fault and the outcome of each mutant of one row."""
     source, survey = row.model(dynamic=False), Mutator()
     right = survey.compile(source, row)
     reached |= survey.reached
@@ -163,7 +163,7 @@ def mutants(row, reached: set[str]) -> Iterator[tuple[str, str, str]]:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Returns 1 if a mutant slipped through, or a right model failed."""
+    """Return 1 if a mutant slipped through, or a right model failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only the rows whose 'family: text' matches")
     pattern = parser.parse_args(arguments).pattern

@@ -102,7 +102,7 @@ NETWORKS = {
 
 
 def build(workload: Workload) -> nn.Module:
-    """The network, with the same weights in every process."""
+    """Return the network, with the same weights in every process."""
     torch.manual_seed(0)
     network = NETWORKS[workload.network]()
     norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
@@ -113,7 +113,7 @@ def build(workload: Workload) -> nn.Module:
 
 
 def add_adapters(network: nn.Module) -> None:
-    """Freezes a GPT-2 and adapts every linear layer of its blocks."""
+    """Freeze a GPT-2 and adapt every linear layer of its blocks."""
     torch.manual_seed(0)
     network.requires_grad_(False)
     for name, module in list(network.named_modules()):

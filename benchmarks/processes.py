@@ -45,7 +45,7 @@ class Worker:
 
 
 def interpreter(contender: Contender, cache: str) -> str:
-    """The Python that runs a contender. An environment of its own is made on first use."""
+    """Return the Python that runs a contender. An environment of its own is made on first use."""
     if not contender.requirements:
         return sys.executable
     folder = Path(cache, "environments", contender.title)

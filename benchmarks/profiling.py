@@ -42,7 +42,7 @@ def profile(case: Case) -> str:
 
 
 def _kernel_events(case: Case) -> list[dict]:
-    """The profiler's record of each kernel in the runs after the first. Its clock is wall time."""
+    """Return the profiler's record of each kernel in the runs after the first. Its clock is wall time."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = case.threads

@@ -46,7 +46,7 @@ class Measured:
     reduction: float
 
     def projected(self, ranks: int, bandwidth: float, latency: float) -> float:
-        """The measured step, and on top of it a reduce-scatter and an all-gather over a network."""
+        """Return the projected throughput, with an all-reduce over a network on top of the measured step."""
         transfer = 2 * (ranks - 1) / ranks * self.nbytes / bandwidth
         messages = (EXCHANGES_A_STEP + 1) * math.log2(ranks) * latency
         return min(1, self.efficiency) * self.shared / (self.shared + transfer + messages)
@@ -63,7 +63,7 @@ def minilm(examples: int) -> tuple[Path, Arrays, str]:
 
 
 def prepare(model: Path, arrays: Arrays, shaping: dict, ranks: Ranks) -> tuple[Callable[[int], float], int]:
-    """What takes a step, and how many bytes it sends."""
+    """Return a function that takes a step, and how many bytes it sends."""
     options = Options.parse(**shaping, optimizer="adamw", replicated=ranks.size > 1)
     compiled = compile_source(load_model(model), options)
     nbytes = sum(compiled.model.graph.initializers[x.name].const_value.nbytes for x in compiled.choice.wrt)
@@ -74,7 +74,7 @@ def prepare(model: Path, arrays: Arrays, shaping: dict, ranks: Ranks) -> tuple[C
 
 
 def seconds(work: Callable[[int], object], ranks: Ranks) -> np.ndarray:
-    """How long one call takes on each rank, when all start together."""
+    """Return how long one call takes on each rank, when all start together."""
     times = np.zeros(ranks.size)
     ranks.barrier()
     start = time.perf_counter()

@@ -18,7 +18,7 @@ STEP = ["--loss", "mse", "--optimizer", "adamw"]
 
 
 def chain(path: Path, operators: list[str], width: int, data: Path | None = None) -> None:
-    """Operators in a row. Each MatMul has an identity matrix of its own, which goes to `data` if given."""
+    """Save a model of operators in a row. Each MatMul has its own identity matrix, in `data` if given."""
     graph = onnx.GraphProto(name="chain")
     for index, operator in enumerate(operators):
         weights = [f"w{index}"] if operator == "MatMul" else []

@@ -23,7 +23,7 @@ class Server:
         return self.module.prepare(Case(**case)) or {}
 
     def load(self, case: dict, gradients_file: str) -> dict:
-        """Does the job twice, which warms it up, and hands over what the driver checks."""
+        """Do the job twice, which warms it up, and return what the driver checks."""
         self.work = self.module.load(Case(**case))
         first = float(self.work()[0])
         started = time.process_time()

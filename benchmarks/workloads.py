@@ -26,7 +26,7 @@ class Workload:
     options: dict[str, str] = field(default_factory=dict)
 
     def flat_labels(self, target: np.ndarray) -> np.ndarray:
-        """One label for each row of logits. A language model's are its tokens, moved one place."""
+        """Return one label for each row of logits. A language model's are its tokens, shifted by one."""
         if "shift" in self.loss:
             target = np.pad(target[:, 1:], [(0, 0), (0, 1)], constant_values=IGNORED_LABEL)
         return target.reshape(-1)
@@ -86,11 +86,11 @@ class Case:
             return dict(archive)
 
     def batch(self) -> tuple[Arrays, np.ndarray]:
-        """The model's inputs, and the target."""
+        """Return the model's inputs, and the target."""
         inputs = self.arrays("batch")
         return inputs, inputs.pop("target")
 
     def trained(self) -> list[str]:
-        """The initializers of `adapted_model` that get a gradient."""
+        """Return the initializers of `adapted_model` that get a gradient."""
         with np.load(self.folder / "onnx-gradients.npz") as archive:
             return archive.files

@@ -1,1 +1,1 @@
-"""The vocabulary that passes and rules share."""
+"""What passes and rules are built from: files, graphs, shapes, the builder and reverse-mode autodiff."""

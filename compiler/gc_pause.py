@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Most of what a compile makes stays alive, so a search finds little, at great cost."""
+    """Pause the cycle collector. Most of what a compile makes stays alive, so it would find little."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""The calculus, one file a family of operators. Importing this package registers every rule in it."""
+"""The gradient rules (VJPs), one file a family of operators. Importing this package registers them all."""
 
 import importlib
 import pkgutil

@@ -19,7 +19,10 @@ _loaded = {}
 
 
 def load(case: Case, transform=lambda function: function):
-    """One process does both jobs, since importing and compiling take long. The step must come last."""
+    """Return a function that does the job once.
+
+    One process does both jobs, since importing and compiling take long. The step must come last.
+    """
     if not _loaded:
         torch.set_num_threads(case.threads)
         network = _network(case)

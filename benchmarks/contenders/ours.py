@@ -63,5 +63,8 @@ def load(case: Case, budget: float | None = None):
 
 
 def _torch_name(name: str) -> str:
-    """An adapter is named after its weight here, and after its layer in PyTorch."""
+    """Return PyTorch's name for a weight.
+
+    An adapter is named after its weight here, and after its layer in PyTorch.
+    """
     return name.replace(".weight.lora_", ".lora_")

@@ -40,7 +40,7 @@ def parse_options() -> argparse.Namespace:
 
 
 def examine(tested: ModelUnderTest, engines: list[Engine], options: argparse.Namespace) -> Row:
-    """A runtime that does not run the source is not asked to train it."""
+    """Return each runtime's verdicts. A runtime that does not run the source is not asked to train it."""
     row: Row = {engine.title: {} for engine in engines}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
         for name, prepare in TRIALS.items():

@@ -47,7 +47,7 @@ class ModelUnderTest:
         return [self.session.run(feeds) for feeds in self.feeds]
 
     def named(self, prefix: str) -> list[str]:
-        """The tensors that the cases list under this prefix."""
+        """Return the tensors that the cases list under this prefix."""
         return list(_section(self._cases[0], prefix)) if self._cases else []
 
     @cached_property

@@ -32,14 +32,17 @@ def render(rows: dict[str, Row]) -> str:
 
 
 def passes(rows: dict[str, Row]) -> bool:
-    """With no model that any runtime runs, nothing was shown."""
+    """Return whether every runtime trains enough models, and none wrongly.
+
+    With no model that any runtime runs, nothing was shown.
+    """
     scores = [_score(rows, runtime) for runtime in _runtimes(rows)]
     enough = all(100 * trained >= REQUIRED_PERCENT * run and not wrong for run, trained, wrong in scores)
     return enough and any(run for run, _, _ in scores)
 
 
 def _score(rows: dict[str, Row], runtime: str) -> tuple[int, int, int]:
-    """How many models the runtime runs, how many of those it trains, and how many it trains wrongly."""
+    """Return how many models the runtime runs, how many of those it trains, and how many wrongly."""
     cells = [row[runtime] for row in rows.values() if row[runtime]["source"].outcome is Outcome.OK]
     outcomes = [{verdict.outcome for verdict in verdicts.values()} for verdicts in cells]
     return len(outcomes), outcomes.count({Outcome.OK}), sum(Outcome.WRONG in found for found in outcomes)

@@ -58,7 +58,10 @@ def source(tested: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
 
 
 def gradients(tested: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
-    """The weights stay initializers, as they do by default."""
+    """Return the trial of the default training model.
+
+    The weights stay initializers, as they do by default.
+    """
     chosen = [f"--of={name}" for name in tested.named("seed/")]
     chosen += [f"--wrt={name}" for name in tested.named("grad/")]
     compiled = _compile(tested, folder, [*chosen, *(["--allow-unused"] if chosen else []), *flags])
@@ -78,7 +81,10 @@ def gradients(tested: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
 
 
 def step(tested: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
-    """Training amplifies rounding, so onnxruntime repeats each step from the state that the runtime had."""
+    """Return the trial of a few training steps.
+
+    Training amplifies rounding, so onnxruntime repeats each step from the state that the runtime had.
+    """
     compiled = _compile(tested, folder, [*_step_flags(tested, folder.with_name("gradients")), *flags])
     manifest, random = compiled.manifest, np.random.default_rng(0)
     cases = list(zip(tested.feeds, tested.outputs, strict=True))
@@ -104,7 +110,7 @@ def step(tested: ModelUnderTest, folder: Path, flags: list[str]) -> Trial:
 
 
 def _step_flags(tested: ModelUnderTest, earlier: Path) -> list[str]:
-    """A loss on each output that the gradients were seeded at, for the weights among their tensors."""
+    """Return a loss on each output that the gradients were seeded at, for the weights among their tensors."""
     if not (earlier / "model.onnx").exists():
         raise AutodiffError("Its gradients do not compile.")
     model = load_model(earlier / "model.onnx").model

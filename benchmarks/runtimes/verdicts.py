@@ -45,7 +45,10 @@ def faults_in_gradients(got: Arrays, want: Arrays, gradients: list[str]) -> Iter
 
 
 def faults_in_step(got: Arrays, want: Arrays, manifest: Manifest) -> Iterator[str]:
-    """AdamW's first moment, and the root of its second, have the scale of the gradient."""
+    """Yield what is wrong with the results of one step.
+
+    AdamW's first moment, and the root of its second, have the scale of the gradient.
+    """
     following = manifest.state
     weights = [name for name in manifest.applied if f"{name}_v" in following]
     rest = dict(want)

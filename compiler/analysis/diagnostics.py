@@ -1,4 +1,4 @@
-"""Explaining a failure that a malformed node has caused.
+"""Diagnostics: tells a malformed node from an internal error, once something has failed.
 
 Nodes are not held to onnx's inference up front: it is slow, and rejects some that onnxruntime runs.
 """
@@ -28,13 +28,13 @@ _INTERNAL_ERRORS = (
 
 
 def _fault(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
-    """Why onnx rejects `node`, if it does."""
+    """Return why onnx rejects `node`, if it does."""
     return None if subgraphs(node) else objection(node, input_facts(node), opsets.get(node.domain, 1))
 
 
 @contextlib.contextmanager
 def explaining_rule_failures(node: ir.Node, opsets: Mapping[str, int] | None) -> Iterator[None]:
-    """Around a rule, which may take for granted that `node` is well formed. Only onnx can say that it is not.
+    """Turn a rule's internal error into `Unsupported`. It blames `node` only if onnx rejects that too.
 
     `opsets` is None for a node that is half rewritten, and so cannot be judged.
     """
@@ -51,7 +51,7 @@ def explaining_rule_failures(node: ir.Node, opsets: Mapping[str, int] | None) ->
 
 @contextlib.contextmanager
 def blaming_malformed_nodes(model: ir.Model) -> Iterator[None]:
-    """Around a stage. A failure stays as it is unless onnx rejects a node too."""
+    """Turn a stage's internal error into an `AutodiffError` if onnx rejects some node of `model`."""
     try:
         yield
     except _INTERNAL_ERRORS as error:

@@ -1,4 +1,4 @@
-"""What running a node or a graph does besides computing new values. Each graph is examined once."""
+"""Effect and alias analysis: random operators, side effects, and values that are copies of others."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ class Effect:
 
 
 class Effects:
+    """The effects and aliases of one model's graphs, each worked out once."""
+
     def __init__(self, functions: Functions) -> None:
         self._functions = functions
         self._graphs: dict[ir.Graph, Effect] = {}
@@ -51,7 +53,7 @@ class Effects:
         return self._graphs[graph]
 
     def is_marked(self, node: ir.Node) -> bool:
-        """Whether the node itself, or the function that it calls, is said to have a side effect."""
+        """Return whether the node itself, or the function that it calls, is said to have a side effect."""
         function = self._functions.get(node.op_identifier())
         marks = [node.metadata_props, *([function.metadata_props] if function is not None else [])]
         return any(mark.get(SIDE_EFFECT, "").lower() == "true" for mark in marks)
@@ -64,7 +66,7 @@ class Effects:
         return effect
 
     def origin(self, value: ir.Value) -> ir.Value:
-        """The first value of which `value` is merely another name, through Identity nodes and calls."""
+        """Return the first value that `value` is an alias of, through Identity nodes and calls."""
         chain = []
         while value not in self._origins and (earlier := self._passed_on(value)) is not None:
             chain.append(value)

@@ -1,4 +1,4 @@
-"""Gives new nodes the metadata, devices and sharding of the forward nodes that they serve."""
+"""Device placement: new nodes inherit the metadata, devices and sharding of the nodes that they serve."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def last_stages(model: ir.Model) -> dict[ir.ModelConfiguration | None, int]:
 
 
 def inherit(nodes: Iterable[ir.Node], forward: ir.Node, counterparts: Mapping[ir.Value, ir.Value]) -> None:
-    """`counterparts` maps a value of `nodes` to the port of `forward` that it is sharded like."""
+    """Copy the metadata, devices and sharding of `forward` to `nodes`.
+
+    `counterparts` maps a value of `nodes` to the port of `forward` that it is sharded like.
+    """
     metadata = {
         key: text for key, text in forward.metadata_props.items() if key not in (SIDE_EFFECT, MODIFIES)
     }
@@ -39,7 +42,7 @@ def inherit(nodes: Iterable[ir.Node], forward: ir.Node, counterparts: Mapping[ir
 
 
 def accompany(nodes: list[ir.Node], served: ir.Node) -> list[ir.Node]:
-    """`nodes`, placed and scheduled like the finished node that they replace or prepare for."""
+    """Return `nodes`, placed and scheduled like the finished node that they replace or prepare for."""
     inherit(nodes, served, {})
     for node in nodes:
         node.meta.update(served.meta)
@@ -47,7 +50,7 @@ def accompany(nodes: list[ir.Node], served: ir.Node) -> list[ir.Node]:
 
 
 def mirror(nodes: Iterable[ir.Node], last: Mapping[ir.ModelConfiguration | None, int]) -> None:
-    """The last pipeline stage S turns round, and the way back is numbered onwards: s becomes 2S - s."""
+    """Mirror pipeline stages for the backward pass: with S the last stage, s becomes 2S - s."""
     for node in nodes:
         node.device_configurations = tuple(
             entry

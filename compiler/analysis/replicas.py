@@ -1,7 +1,8 @@
-"""Replica-equal analysis: which values may differ between copies of a model that are fed other data.
+"""Replica-equal analysis for data parallel training: which values may differ between replicas.
 
-A node's outputs are equal on all replicas when all that it reads is, unless it draws random numbers or has
-a side effect. So weights and constants are equal, as is whatever derives from them alone.
+A node's outputs are equal on all replicas when all that it reads is, unless it is a random operator or has a
+side effect. So weights and constants are equal, as is whatever derives from them alone. They need no all-
+reduce.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ Values = Collection[ir.Value]
 
 
 def differing_values(model: ir.Model, data: Iterable[ir.Value]) -> Values:
-    """The values of the top graph that may differ, where the inputs `data` do."""
+    """Return the values of the top graph that may differ, where the inputs `data` do."""
     return _Analysis(model.functions).of_graph(model.graph, frozenset(data))
 
 
@@ -29,7 +30,7 @@ class _Analysis:
         self._known: dict[tuple[ir.Graph, frozenset[ir.Value]], Values] = {}
 
     def of_graph(self, graph: ir.Graph, entries: frozenset[ir.Value]) -> Values:
-        """`entries` are the inputs and captures that differ."""
+        """Return the values of `graph` that may differ, given the inputs and captures that do."""
         if (graph, entries) not in self._known:
             found = set(entries)
             for node in graph:
@@ -53,7 +54,10 @@ class _Analysis:
         return outputs
 
     def _of_body(self, body: Body, found: Values) -> Values:
-        """A carried value differs if it does in any iteration, so this repeats until no more are found."""
+        """Return the values of a body that may differ, as a fixed point.
+
+        A carried value differs if it does in any iteration, so this repeats until no more are found.
+        """
         entries = frozenset(x for x in captures(body.graph) if x in found)
         entries |= {inner for outer, inner in body.entries if outer in found}
         while True:
@@ -65,7 +69,7 @@ class _Analysis:
 
 
 def _may_diverge(node: ir.Node, body: Body, found: Values) -> bool:
-    """Whether replicas may take different branches, or be given different numbers of iterations."""
+    """Return whether replicas may take different branches, or be given different numbers of iterations."""
     if is_op(node, "If", "Loop"):
         return any(x in found for x in node.inputs[:2])
     if not is_op(node, "Scan"):

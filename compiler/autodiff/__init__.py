@@ -1,1 +1,1 @@
-"""Reverse-mode differentiation: rules' registry, activity, the reverse walk, residuals."""
+"""Reverse-mode automatic differentiation: activity analysis, the reverse walk, summation and residuals."""

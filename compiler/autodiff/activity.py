@@ -1,4 +1,8 @@
-"""Finds the active values: those that depend on a required tensor and reach a seed."""
+"""Activity analysis: a value is active if it is varied and useful.
+
+A varied value depends on a required tensor, and a useful one reaches a seed. Only active values get
+gradients.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,16 @@ Edges = Mapping[ir.Value, Sequence[ir.Value]]
 
 
 def carries_gradient(value: ir.Value) -> bool:
-    """A value of unknown type counts, so that what blocks its gradient is reported and not skipped."""
+    """Return whether `value` can have a gradient.
+
+    A value of unknown type counts, so that what blocks its gradient is reported and not skipped.
+    """
     facts = facts_of(value)
     return bool(value.name) and (facts.dtype is None or facts.dtype.is_floating_point() or facts.quantized)
 
 
 def gradient_type(facts: Facts) -> ir.DataType | None:
-    """A tensor's own type, or float32 for the integers and the tiny floats of quantized models."""
+    """Return a tensor's own type, or float32 for the integers and the tiny floats of quantized models."""
     dtype = facts.dtype
     return (
         dtype if dtype is None or (dtype.is_floating_point() and dtype.bitwidth >= 16) else ir.DataType.FLOAT
@@ -46,13 +53,18 @@ class Task:
 
 
 class Activity:
+    """Activity analysis across calls, branches and loops.
+
+    Each subgraph's dependencies are summarised once.
+    """
+
     def __init__(self, bodies: Callable[[ir.Node], list[Body]]) -> None:
         """`bodies` gives the graphs of a node that gradients flow through."""
         self._bodies = bodies
         self._summaries: dict[ir.Graph, Edges] = {}
 
     def sources(self, node: ir.Node) -> Edges:
-        """For each output, the operands that its gradient flows to."""
+        """Return, for each output, the operands that its gradient flows to."""
         outputs = list(filter(carries_gradient, node.outputs))
         if not outputs:
             return {}
@@ -69,6 +81,7 @@ class Activity:
     def varied(
         self, graph: ir.Graph, wrt: Iterable[ir.Value], stopped: Collection[ir.Value] = ()
     ) -> set[ir.Value]:
+        """Return the values that depend on `wrt`."""
         found = set(wrt)
         for node in graph:
             for output, sources in self.sources(node).items():
@@ -79,6 +92,7 @@ class Activity:
     def useful(
         self, graph: ir.Graph, of: Iterable[ir.Value], stopped: Collection[ir.Value] = ()
     ) -> set[ir.Value]:
+        """Return the values that `of` depends on."""
         found = set(of)
         for node in reversed(graph):
             if not found.isdisjoint(node.outputs):
@@ -97,7 +111,7 @@ class Activity:
         return self.varied(graph, wrt, stopped) & self.useful(graph, of, stopped)
 
     def tasks(self, node: ir.Node, active: Collection[ir.Value], seeded: Collection[ir.Value]) -> list[Task]:
-        """What to differentiate inside `node`, given its active operands and the outputs with a gradient."""
+        """Return what to differentiate inside `node`, given its active operands and its seeded outputs."""
         run = self._bodies(node)
         wiring, readers = self._wiring(run), defaultdict(list)
         for value, sources in wiring.items():
@@ -115,7 +129,7 @@ class Activity:
         return tasks
 
     def _wiring(self, run: Sequence[Body]) -> Edges:
-        """From each port of a node and its graphs to the ports that it depends on."""
+        """Return the dependency edges between the ports of a node and those of its graphs."""
         wiring: dict[ir.Value, list[ir.Value]] = defaultdict(list)
         for body in run:
             links: list[tuple[ir.Value | None, ir.Value | None]] = [*body.exits]
@@ -130,7 +144,7 @@ class Activity:
         return wiring
 
     def _summary(self, graph: ir.Graph) -> Edges:
-        """For each output of a graph, the inputs and captures that it depends on."""
+        """Return, for each output of a graph, the inputs and captures that it depends on."""
         if graph not in self._summaries:
             entries = [*graph.inputs, *captures(graph)]
             depends = {value: 1 << bit for bit, value in enumerate(entries)}

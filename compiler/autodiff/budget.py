@@ -1,4 +1,4 @@
-"""Chooses which saved values to recompute instead, so that the rest fit a fraction of their bytes."""
+"""Activation checkpointing (rematerialisation) under a memory budget: which residuals to recompute."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PASSES_IN_A_SUBGRAPH = 100
 def choose_recomputed(
     context: Context, saved: Sequence[ir.Value], active: Collection[ir.Value]
 ) -> set[ir.Value]:
-    """The values to recompute: those of `saved` that are given up, and all on the way to them.
+    """Return the values to recompute: those of `saved` that are evicted, and all on the way to them.
 
     A greedy knapsack. The budget holds apart for tensors that grow alike with the dynamic sizes, such as
     with batch x length or with batch x length x length, and therefore holds at every size.
@@ -39,7 +39,7 @@ def choose_recomputed(
         _, index = heapq.heappop(queue)
         value = saved[index]
         if excess[_growth(value)] > 0:
-            # Prices change as neighbours are given up, so each is checked again when it comes up.
+            # Prices change as neighbours are evicted, so each is checked again when it comes up.
             if (price := plan.price(value)) > (queue[0][0] if queue else math.inf):
                 heapq.heappush(queue, (price, index))
             else:
@@ -59,13 +59,16 @@ class _Plan:
         self._context, self._active = context, active
         self.kept = set(saved)
         self.nodes: set[ir.Node] = set()
-        # Recomputed nodes that depend on each other form a run, whose values are all alive at once.
+        # Recomputed nodes that depend on each other form a segment, whose values are all alive at once.
         self._segments = UnionFind[ir.Node]()
         self._segment_bytes: Counter[ir.Node] = Counter()
         self._readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
 
     def can_recompute(self, value: ir.Value) -> bool:
-        """Masks and the like get no gradient. They are kept, or they would tie all runs into one."""
+        """Return whether `value` may be evicted.
+
+        Masks and the like stay, or they would join all segments into one.
+        """
         node = value.producer()
         return (
             node is not None
@@ -76,7 +79,7 @@ class _Plan:
         )
 
     def price(self, value: ir.Value) -> float:
-        """The work for each byte that is freed, times the memory that the resulting run takes for it."""
+        """Return the cost of evicting `value`: work times its segment's memory, each per byte freed."""
         nodes, segments = self._needs(value)
         freed = max(_bytes(value), 1)
         work = freed + 4 * sum(_passes(self._context, node) for node in nodes)
@@ -96,7 +99,7 @@ class _Plan:
         self.kept.remove(value)
 
     def _needs(self, value: ir.Value) -> tuple[set[ir.Node], set[ir.Node]]:
-        """The further nodes that recomputing `value` takes, and the runs that it would join."""
+        """Return the further nodes that recomputing `value` takes, and the segments that it would join."""
         nodes, segments = set[ir.Node](), set(map(self._segments.find, self._readers[value]))
         pending = [value]
         while pending:
@@ -123,7 +126,7 @@ def _growth(value: ir.Value) -> Hashable:
 
 
 def _passes(context: Context, node: ir.Node) -> float:
-    """The time that a node takes, in entries of a pass over memory."""
+    """Return the time that a node takes, in entries of a pass over memory."""
     entries = sum(map(_entries, node.outputs))
     if is_op(node, "MatMul", "Gemm", "Conv", "ConvTranspose"):
         shape = facts_of(operands(node)[1]).shape or (1,)

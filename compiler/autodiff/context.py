@@ -27,6 +27,8 @@ CALL = "(call)"
 
 
 class Context(Workspace):
+    """A `Workspace` with the rules, the user's overrides and the cached analyses."""
+
     def __init__(self, model: ir.Model, options: Options, quirks: Quirks | None = None) -> None:
         super().__init__(model, options, quirks or Quirks(), Inference(model, self._facts_by_decomposition))
         self.supplied: dict[str, Rule] = {}
@@ -38,12 +40,12 @@ class Context(Workspace):
         self.forget_analyses()
 
     def forget_analyses(self) -> None:
-        """Call this after changing what a graph computes."""
+        """Drop the cached analyses. Call this after changing what a graph computes."""
         self.activity = Activity(self.transparent_bodies)
         self.effects = Effects(self.model.functions)
 
     def source_name(self, node: ir.Node) -> str:
-        """The name of a node's operator, or the name that its function has in the source model."""
+        """Return the name of a node's operator, or the name that its function has in the source model."""
         function = self.model.functions.get(node.op_identifier())
         name: str = (
             operator_name(node)
@@ -53,19 +55,19 @@ class Context(Workspace):
         return name
 
     def is_sealed(self, node: ir.Node) -> bool:
-        """Whether a node calls a function that must not be differentiated through."""
+        """Return whether a node calls a function that must not be differentiated through."""
         function = self.model.functions.get(node.op_identifier())
         return (
             function is not None and function.metadata_props.get("autodiff.recursive", "").lower() == "false"
         )
 
     def transparent_bodies(self, node: ir.Node) -> list[Body]:
-        """The graphs of `node` that are differentiated in its place."""
+        """Return the graphs of `node` that are differentiated in its place."""
         run = bodies(node, self.model.functions)
         return [] if run and (self.source_name(node) in self.supplied or self.is_sealed(node)) else run
 
     def rule_for(self, node: ir.Node) -> Rule | None:
-        """The user's gradient, or else the model's function, or else a built-in rule."""
+        """Return the user's gradient, or else the model's function, or else a built-in rule."""
         if supplied := self.supplied.get(self.source_name(node)):
             return supplied
         if node.op_identifier() in self.model.functions:

@@ -1,4 +1,4 @@
-"""Keeps 0 times infinity out of a gradient: an entry whose gradient is 0 passes on 0, whatever its slope.
+"""NaN guards (strong zeros): an entry whose gradient is 0 passes on 0, even where its slope is infinite.
 
 While a model's results are finite, each infinity or NaN inside it has been dropped or saturated on the way,
 and so has a zero gradient. A guard costs several passes over memory, so this finds where one can matter.
@@ -28,7 +28,7 @@ _SATURATING = (
 
 
 def strong_zero(contribution: Expr, g: Expr) -> Expr:
-    """`contribution`, with 0 for its NaNs where `g` is 0. Elsewhere it stays linear in `g`."""
+    """Return `contribution`, with 0 for its NaNs where `g` is 0. Elsewhere it stays linear in `g`."""
     return g.op.where(g.op.IsNaN(contribution) & g.equals(0), 0, contribution).shaped_as(contribution)
 
 
@@ -38,7 +38,7 @@ def without_nan(x: Expr) -> Expr:
 
 
 def may_be_singular(node: ir.Node) -> bool:
-    """Whether the result or the derivative of `node` can be infinite or NaN for finite operands."""
+    """Return whether the result or the derivative of `node` can be infinite or NaN for finite operands."""
     rule = RULES.get(operator_name(node))
     return rule is not None and (rule.singular(node) or rule.non_finite(node))
 
@@ -87,7 +87,7 @@ class Guards:
         return {value for value, found in origins.items() if value is not None and found - spread}
 
     def _may_be_masked(self, softmax: ir.Node) -> bool:
-        """Whether an infinity can reach the scores: from a constant, a logarithm or what is fed."""
+        """Return whether an infinity can reach the scores: from a constant, a logarithm or what is fed."""
         pending, seen = operands(softmax), set()
         while pending:
             value = pending.pop()
@@ -111,7 +111,10 @@ class Guards:
     def _hidden(
         self, suspects: set[ir.Value], hides: Callable[[ir.Node], bool], passes: Callable[[ir.Node], bool]
     ) -> set[ir.Value]:
-        """The suspects that reach a node that `hides` them. What a subgraph returns may be hidden outside."""
+        """Return the suspects that reach a node that `hides` them.
+
+        What a subgraph returns may be hidden outside.
+        """
         found = set() if self._graph is self._context.model.graph else set(self._graph.outputs)
         for node in reversed(self._nodes if suspects else []):
             if hides(node) or (passes(node) and not found.isdisjoint(node.outputs)):
@@ -120,7 +123,7 @@ class Guards:
 
 
 def _is_softmax(node: ir.Node) -> bool:
-    """Or the Exp of one that is written out."""
+    """Return whether `node` is a softmax, or the Exp of one that is written out."""
     is_summed = is_op(node, "Exp") and any(is_op(reader, "ReduceSum") for reader in node.successors())
     return is_summed or is_op(node, "Softmax", "LogSoftmax")
 

@@ -1,4 +1,7 @@
-"""Tells the integer tensors that stand for real numbers, and so carry a gradient, from indices and sizes."""
+"""Finds the quantized tensors: integers that stand for real numbers, unlike indices and sizes.
+
+They carry a gradient, which a straight-through estimator passes across their rounding.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +54,7 @@ def _closure(starts: Iterable[ir.Value], flows: Iterable[tuple[ir.Value, ir.Valu
 
 
 def _is_cast_to_bytes(value: ir.Value) -> bool:
-    """Whether `value` ends a quantizer that is spelled out with Round, Clip and Cast."""
+    """Return whether `value` ends a quantizer that is spelled out with Round, Clip and Cast."""
     node, dtype = value.producer(), facts_of(value).dtype
     if node is None or not is_op(node, "Cast", "CastLike") or dtype is None or dtype.bitwidth > 8:
         return False
@@ -60,7 +63,7 @@ def _is_cast_to_bytes(value: ir.Value) -> bool:
 
 
 def computes_on_codes(node: ir.Node) -> bool:
-    """Whether `node` does integer arithmetic on quantized tensors that its rule was not written for."""
+    """Return whether `node` does integer arithmetic on quantized tensors that its rule does not cover."""
     return any(facts_of(x).quantized for x in node.outputs) and not (
         is_op(node, *_INTEGER_SAFE, "If", "Loop", "Scan") or _has_surrogate(node)
     )
@@ -82,7 +85,7 @@ def _is_code(value: ir.Value | None) -> TypeGuard[ir.Value]:
 
 
 def _flows(model: ir.Model) -> Iterator[tuple[ir.Value | None, ir.Value]]:
-    """Pairs of a tensor and one that is computed from its values."""
+    """Yield pairs of a tensor and one that is computed from its values."""
     for node in all_nodes(model):
         run = bodies(node, model.functions)
         for body in run:

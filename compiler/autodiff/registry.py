@@ -1,4 +1,4 @@
-"""Where rules are registered and looked up.
+"""The registry of gradient rules (VJPs, or vector-Jacobian products), decompositions and composites.
 
 An operator has a gradient rule, or a decomposition into operators that do, or is declared to have no
 derivative. A name is "Op" in the standard domain and "domain::Op" elsewhere.
@@ -31,6 +31,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Rule:
+    """An operator's VJP, with the traits that the reverse walk needs to know."""
+
     # Called as `function(site, g, *inputs, **attributes)`; yields pairs of an input and a contribution.
     function: Callable[..., Grads]
     # The rule yields at the output's shape, and the walk undoes broadcasting.
@@ -73,7 +75,7 @@ MATCHERS: dict[str, list[Matcher]] = {}
 
 
 def vjp(*names: str, **traits: Any) -> Callable[[Function], Function]:
-    """Register a gradient rule. `traits` are the fields of `Rule`."""
+    """Register a gradient rule: a vector-Jacobian product (VJP). `traits` are the fields of `Rule`."""
 
     def register(function: Function) -> Function:
         for name in names:
@@ -109,7 +111,7 @@ def decomposition(*names: str) -> Callable[[Function], Function]:
 
 
 def composite(*names: str) -> Callable[[Matcher], Matcher]:
-    """Register a matcher for a pattern whose last node is one of these operators."""
+    """Register a matcher for a composite whose last node is one of these operators."""
 
     def register(matcher: Matcher) -> Matcher:
         for name in names:

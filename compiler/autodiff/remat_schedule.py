@@ -1,4 +1,4 @@
-"""Places recomputing nodes so that a runtime runs them late, and does not merge them with their originals."""
+"""The rematerialisation schedule: barriers that keep recomputed nodes from running early or being merged."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from onnx_autodiff.compiler.graph.graphs import UnionFind, is_op, operands, prep
 
 
 def schedule_rematerialisation(context: Context, backward: Backward, clones: Sequence[ir.Node]) -> None:
-    """Put each connected run of `clones` before its first reader.
+    """Put each connected segment of `clones` before its first reader, behind a barrier.
 
-    It waits for all that was computed since the run before it, weight gradients included, because only then
-    are the values of that run released.
+    It waits for all that was computed since the segment before it, weight gradients included, because only then
+    are the values of that segment released.
     """
     nodes = list(backward.graph)
     first_read: dict[ir.Value, int] = {}
@@ -42,7 +42,7 @@ def schedule_rematerialisation(context: Context, backward: Backward, clones: Seq
 
 
 def _segments(clones: Sequence[ir.Node], first_read: Mapping[ir.Value, int]) -> dict[int, list[ir.Node]]:
-    """The connected groups of nodes, by the position of their first reader."""
+    """Return the connected groups of nodes, by the position of their first reader."""
     working = dict.fromkeys(node for node in clones if not is_op(node, "Constant"))
     groups = UnionFind[ir.Node]()
     for node in working:
@@ -60,7 +60,7 @@ def _segments(clones: Sequence[ir.Node], first_read: Mapping[ir.Value, int]) -> 
 
 
 def _add_barriers(op: Builder, segment: Sequence[ir.Node], kept: Collection[ir.Value], until: Expr) -> None:
-    """One input of each node that does not wait already. Not a weight, which should stay prepacked."""
+    """Put a barrier on one input of each node that has none upstream. Weights stay prepacked."""
     waiting: set[ir.Value] = set()
     for node in segment:
         if waiting.isdisjoint(operands(node)):

@@ -1,4 +1,7 @@
-"""Stitching: decides for each forward value that a backward graph reads whether it is kept or recomputed."""
+"""Stitching: whether each residual is saved or recomputed (rematerialisation).
+
+A residual is a forward value that a backward graph reads.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +65,7 @@ def stitch(
 
     @functools.cache
     def runs_loop(node: ir.Node) -> bool:
-        """Whether recomputing `node` would recompute the carried values of one of the model's own loops."""
+        """Return whether recomputing `node` would run one of the model's own loops again."""
         if is_op(node, "Loop", "Scan"):
             return any(not context.is_generated(value) for value in node.outputs)
         return any(runs_loop(inner) for body in bodies(node, context.model.functions) for inner in body.graph)
@@ -153,7 +156,7 @@ def _narrow_to_shape(backward: Backward, value: ir.Value) -> None:
 
 
 def splice(op: Builder, backward: Backward, connections: Mapping[ir.Value, Expr]) -> dict[ir.Value, Expr]:
-    """Move a backward graph to where `op` is building, with its ports connected. Returns its gradients."""
+    """Move a backward graph to where `op` is building, connect its ports, and return its gradients."""
     for port, x in connections.items():
         redirect(port, x.value)
     nodes = list(backward.graph)

@@ -1,4 +1,4 @@
-"""Backward growth: the reverse walk over one graph, into a fresh graph with tagged ports."""
+"""Backward growth: backpropagation through one graph in reverse topological order, into a fresh graph."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ def grow(
     stopped: Collection[ir.Value] = (),
     sparse: Collection[ir.Value] = (),
 ) -> Backward:
-    """The gradients of `wrt` for seeds at `of`. Those of `sparse` are left out if they are zero."""
+    """Return the backward graph that gives the gradients of `wrt` for seeds at `of`.
+
+    Those of `sparse` are left out if they are zero.
+    """
     walk = _Walk(context, graph, wrt, context.activity.active(graph, wrt, of, stopped), stopped)
     walk.seed(of)
     for node in reversed(list(graph)):
@@ -95,7 +98,7 @@ class _Walk:
         return Expr(port, facts, self.op, value)
 
     def read_without_nan(self, value: ir.Value) -> Expr:
-        """For rules that sum over entries, where it is too late to take a NaN out afterwards."""
+        """Return `value` with its masked NaN rows as zeros, for rules that sum over entries."""
         x = self.read(value)
         is_float = x.facts.dtype is not None and x.dtype.is_floating_point() and not x.facts.containers
         return without_nan(x) if is_float and value in self.guards.nan_rows else x
@@ -172,7 +175,7 @@ class _Walk:
         )
 
     def largest_composite(self, node: ir.Node) -> Composite:
-        """A recognised pattern that ends in `node`, or else the node by itself."""
+        """Return a composite that ends in `node`, or else the node by itself."""
         for matcher in MATCHERS.get(operator_name(node), ()):
             if (composite := matcher(node)) is not None and self.can_skip(composite, node):
                 return composite
@@ -182,7 +185,7 @@ class _Walk:
         return Composite(rule, node.inputs, [node], attribute_values(node))
 
     def can_skip(self, composite: Composite, last: ir.Node) -> bool:
-        """Whether nothing is lost if no gradient passes through the inside of `composite`."""
+        """Return whether nothing is lost if no gradient passes through the inside of `composite`."""
         inside = {value for node in composite.nodes if node is not last for value in node.outputs}
         read = {value for node in composite.nodes for value in node.inputs if value in self.active}
         return (
@@ -192,7 +195,7 @@ class _Walk:
         )
 
     def gradient(self, value: ir.Value) -> Contribution | None:
-        """The sum of what has reached `value`. Later calls give the same."""
+        """Return the sum of what has reached `value`. Later calls give the same."""
         if value not in self.pending:
             return None
         with self.op.serving(f"{value.name}/grad") as emitted:
@@ -222,12 +225,12 @@ class _Walk:
 
 
 def _owner(value: ir.Value) -> ir.Node | None:
-    """The node on whose device a tensor lives: its producer or, if it has none, its first reader."""
+    """Return the node on whose device a tensor lives: its producer or, if it has none, its first reader."""
     return value.producer() or next((use.node for use in value.uses()), None)
 
 
 def _checked(part: Contribution, value: ir.Value) -> Contribution:
-    """Hold a rule to the type and shape of the tensor that it contributes to."""
+    """Return `part`, once it is seen to have the type and shape of the gradient of `value`."""
     got, wanted = part.gradient.facts, gradient_facts(value)
     if got.contradicts(wanted):
         raise Unsupported(
@@ -241,7 +244,7 @@ def _checked(part: Contribution, value: ir.Value) -> Contribution:
 
 
 def _scales_by_constants(result: Expr, g: Expr) -> bool:
-    """Whether `result` comes from `g` and finite constants alone, and so is finite wherever `g` is."""
+    """Return whether `result` comes from `g` and finite constants alone, and so is finite wherever `g` is."""
     pending = [result.value]
     while pending:
         value = pending.pop()

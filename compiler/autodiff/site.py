@@ -16,6 +16,8 @@ from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, input_facts, re
 
 @dataclass
 class Site:
+    """The first argument of every rule: the forward node, and a builder for the backward graph."""
+
     context: Context
     op: Builder
     node: ir.Node
@@ -32,7 +34,10 @@ class Site:
         return self.output(0)
 
     def output(self, index: int, facts: Facts | None = None) -> Expr:
-        """An output of the forward node, which gains it if it was left out. `facts` replace inference."""
+        """Return an output of the forward node, which gains it if it was left out.
+
+        `facts` replace inference.
+        """
         node = self.node
         node.resize_outputs(max(index + 1, len(node.outputs)))
         for value in node.outputs:
@@ -44,7 +49,7 @@ class Site:
         return self.read(wanted)
 
     def saved(self, index: int, inside: ir.Value, facts: Facts) -> Expr:
-        """The output through which the node's graph hands out its value `inside`."""
+        """Return the output through which the node's graph hands out its value `inside`."""
         result = self.output(index, facts)
         output = self.node.outputs[index]
         if self.context.is_generated(output):
@@ -54,11 +59,11 @@ class Site:
         return result
 
     def needs(self, x: Expr | None) -> TypeGuard[Expr]:
-        """Whether a gradient for this input is wanted. One that is yielded anyway is dropped."""
+        """Return whether a gradient for this input is wanted. One that is yielded anyway is dropped."""
         return x is not None and x.source in self.active
 
     def mask(self, g: Expr, where: Expr) -> Expr:
-        """`g` where the mask holds and 0 elsewhere, by multiplication unless `g` may be infinite."""
+        """Return `g` where the mask holds and 0 elsewhere, by multiplication unless `g` may be infinite."""
         return self.op.where(where, g, 0) if self.unbounded else g * where.cast(g.dtype)
 
     def treat_as_constant(self, x: Expr | None, reason: str) -> None:

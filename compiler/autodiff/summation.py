@@ -30,6 +30,8 @@ class Unselected(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Contribution:
+    """One term of a tensor's gradient. With a `mask`, it counts only where that holds."""
+
     gradient: Expr
     # Whether it may be infinite where it counts.
     unbounded: bool = False
@@ -37,7 +39,7 @@ class Contribution:
     unselected: Unselected = Unselected.ZEROS
 
     def settled(self) -> Contribution:
-        """The same, with zeros wherever it does not count."""
+        """Return this contribution with its mask applied."""
         g, mask = self.gradient, self.mask
         if mask is None or self.unselected == Unselected.ZEROS:
             return self
@@ -55,7 +57,7 @@ class Contribution:
 
 
 def total(parts: Sequence[Contribution], name: str) -> Contribution:
-    """The sum of `parts`, in one node that is called `name`."""
+    """Return the sum of `parts`, in one node that is called `name`."""
     if len(parts) == 1:
         return parts[0]
     masks = {part.mask.value: part.mask for part in parts if part.mask is not None}
@@ -79,5 +81,5 @@ def add(gradients: Sequence[Expr], name: str) -> Expr:
 
 
 def zeros(x: Expr) -> Expr:
-    """The gradient of a forward value that nothing reaches."""
+    """Return the gradient of a forward value that nothing reaches."""
     return zero_container(x) if x.facts.containers else x.op.zeros_like(x, gradient_type(x.facts))

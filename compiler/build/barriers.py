@@ -1,4 +1,4 @@
-"""Makes one node wait for others. ONNX has no control edges, so the wait is a data dependency.
+"""Scheduling barriers. ONNX has no control edges, so one node waits for others by a data dependency.
 
 A Reshape to a tensor's own shape costs nothing, and an empty slice of any tensor can be part of that shape.
 onnxruntime neither folds this nor sees through it when it merges equal nodes.
@@ -21,7 +21,7 @@ def can_be_waited_for(value: ir.Value) -> bool:
 
 
 def token(op: Builder, values: Iterable[ir.Value]) -> Expr:
-    """An empty vector that exists once all of `values` do."""
+    """Return a barrier token: an empty vector that exists once all of `values` do."""
     flat, start = op.pack([-1]).value, op.pack([0]).value
     parts = []
     for value in values:
@@ -46,5 +46,5 @@ def wait_for(op: Builder, node: ir.Node, index: int, until: Expr) -> None:
 def _unfolded(
     op: Builder, op_type: str, inputs: Sequence[ir.Value], facts: Facts, *attributes: ir.Attr
 ) -> ir.Value:
-    """The builder would see that these nodes change nothing."""
+    """Append a node without constant folding, which would see that it changes nothing."""
     return op.append(ir.Node("", op_type, inputs, attributes), [facts])[0].value

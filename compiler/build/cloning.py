@@ -1,4 +1,4 @@
-"""Copies of nodes and graphs that read other values and have their attribute references filled in.
+"""Cloning: copies of nodes and graphs that read other values, with attribute references filled in.
 
 onnx-ir only clones whole graphs, and keeps their names and references.
 """

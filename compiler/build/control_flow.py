@@ -36,7 +36,7 @@ def loop(
     step: Callable[[Expr, list[Expr]], Step],
     carried: Sequence[Facts] | None = None,
 ) -> tuple[list[Expr], list[Expr]]:
-    """Run `step(index, carried values)` `trips` times. Returns the final carried values and the stacks.
+    """Emit a Loop of `step(index, carried values)`, and return the final carried values and the stacks.
 
     A carried tensor must keep its shape, unless `carried` gives facts that hold in every iteration.
     After no iteration, a stack's dynamic sizes are 0.
@@ -68,7 +68,7 @@ def scan(
     inputs: Sequence[tuple[int, int]] = (),
     outputs: Sequence[tuple[int, int]] = (),
 ) -> tuple[list[Expr], list[Expr]]:
-    """Run `step(carried values, slices)` along `scanned`, which must not be empty.
+    """Emit a Scan of `step(carried values, slices)` along `scanned`, which must not be empty.
 
     `inputs` and `outputs` give each tensor's axis and direction (1 is backwards); the default is (0, 0).
     """

@@ -1,4 +1,4 @@
-"""Emits nodes. It owns scalar types, shared constants and subexpressions, shape inference and names."""
+"""Emits nodes, with constant folding, common subexpression elimination, shape inference and fresh names."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Emitter(abc.ABC, Generic[T]):
         return self._shared[key]
 
     def _simplest(self, node: ir.Node, operands: Sequence[T | None]) -> list[T]:
-        """The outputs of `node`, or what already holds them if it only does shape arithmetic."""
+        """Return the outputs of `node`, or what already holds them if it only does shape arithmetic."""
         inputs = [None if x is None else x.facts for x in operands]
         results = self.context.inference.node(node, inputs)
         first = results[0]
@@ -126,11 +126,11 @@ class Emitter(abc.ABC, Generic[T]):
         return [None if value is None else self.wrap(value) for value in map(cloner.read, graph.outputs)]
 
     def copy(self, x: T) -> T:
-        """`x` as a value of its own, which is never shared or folded."""
+        """Return `x` as a value of its own, which is never shared or folded."""
         return self.append(ir.Node("", "Identity", [x.value]), [x.facts])[0]
 
     def known_as(self, x: T, facts: Facts) -> T:
-        """`x`, which replaces a value with these facts."""
+        """Return `x`, which replaces a value with these facts."""
         record(x.value, facts)
         return self.wrap(x.value)
 
@@ -149,13 +149,13 @@ class Emitter(abc.ABC, Generic[T]):
         """Return `x` as a tensor, cast to `dtype` if one is given."""
 
     def placeholder(self, name: str, facts: Facts) -> T:
-        """A value that no node produces, to become an input or be connected later."""
+        """Return a value that no node produces, to become an input or be connected later."""
         value = ir.Value(name=self.context.names.fresh(name))
         record(value, facts)
         return self.wrap(value)
 
     def operand_of(self, x: T, op_type: str) -> T | None:
-        """The first input of the node that produced `x`, if this builder emitted it as an `op_type`."""
+        """Return the first input of the producer of `x`, if this builder emitted it as an `op_type`."""
         producer = x.value.producer()
         return (
             self._first_inputs.get(x.value) if producer is not None and producer.op_type == op_type else None
@@ -196,7 +196,10 @@ class Emitter(abc.ABC, Generic[T]):
         ]
 
     def constant(self, value: Any, dtype: ir.DataType | None = None) -> T:
-        """Without `dtype`, an array keeps its own type, and Python's numbers are int64 or float32."""
+        """Return a Constant.
+
+        Without `dtype`, an array keeps its own type, and Python's numbers are int64 or float32.
+        """
         array = np.asarray(value, None if dtype is None else dtype.numpy())
         if dtype is None and array.dtype == np.float64 and not isinstance(value, np.ndarray):
             array = array.astype(np.float32 if array.size else np.int64)

@@ -23,6 +23,8 @@ END = 2**63 - 1
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Expr(Tensor):
+    """A tensor with its facts. Each operator or method emits nodes through `op`."""
+
     op: Builder
     # The forward tensor that this stands for, if it is one.
     source: ir.Value | None = None
@@ -66,13 +68,13 @@ class Expr(Tensor):
         return self.facts.shape is not None and self.facts.shape == other.facts.shape
 
     def shaped_as(self, other: Expr) -> Expr:
-        """This tensor, with the caller's word that it has the shape of `other`. Emits nothing."""
+        """Return this tensor, with the caller's word that it has the shape of `other`. Emits nothing."""
         if other.facts.shape is None or self.same_shape(other):
             return self
         return replace(self, facts=replace(other.facts, dtype=self.facts.dtype, data=None))
 
     def sized(self, shape: Sequence[Dim]) -> Expr:
-        """This tensor, with the caller's word that it has this shape. Emits nothing."""
+        """Return this tensor, with the caller's word that it has this shape. Emits nothing."""
         return replace(self, facts=replace(self.facts, shape=tuple(map(self.op.size_of, shape))))
 
     def __bool__(self) -> bool:
@@ -208,7 +210,10 @@ class Expr(Tensor):
         return self.sum(op.NonZero(padded.equals(1)).reshape([-1]), keepdims=True).reshape_as(target)
 
     def reshape(self, shape: Sequence[Dim] | Expr) -> Expr:
-        """A 0 means 0. A -1 stands for the rest, and is only safe beside positive numbers."""
+        """Return this tensor in another shape.
+
+        A 0 means 0. A -1 stands for the rest, and is only safe beside positive numbers.
+        """
         op = self.op
         if isinstance(shape, Expr):
             return op.Reshape(self._unreshaped(), shape, allowzero=1)
@@ -302,7 +307,7 @@ class Builder(Emitter[Expr]):
                 self._size_sources.setdefault(size, (x, axis))
 
     def offered_shape(self, facts: Facts) -> list[Dim] | None:
-        """This shape, if each of its dynamic sizes was offered."""
+        """Return the shape in `facts`, if each of its dynamic sizes was offered."""
         if facts.shape is None or any(
             isinstance(n, Symbol) and n not in self._size_sources for n in facts.shape
         ):
@@ -320,13 +325,13 @@ class Builder(Emitter[Expr]):
         return self._shared[key][0]
 
     def size_of(self, dim: Dim) -> Size:
-        """What is provable about a size."""
+        """Return what is provable about a size."""
         if not isinstance(dim, Expr):
             return int(dim)
         return dim.facts.entries[0] if dim.facts.entries else unknown()
 
     def pack(self, dims: Iterable[Dim]) -> Expr:
-        """Sizes as an int64 vector."""
+        """Return sizes as an int64 vector."""
         listed = list(dims)
         sizes = tuple(map(self.size_of, listed))
         if all(isinstance(size, int) for size in sizes):
@@ -352,7 +357,7 @@ class Builder(Emitter[Expr]):
         return self.Range(start, end, step)
 
     def where(self, condition: Expr, a: Operand, b: Operand) -> Expr:
-        """A true selection. It costs five multiplications, so use it only where infinity or NaN can arise."""
+        """Return a Where. It costs five multiplications, so use it only where infinity or NaN can arise."""
         return self.Where(condition, a, b)
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
@@ -371,7 +376,7 @@ def prod(dims: Iterable[Dim]) -> Dim:
 
 
 def widened(x: Expr) -> Expr:
-    """`x` in at least single precision, for the sums and counts that overflow in half."""
+    """Return `x` in at least single precision, for the sums and counts that overflow in half."""
     return x.cast(FLOAT) if x.dtype in HALF_TYPES else x
 
 

@@ -1,4 +1,4 @@
-"""Taking a part out of a model as a model of its own, and putting one back."""
+"""Subgraph extraction: a part of a model as a model of its own, and the reverse."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx_autodiff.compiler.shapes.facts import declare, facts_of
 
 
 def extract(model: ir.Model, role: str, given: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Model:
-    """A model that computes `outputs` from `given`, and from the other inputs that it turns out to need."""
+    """Return a model that computes `outputs` from `given`, and from any other inputs that it needs."""
     graph, ports = model.graph, dict.fromkeys(given)
     needed, nodes = {*given, *outputs}, []
     for node in reversed(graph):

@@ -11,7 +11,7 @@ from onnx_autodiff.compiler.shapes.sizes import Size
 
 
 def with_fixed_rank(x: Expr) -> Expr:
-    """`x` with the axes that it has when no dynamic size is 1, or failing that with its declared rank."""
+    """Return `x` with the axes that it has when no dynamic size is 1, or else with its declared rank."""
     if not x.facts.rank_varies:
         return x
     facts, size_sources = _if_no_size_is_one(x.op, x.value)
@@ -24,7 +24,7 @@ def with_fixed_rank(x: Expr) -> Expr:
 
 
 def _if_no_size_is_one(op: Builder, value: ir.Value) -> tuple[Facts, dict[Size, tuple[Expr, int]]]:
-    """The facts that `value` then has, and for each size that was squeezed a tensor and axis that has it."""
+    """Return the facts that `value` then has, and a tensor and axis to read each squeezed size from."""
     usual: dict[ir.Value, Facts] = {}
     size_sources: dict[Size, tuple[Expr, int]] = {}
     for node in value.graph or ():

@@ -44,7 +44,7 @@ _TEXT_ERRORS = (
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
-    """The model in a binary, text or JSON file. Its external data is not read."""
+    """Return the model in a binary, text or JSON file. Its external data is not read."""
     content = _content(path)
     # Text holds no control byte, and a binary model starts with one: the tag of ir_version.
     if _CONTROL_BYTE.search(content, 0, _HEAD_BYTES):
@@ -119,7 +119,10 @@ def _refuse_deep_nesting(error: Exception, path: Path) -> None:
 
 
 def _summary(error: Exception) -> str:
-    """A parser's complaint on one line. Parsers quote the offending line, which may be the whole file."""
+    """Return a parser's complaint on one line.
+
+    Parsers quote the offending line, which may be the whole file.
+    """
     detail = error.args[0] if error.args else ""
     text = " ".join((detail.decode(errors="replace") if isinstance(detail, bytes) else str(detail)).split())
     return (text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}").rstrip(".")

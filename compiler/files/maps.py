@@ -25,7 +25,7 @@ def restore_maps(model: onnx.ModelProto) -> None:
 
 
 def _innermost_types(model: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
-    """Each declared type, or that of its elements if it is a sequence or an optional."""
+    """Yield each declared type, or that of its elements if it is a sequence or an optional."""
     bodies: list[Body] = [model.graph, *model.functions]
     for body in bodies:
         bodies.extend(graph for node in body.node for graph in subgraphs(node))

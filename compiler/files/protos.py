@@ -59,7 +59,7 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def given_names(body: Body) -> list[str]:
-    """The names that a body has before any node runs: its inputs and initializers."""
+    """Return the names that a body has before any node runs: its inputs and initializers."""
     if isinstance(body, onnx.FunctionProto):
         return list(body.input)
     inputs = [value.name for value in body.input]
@@ -76,6 +76,6 @@ def title(body: Body) -> str:
 
 
 def describe(node: onnx.NodeProto, body: Body) -> str:
-    """Where a node is, in the words of `graphs.describe`."""
+    """Return where a node is, in the words of `graphs.describe`."""
     operator = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
     return f"node '{node.name}' ({operator}) in graph '{title(body)}'"

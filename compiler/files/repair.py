@@ -64,7 +64,10 @@ def _repair_node(node: onnx.NodeProto, densify: Densifier) -> None:
 
 
 def _unlist_weights(graph: onnx.GraphProto) -> None:
-    """IR 3 had to list every initializer as an input, and onnxruntime treats those as constants."""
+    """Remove the initializers from the inputs.
+
+    IR 3 had to list every initializer as an input, and onnxruntime treats those as constants.
+    """
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in weights]
     graph.ClearField("input")

@@ -27,17 +27,17 @@ _Store = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
 
 def data_path(path: Path) -> Path:
-    """Where the external data of the model at `path` goes."""
+    """Return where the external data of the model at `path` goes."""
     return path.with_name(f"{path.name}.data")
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    """A self-contained ModelProto, with external tensors read in."""
+    """Return a self-contained ModelProto, with external tensors read in."""
     return _serialize(model, _read_in)
 
 
 def write_model(model: ir.Model, path: Path, *, external: bool) -> list[Path]:
-    """Write binary protobuf, with a data file if asked for or needed. Returns the files written."""
+    """Write binary protobuf, with a data file if asked for or needed. Return the files written."""
     try:
         if external or _weight_bytes(model) > limits.MAX_FILE_BYTES - _STRUCTURE_BYTES:
             with contextlib.closing(_DataFile(data_path(path))) as data:
@@ -125,7 +125,7 @@ def _weight_bytes(model: ir.Model) -> int:
 
 
 def _tensor_attributes(model: ir.Model) -> Iterator[tuple[MutableMapping[str, ir.Attr], ir.Attr, bool]]:
-    """Each attribute that holds tensors, with its owner and whether a runtime looks for it in a data file."""
+    """Yield each attribute that holds tensors, with its owner and whether it may be external data."""
     owners: list[tuple[MutableMapping[str, ir.Attr], bool]] = [
         (node.attributes, graphs.is_op(node, "Constant")) for node in model.graph.all_nodes()
     ]

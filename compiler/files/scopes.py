@@ -1,4 +1,4 @@
-"""Putting a loaded graph's nodes in order, and giving each name one meaning in every scope."""
+"""Puts a loaded graph's nodes in topological order, and gives each name one meaning in every scope."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def resolve_scopes(model: ir.Model) -> None:
 def _return_captures(
     graph: ir.Graph, outer: ChainMap[str | None, ir.Value], values: graphs.Names, nodes: graphs.Names
 ) -> None:
-    """onnx-ir leaves a subgraph's output dangling where it names an outer value. Add an Identity."""
+    """Add an Identity where a subgraph returns an outer value, which onnx-ir leaves dangling."""
     own = {value.name: value for value in graphs.defined(graph)}
     for index, output in enumerate(graph.outputs):
         if output.name not in own:
@@ -57,7 +57,7 @@ def _is_sorted(graph: ir.Graph) -> bool:
 
 
 def _refuse_cycle(graph: ir.Graph) -> None:
-    """onnx-ir's sort notices a cycle, but does not say where it is."""
+    """Raise an error that names a cycle. onnx-ir's topological sort does not say where one is."""
     try:
         graphlib.TopologicalSorter({node: _producers(node) for node in graph}).prepare()
     except graphlib.CycleError as error:

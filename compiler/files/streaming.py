@@ -17,7 +17,7 @@ _LENGTH_DELIMITED = 2
 
 
 def hollow(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """The tensor without its contents."""
+    """Return the tensor without its contents."""
     proto = onnx.TensorProto(name=tensor.name, data_type=tensor.dtype, dims=tensor.shape.numpy())
     if tensor.doc_string:
         proto.doc_string = tensor.doc_string
@@ -40,7 +40,7 @@ def write_filled(file: BinaryIO, proto: onnx.ModelProto, contents: Mapping[str, 
 
 
 def _with_field(message: Message, name: str, entries: Iterable[Pieces]) -> Pieces:
-    """`message` with `entries` as the value of one field, in the order that protobuf would write."""
+    """Return `message` with `entries` as the value of one field, in the order that protobuf would write."""
     number = message.DESCRIPTOR.fields_by_name[name].number
     message.ClearField(name)
     later = {field.name: value for field, value in message.ListFields() if field.number > number}

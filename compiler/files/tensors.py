@@ -77,7 +77,7 @@ class Densifier:
 
 
 def link_external(tensor: onnx.TensorProto, model_path: Path | None) -> Path:
-    """Check a tensor's external data and point the tensor at it. Returns the file, as a user spells it."""
+    """Check a tensor's external data and point the tensor at it. Return the file, as a user spells it."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     description = f"The external data of tensor '{tensor.name}', '{location}',"

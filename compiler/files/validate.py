@@ -102,7 +102,7 @@ def _check_body(
 
 
 def _definitions(body: protos.Body) -> dict[str, str]:
-    """Each name that a body defines, with the node that does so, if any."""
+    """Return each name that a body defines, with the node that does so, if any."""
     given = protos.given_names(body)
     weights = [tensor.name for tensor in body.initializer] if isinstance(body, onnx.GraphProto) else []
     for name, count in (Counter(given) | Counter(weights)).items():

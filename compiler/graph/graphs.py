@@ -16,7 +16,7 @@ OWN_PREFIX = "autodiff/"
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    """The graphs that a node holds as attributes."""
+    """Return the graphs that a node holds as attributes."""
     found: list[ir.Graph] = []
     for attribute in node.attributes.data.values():  # Far quicker than through the UserDict.
         if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
@@ -27,7 +27,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def nested(graph: ir.Graph) -> Iterator[ir.Graph]:
-    """`graph`, and then every graph beneath it. A graph may be edited before the next is asked for."""
+    """Yield `graph`, and then every graph beneath it. A graph may be edited before the next is asked for."""
     yield graph
     for node in list(graph):
         for subgraph in subgraphs(node):
@@ -45,20 +45,20 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 
 def defined(graph: ir.Graph) -> list[ir.Value]:
-    """The named values that `graph` itself defines, in file order."""
+    """Return the named values that `graph` itself defines, in file order."""
     produced = (output for node in graph for output in node.outputs if output.name)
     return list(dict.fromkeys([*graph.inputs, *graph.initializers.values(), *produced]))
 
 
 def captures(graph: ir.Graph) -> list[ir.Value]:
-    """The values from outer scopes that `graph` reads."""
+    """Return the values from outer scopes that `graph` reads."""
     own = set(defined(graph))
     read = [*(value for node in graph for value in operands(node)), *graph.outputs]
     return [value for value in dict.fromkeys(read) if value not in own]
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
-    """Everything that a node reads: its inputs, then what its subgraphs capture."""
+    """Return everything that a node reads: its inputs, then what its subgraphs capture."""
     found = [value for value in node.inputs if value is not None]
     for subgraph in subgraphs(node):
         found.extend(captures(subgraph))
@@ -66,7 +66,7 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
-    """Whether `node` is one of these standard operators."""
+    """Return whether `node` is one of these standard operators."""
     return node is not None and node.op_type in op_types and node.domain == ""
 
 
@@ -75,7 +75,7 @@ def operator_name(node: ir.Node) -> str:
 
 
 def describe(node: ir.Node) -> str:
-    """Where a node is, for a message."""
+    """Return where a node is, for a message."""
     location = f" in graph '{node.graph.name}'" if node.graph is not None and node.graph.name else ""
     return f"node '{node.name}' ({operator_name(node)}){location}"
 
@@ -160,7 +160,7 @@ def release_outputs(node: ir.Node) -> list[ir.Value]:
 
 
 def rewire(node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> ir.Node:
-    """Replace `node` by its like with other ports. `outputs` may hold its own, in any order."""
+    """Replace `node` by a copy with other ports, and return that. `outputs` may hold its own."""
     placement = node.device_configurations
     release_outputs(node)
     successor = ir.Node(
@@ -187,7 +187,7 @@ class UnionFind(Generic[Item]):
         self._parents: dict[Item, Item] = {}
 
     def find(self, item: Item) -> Item:
-        """The member that stands for the group of `item`."""
+        """Return the member that stands for the group of `item`."""
         path = []
         while item in self._parents:
             path.append(item)

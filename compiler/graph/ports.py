@@ -1,4 +1,4 @@
-"""Which ports of a node meet which ports of the graphs that it runs. The only place that counts them."""
+"""Ports: which inputs and outputs of a call, If, Loop or Scan meet which of the graphs that it runs."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Body:
 
 
 def bodies(node: ir.Node, functions: Functions) -> list[Body]:
-    """The graphs that `node` runs: none for an ordinary operator, and the then-branch before the else."""
+    """Return the graphs that `node` runs: none for most operators, and the then-branch before the else."""
     if (function := functions.get(node.op_identifier())) is not None:
         return [_call(node, function.graph)]
     if is_op(node, "If"):
@@ -90,7 +90,7 @@ def loop_body(node: ir.Node) -> Body:
 
 
 def scan_layout(node: ir.Node, side: str, count: int) -> list[tuple[int, int]]:
-    """The axis and direction of each scanned "input" or "output". A Loop stacks forwards on axis 0."""
+    """Return the axis and direction of each scanned "input" or "output". A Loop stacks forwards on axis 0."""
     axes, directions = (node.attributes.get_ints(f"scan_{side}_{what}") for what in ("axes", "directions"))
     for what, given in ("axes", axes), ("directions", directions):
         if given is not None and len(given) != count:

@@ -56,7 +56,10 @@ class InputAxis(Atom):
 
 
 def axes_of(value: ir.Value) -> list[InputAxis]:
-    """The named axes of a graph's input. They stay the same objects for as long as it is declared alike."""
+    """Return the named axes of a graph's input.
+
+    They stay the same objects for as long as it is declared alike.
+    """
     facts = declared(value, sizes.unknown)
     names = () if facts.containers else tuple(map(name_of, facts.shape or ()))
     known: dict[tuple[str | None, ...], list[InputAxis]] = value.meta.setdefault("axes", {})
@@ -74,12 +77,15 @@ def facts_of_input(value: ir.Value) -> Facts:
 
 
 def axes_in(*given: Size) -> list[InputAxis]:
-    """The input axes that these sizes are computed from."""
+    """Return the input axes that these sizes are computed from."""
     return [atom for atom in sizes.atoms_in(*given) if isinstance(atom, InputAxis)]
 
 
 def nominal(size: Size) -> Size:
-    """What `size` would be if the axes of one name were always equal. Only for comparing with its like."""
+    """Return what `size` would be if the axes of one name were always equal.
+
+    Only for comparing with its like.
+    """
     values: dict[Atom, Size] = {}
     for atom in sizes.atoms_in(size):
         operands = [sizes.substitute(operand, values) for operand in atom.operands]
@@ -101,7 +107,7 @@ def _assume_namesakes_equal(axes: Iterable[InputAxis]) -> None:
 
 
 def are_equal(a: Size, b: Size) -> bool:
-    """Whether two sizes are equal, provably or, as is then assumed, by their names."""
+    """Return whether two sizes are equal, provably or, as is then assumed, by their names."""
     if a != b and nominal(a) == nominal(b):
         _assume_namesakes_equal(axes_in(a, b))
         return True
@@ -109,7 +115,7 @@ def are_equal(a: Size, b: Size) -> bool:
 
 
 def quotient(total: Size, rest: Size) -> Size:
-    """The size that a Reshape works out for -1."""
+    """Return the size that a Reshape works out for -1."""
     is_exact = sizes.exact_quotient(total, rest) is not None
     if not is_exact and sizes.exact_quotient(nominal(total), nominal(rest)) is not None:
         _assume_namesakes_equal(axes_in(total, rest))
@@ -136,7 +142,7 @@ def _broadcast(a: Size, b: Size) -> Size:
 
 
 def _is_cut_to(size: Size, length: Size) -> bool:
-    """Like a mask that is sliced to the length of the tokens, and may have been longer."""
+    """Return whether `size` is capped at `length`, like a longer mask that is sliced to the tokens."""
     atom = sizes.lone_atom(size)
     return atom is not None and atom.kind == "min" and length in atom.operands
 

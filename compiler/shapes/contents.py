@@ -1,4 +1,4 @@
-"""Follows the contents of small tensors, which is how exporters compute shapes."""
+"""Partial evaluation: follows the contents of small tensors, which is how exporters compute shapes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _numbers(array: Array) -> Array:
 
 
 def _sign(size: Size) -> int | None:
-    """-1 or 1 where `size` is provably below or above zero."""
+    """Return -1 or 1 where `size` is provably below or above zero."""
     return 1 if sizes.non_negative(size - 1) else -1 if sizes.non_negative(-size - 1) else None
 
 
@@ -131,7 +131,7 @@ def _reduced_vector(x: Array, axes: Array | None) -> Array:
 def evaluate(
     op_type: str, inputs: Sequence[Facts | None], attributes: Mapping[str, Any], result: Facts
 ) -> Array | None:
-    """The contents of a node's small result, whose type and static shape are those of `result`."""
+    """Return the contents of a node's small result, whose type and static shape are those of `result`."""
     function = _EVALUATE.get(op_type)
     read = inputs[:1] if function is _same else inputs
     if function is None or result.dtype is None or any(x is not None and x.data is None for x in read):

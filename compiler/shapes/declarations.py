@@ -27,7 +27,7 @@ _AT_ANY_RANK = (
 
 
 def completed(facts: Facts, value: ir.Value, inputs: Sequence[Facts | None]) -> Facts:
-    """The inferred `facts` of a node's output, with its declared type and rank where those are missing."""
+    """Return the inferred `facts` of an output, with its declared type and rank where those are missing."""
     if facts.shape is None and any(x is not None and x.rank_varies for x in inputs):
         facts = replace(facts, rank_varies=True)
     lacks_rank = facts.shape is None and value.shape is not None and not (facts.empty or facts.items)
@@ -43,7 +43,10 @@ def completed(facts: Facts, value: ir.Value, inputs: Sequence[Facts | None]) -> 
 
 
 def _rank_is_needed(value: ir.Value) -> bool:
-    """Whether a reader could not be differentiated without it. Then the traced rank is better than none."""
+    """Return whether a reader could not be differentiated without it.
+
+    Then the traced rank is better than none.
+    """
     return not all(
         is_op(node, *_AT_ANY_RANK) or (index == 0 and _is_linear_layer(node)) for node, index in value.uses()
     )
@@ -54,7 +57,10 @@ def _is_linear_layer(node: ir.Node) -> bool:
 
 
 def of_unknown_operator(value: ir.Value, inputs: Sequence[Facts | None]) -> Facts:
-    """The declared facts. Where fixed sizes are said to come from dynamic ones, some are of one run only."""
+    """Return the declared facts.
+
+    Where fixed sizes are said to come from dynamic ones, some are of one run only.
+    """
     stated, given = declared(value), [x for x in inputs if x is not None]
     if stated.static_shape is None or all(x.static_shape is not None for x in given):
         return stated

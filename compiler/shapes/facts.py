@@ -1,4 +1,4 @@
-"""What is known about one value, and how that is read from and written to a file's declarations."""
+"""Facts: a value's type, symbolic shape and small contents, and how a file declares them."""
 
 from __future__ import annotations
 
@@ -71,11 +71,11 @@ class Facts:
         return math.ceil(math.prod(self.static_shape) * self.dtype.itemsize)
 
     def shape_fixed_before(self, moment: int) -> bool:
-        """Whether this is a tensor whose shape was already determined at `moment`."""
+        """Return whether this is a tensor whose shape was already determined at the logical time `moment`."""
         return not self.containers and self.shape is not None and all(born(n) < moment for n in self.shape)
 
     def contradicts(self, other: Facts) -> bool:
-        """Whether no value can have both sets of facts."""
+        """Return whether no value can have both sets of facts."""
         if self.dtype and other.dtype and self.dtype != other.dtype:
             return True
         if self.shape is None or other.shape is None or self.containers or other.containers:
@@ -103,7 +103,7 @@ class Facts:
         return Facts(self.dtype, self.shape[:axis] + self.shape[axis + 1 :])
 
     def element(self) -> Facts:
-        """The facts of one thing taken out of a container."""
+        """Return the facts of one thing taken out of a container."""
         if len(self.containers) > 1:
             return replace(self, containers=self.containers[1:])
         shape = self.shape and tuple(unknown() if i in self.ragged else n for i, n in enumerate(self.shape))
@@ -146,13 +146,13 @@ def with_symbolic_data(facts: Facts) -> Facts:
 
 
 def as_data(entries: Sequence[Size] | Array, dtype: ir.DataType) -> Array:
-    """An array of numbers where all entries are numbers, and of sizes otherwise."""
+    """Return an array of numbers where all entries are numbers, and of sizes otherwise."""
     array = np.asarray(entries, object)
     return array if any(isinstance(entry, Symbol) for entry in array.flat) else array.astype(dtype.numpy())
 
 
 def declared(value: ir.Value, size_named: Callable[[str], Size] = lambda _: unknown()) -> Facts:
-    """What the file says about `value`."""
+    """Return what the file says about `value`."""
     containers: list[str] = []
     kind = value.type
     while isinstance(kind, ir.SequenceType | ir.OptionalType):
@@ -190,7 +190,7 @@ def declare(value: ir.Value, facts: Facts, name: Callable[[Size], str | None] = 
 
 
 def common(alternatives: Sequence[Facts], sizes: dict[Sizes, Size] | None = None) -> Facts:
-    """What holds whichever of `alternatives` a value is.
+    """Return what holds whichever of `alternatives` a value is.
 
     Calls that share `sizes` keep the equalities between their values that hold in every alternative.
     """

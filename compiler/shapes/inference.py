@@ -1,4 +1,4 @@
-"""Works out the facts of every value from a graph's inputs."""
+"""Symbolic shape inference: the facts of every value, from a graph's inputs."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def attribute_values(node: ir.Node) -> dict[str, Any]:
 
 
 def constant_tensor(node: ir.Node | None) -> ir.TensorProtocol | None:
-    """What a Constant node holds."""
+    """Return what a Constant node holds."""
     if node is None or not is_op(node, "Constant"):
         return None
     for name, value in attribute_values(node).items():
@@ -52,7 +52,7 @@ def constant_tensor(node: ir.Node | None) -> ir.TensorProtocol | None:
 
 
 def entered_at(graph: ir.Graph) -> int:
-    """The moment before any size inside `graph` was born."""
+    """Return the logical time before any size inside `graph` was created."""
     moment: int = graph.meta["entered"]
     return moment
 
@@ -148,7 +148,7 @@ class Inference:
         return [common(alternatives, shared) for alternatives in zip(*results, strict=True)]
 
     def _map(self, body: ir.Graph, inputs: Sequence[Facts]) -> list[Facts]:
-        """The body is left with the facts that hold at every position."""
+        """Return the facts of a SequenceMap. Its body is left with those that hold at every position."""
 
         def results(arguments: Sequence[Facts]) -> list[Facts]:
             self.graph(body, arguments)
@@ -162,7 +162,7 @@ class Inference:
         return [outside(facts.inside("sequence"), entered) for facts in anywhere]
 
     def _loop(self, node: ir.Node, body: Body) -> list[Facts]:
-        """Assume that the carried shapes never change, and weaken that until the body confirms it."""
+        """Return a loop's facts, as a fixed point: carried shapes are assumed constant, then weakened."""
         entered = sizes.now()
         scanned = [facts_of(outer) if outer else Facts() for outer, _ in body.inputs]
         axes = [axis for axis, _ in scan_layout(node, "input", len(scanned))]
@@ -192,13 +192,13 @@ _COUNTERS = (ir.DataType.INT64, ir.DataType.BOOL)
 
 
 def _counter(value: ir.Value, dtype: ir.DataType) -> Facts:
-    """A Loop's iteration number or condition. onnxruntime gives it the rank that the body declares."""
+    """Return a Loop's iteration number or condition. onnxruntime gives it the rank that the body declares."""
     shape = (1,) if value.shape is not None and len(value.shape) == 1 else ()
     return Facts(dtype, shape, np.full(shape, unknown(), object) if dtype == ir.DataType.INT64 else None)
 
 
 def _weakened(assumed: Facts, found: Facts, entered: int) -> Facts:
-    """`assumed` itself if it also holds for the next iteration, and otherwise what holds for both."""
+    """Return `assumed` itself if it also holds for the next iteration, and otherwise what holds for both."""
     if assumed.containers:
         joined = outside(mixed([assumed, found]), entered)
         settled = (joined.rank, joined.ragged, joined.empty) == (assumed.rank, assumed.ragged, assumed.empty)
@@ -213,7 +213,7 @@ def _weakened(assumed: Facts, found: Facts, entered: int) -> Facts:
 
 
 def outside(facts: Facts, entered: int) -> Facts:
-    """`facts` without the sizes that belong to one iteration."""
+    """Return `facts` without the sizes that belong to one iteration."""
     if facts.shape is None:
         return facts
     varying = {i for i, size in enumerate(facts.shape) if sizes.born(size) > entered}
@@ -244,7 +244,7 @@ def _is_true(value: ir.Value) -> bool:
 
 
 def stacked(loop: ir.Node, value: ir.Value, axis: int = 0) -> Facts:
-    """The facts of `value`, from the body of a Loop or Scan, once it is stacked over all iterations."""
+    """Return the facts of `value`, from the body of a Loop or Scan, stacked over all iterations."""
     body, facts = loop.attributes["body"].as_graph(), facts_of(value)
     trips: Size = body.meta["trips"]
     if facts.shape is None:

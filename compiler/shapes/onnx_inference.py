@@ -23,7 +23,7 @@ def schema_of(domain: str, op_type: str, version: int) -> onnx.defs.OpSchema | N
 
 
 def type_proto(facts: Facts, tokens: dict[Size, str] | None = None) -> onnx.TypeProto:
-    """`facts` as onnx wants them. `tokens` gains a name for each dynamic size."""
+    """Return `facts` as onnx wants them. `tokens` gains a name for each dynamic size."""
     names = {} if tokens is None else tokens
     value = declare(ir.Value(name="x"), facts, lambda size: names.setdefault(size, f"s{len(names)}"))
     return ir.serde.serialize_value(value).type
@@ -37,7 +37,7 @@ def ask_onnx(node: ir.Node, inputs: Sequence[Facts | None], version: int) -> lis
 
 
 def objection(node: ir.Node, inputs: Sequence[Facts | None], version: int) -> str | None:
-    """Why onnx rejects `node` with these inputs, if it does."""
+    """Return why onnx rejects `node` with these inputs, if it does."""
     try:
         _infer(node, inputs, version)
     except _FAILURES as error:

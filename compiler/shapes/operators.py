@@ -42,12 +42,12 @@ def shape_rule(names: str) -> Callable[[ShapeRule], ShapeRule]:
 
 
 def numbers(facts: Facts | None) -> list[int] | None:
-    """The contents of a constant integer tensor."""
+    """Return the contents of a constant integer tensor."""
     return None if facts is None or facts.constant is None else list(facts.constant.ravel().tolist())
 
 
 def as_dimension(size: Size) -> Size:
-    """A computed size that a valid model uses as a dimension, and that is therefore not negative."""
+    """Return a computed size that a valid model uses as a dimension, and that is therefore not negative."""
     return size if sizes.non_negative(size) else sizes.derived("dimension", size)
 
 

@@ -54,7 +54,7 @@ def sequence_of(tensors: Sequence[Facts]) -> Facts:
 
 
 def by_position(inputs: Sequence[Facts]) -> list[list[Facts]]:
-    """What a SequenceMap's body is given at each position, or nothing if the length is not fixed."""
+    """Return what a SequenceMap's body is given at each position, or nothing if the length is not fixed."""
     count = len(inputs[0].items or ())
     if any(len(x.items or ()) != count for x in inputs if x.containers):
         return []
@@ -62,7 +62,7 @@ def by_position(inputs: Sequence[Facts]) -> list[list[Facts]]:
 
 
 def mixed(sequences: Sequence[Facts]) -> Facts:
-    """The facts of a sequence that holds tensors from all of `sequences`."""
+    """Return the facts of a sequence that holds tensors from all of `sequences`."""
     joined = common(sequences)
     shapes = [facts.shape for facts in sequences if facts.shape is not None]
     differing = {i for i, n in enumerate(joined.shape or ()) if any(shape[i] != n for shape in shapes)}

@@ -1,4 +1,4 @@
-"""Integers known only at run time, as polynomials over opaque atoms.
+"""Symbolic sizes: integers known only at run time, as polynomials over opaque atoms.
 
 Two sizes that compare equal are equal on every run. Two that do not may still be, and either may be 1.
 """
@@ -18,7 +18,7 @@ _clock = itertools.count(1)
 
 
 def now() -> int:
-    """A moment, for asking later which sizes already existed."""
+    """Return a logical timestamp, for asking later which sizes already existed."""
     return next(_clock)
 
 
@@ -81,12 +81,12 @@ _derived: weakref.WeakValueDictionary[Hashable, Atom] = weakref.WeakValueDiction
 
 
 def unknown(name: str | None = None, *, signed: bool = False) -> Symbol:
-    """A size that equals no other."""
+    """Return a size that equals no other."""
     return of_atom(Atom("unknown", (), signed, name))
 
 
 def derived(kind: str, *operands: Size, signed: bool = False) -> Symbol:
-    """An opaque function of other sizes: the same again for the same kind and operands."""
+    """Return an opaque function of other sizes: the same again for the same kind and operands."""
     atom = _derived.get((kind, operands))
     if atom is None:
         atom = _derived[kind, operands] = Atom(kind, operands, signed)
@@ -98,7 +98,7 @@ def of_atom(atom: Atom) -> Symbol:
 
 
 def atoms_in(*given: Size) -> list[Atom]:
-    """All that these sizes are made of, each after its own operands."""
+    """Return all that these sizes are made of, each after its own operands."""
     found: set[Atom] = set()
     pending = list(given)
     while pending:
@@ -140,28 +140,31 @@ def lone_atom(size: Size) -> Atom | None:
 
 
 def name_of(size: Size) -> str | None:
-    """The name that the model gives this size, if it gives one."""
+    """Return the name that the model gives this size, if it gives one."""
     atom = lone_atom(size)
     return atom.name if atom else None
 
 
 def is_named(size: Size) -> bool:
-    """Whether `size` is a number, or a polynomial of the sizes that the model names."""
+    """Return whether `size` is a number, or a polynomial of the sizes that the model names."""
     return all(atom.name for monomial in _terms(size) for atom in monomial)
 
 
 def born(size: Size) -> int:
-    """The moment from which `size` is determined. Inside a loop, one born before it never changes."""
+    """Return the logical time from which `size` is determined.
+
+    A size that is older than a loop never changes inside it.
+    """
     return max((atom.born for monomial in _terms(size) for atom in monomial), default=0)
 
 
 def roughly(size: Size) -> int:
-    """A number for comparing costs, with each unknown taken to be of a usual size."""
+    """Return a number for comparing costs, with each unknown taken to be of a usual size."""
     return max(sum(factor * _USUAL_SIZE ** len(monomial) for monomial, factor in _terms(size).items()), 0)
 
 
 def dynamic_part(size: Size) -> Hashable:
-    """The same for sizes that are provably in a fixed proportion."""
+    """Return a key that is the same for sizes that are provably in a fixed proportion."""
     scale = math.gcd(*_terms(size).values()) or 1
     return frozenset((monomial, factor // scale) for monomial, factor in _terms(size).items())
 
@@ -180,7 +183,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
-    """`dividend / divisor` where that provably leaves no remainder."""
+    """Return `dividend / divisor` where that provably leaves no remainder."""
     if divisor == 0:
         return None
     if dividend == divisor:
@@ -225,7 +228,7 @@ def maximum(a: Size, b: Size) -> Size:
 
 
 def broadcast(a: Size, b: Size) -> Size:
-    """The size of an axis along which `a` and `b` are broadcast together."""
+    """Return the size of an axis along which `a` and `b` are broadcast together."""
     if a == b or b == 1:
         return a
     if a == 1:
@@ -245,7 +248,7 @@ def _members(size: Size) -> Sizes:
 
 
 def _is_capped(size: Size, full: Size) -> bool:
-    """Whether `size` is `min(full, n)`, as a slice of a position table is. It broadcasts to `full`."""
+    """Return whether `size` is `min(full, n)`, as a slice of a position table is. It broadcasts to `full`."""
     atom = lone_atom(size)
     if atom is None or atom.kind != "min" or full not in atom.operands:
         return False

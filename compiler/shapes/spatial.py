@@ -86,7 +86,7 @@ def pool(x: Facts, *, kernel_shape: Sequence[int], **attributes: Any) -> Inferre
 
 
 def same_pool_padding(size: int, width: int, stride: int, auto_pad: str) -> tuple[int, int]:
-    """Before and after, as onnxruntime pads a pool: without the dilation, and perhaps negatively."""
+    """Return the SAME padding of an onnxruntime pool: without the dilation, and perhaps negative."""
     total = width - 1 - (size - 1) % stride
     before = int((total + (auto_pad == "SAME_LOWER")) / 2)
     return before, total - before
@@ -138,7 +138,7 @@ def _scaled(size: Size, scale: np.float32) -> Size:
 def fourier(
     x: Facts, length: Facts | None = None, axis: Facts | None = None, /, **attributes: int
 ) -> Inferred:
-    """onnx ignores a length that arrives at run time, and claims that the axis keeps its size."""
+    # onnx ignores a length that arrives at run time, and claims that the axis keeps its size.
     if length is None or length.constant is not None or x.shape is None:
         return None
     # The default axis depends on the opset.

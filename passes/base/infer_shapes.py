@@ -1,4 +1,4 @@
-"""Records the facts of every value. A function gets those that hold at all of its calls."""
+"""Shape inference for a whole model. A function gets the facts that hold at all of its calls."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def infer_top_graph(model: ir.Model) -> None:
 
 
 def settle_axes(context: Context, selection: Selection) -> None:
-    """What is assumed of the inputs' axes depends on which tensors have gradients."""
+    """Infer the facts again if the `selection` makes it pay to assume more input axes equal."""
     if assume_equal_axes(context, selection):
         annotate(context, selection)
 
@@ -69,7 +69,7 @@ def _arguments(call: ir.Node) -> list[Facts]:
 
 
 def _by_signature(calls: list[ir.Node]) -> list[list[ir.Node]]:
-    """One backward graph can serve calls with different sizes, but not with different types or ranks."""
+    """Return `calls` grouped by their arguments' types and ranks. One backward graph serves a group."""
     groups: dict[Hashable, list[ir.Node]] = defaultdict(list)
     for call in calls:
         groups[tuple((facts.dtype, facts.rank, facts.containers) for facts in _arguments(call))].append(call)

@@ -15,7 +15,7 @@ from onnx_autodiff.compiler.graph.op_sets import OPSET
 
 
 def inline_call(context: Context, call: ir.Node, purpose: str) -> None:
-    """`purpose` completes "Cannot ..." where the call has to stay."""
+    """Inline one call. `purpose` completes "Cannot ..." where the call has to stay."""
     model = context.model
     function = model.functions[call.op_identifier()]
     if reason := _reason_to_stay(context, call, function):

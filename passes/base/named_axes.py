@@ -19,7 +19,7 @@ from onnx_autodiff.passes.base.results import Selection
 
 
 def assume_equal_axes(context: Context, selection: Selection) -> bool:
-    """Where a gradient would be summed over an axis only in case its size is 1, assume that it is not.
+    """Assume that an axis is not 1 where a gradient would be summed over it only in that case.
 
     Returns whether that is news, so that the facts have to be inferred again.
     """
@@ -60,7 +60,7 @@ def guard_axes(context: Context) -> None:
 
 
 def _assumptions(op: Builder, graph: ir.Graph) -> Iterator[tuple[Expr, str]]:
-    """Whether each holds, and what to say if it does not."""
+    """Yield the condition of each assumption, and what to say if it is false."""
 
     @functools.cache
     def measured(axis: InputAxis) -> Expr:
@@ -80,7 +80,10 @@ def _assumptions(op: Builder, graph: ir.Graph) -> Iterator[tuple[Expr, str]]:
 
 
 def _one_if(op: Builder, holds: Expr, failure: str) -> Expr:
-    """The runtime's message has the name of the node that fails."""
+    """Return a 1 whose Reshape fails unless `holds`.
+
+    The runtime's message has that node's name, `failure`.
+    """
     with op.serving(failure):
         return op.Reshape(op.full(holds.cast(INT64), 1, FLOAT), [])
 

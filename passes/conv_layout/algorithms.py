@@ -1,4 +1,7 @@
-"""Convolutions and MaxPool over an `ImageMatrix`, in operators whose gradients are as fast as they are."""
+"""Convolution algorithms over an `ImageMatrix`, chosen by shape: im2col, Winograd, bands or the native Conv.
+
+They and max pooling are written in operators whose gradients are as fast as they are.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ _MOST_COPIES = 9 / 4
 _TALLEST_BAND = 64
 # Bands and pools take nodes, and a pass over memory, for each tap along an axis.
 _MOST_TAPS = 15
-# The file holds the place of each tap of each window along an axis. Beyond this, the layer stays as it is.
+# The file holds the position of each tap of each window along an axis. Beyond this, the layer stays.
 _LONGEST_TABLE = 2**13
 
 
@@ -42,7 +45,7 @@ def _has_short_tables(windows: Windows) -> bool:
 
 
 def best_algorithm(batch: int, channels: int, filters: int, group: int, windows: Windows) -> Algorithm | None:
-    """How to write this convolution, or None if it is best left to the runtime's own kernel."""
+    """Return the algorithm for this convolution, or None if the runtime's own kernel is best."""
     if not _has_short_tables(windows):
         return None
     down, across = map(tap_table, windows)
@@ -65,7 +68,7 @@ def best_algorithm(batch: int, channels: int, filters: int, group: int, windows:
 
 
 def by_winograd(windows: Windows, tile: int, x: ImageMatrix, w: Expr) -> ImageMatrix:
-    """The gradients are always Winograd's. So is the result, unless its rounding could break a tie."""
+    """Convolve by Winograd. The native Conv gives the forward value where rounding could break a tie."""
     down, across = map(tap_table, windows)
     y = by_tiles(x, w, down, across, tile)
     return y.with_matrix(
@@ -76,7 +79,7 @@ def by_winograd(windows: Windows, tile: int, x: ImageMatrix, w: Expr) -> ImageMa
 def by_native_conv(
     windows: Windows, x: ImageMatrix, w: Expr, bias: Expr | None, channels_last: bool
 ) -> ImageMatrix:
-    """The runtime's own Conv. Beside so many taps, changing the layout around it costs little."""
+    """Convolve with the runtime's own Conv. Beside so many taps, changing the layout costs little."""
     y = windows.convolve(x.images(), w, strides=windows.strides, dilations=windows.dilations)
     return ImageMatrix.of(y, channels_last).plus(bias)
 
@@ -84,7 +87,7 @@ def by_native_conv(
 def by_im2col(
     down: TapTable, across: TapTable, x: ImageMatrix, w: Expr, bias: Expr | None, channels_last: bool
 ) -> ImageMatrix:
-    """One Gemm over what each window covers, gathered in the order that the weights already have."""
+    """Convolve by im2col and one Gemm, with the columns in the order that the weights already have."""
     taps, pixels, filters = down.taps * across.taps, down.count * across.count, w.shape[0]
     if not all(np.array_equal(table.positions, [range(table.size)]) for table in (down, across)):
         columns = im2col(x.by_pixel(), down, across)
@@ -103,7 +106,7 @@ def by_im2col(
 
 
 def by_bands(x: ImageMatrix, w: Expr, down: TapTable, across: TapTable, stride: int) -> ImageMatrix:
-    """Depthwise: each column of a kernel is a banded matrix that multiplies its channel from the left.
+    """Convolve depthwise: each kernel column is a banded (Toeplitz) matrix that multiplies its channel.
 
     That is more arithmetic than needed, but all of it is in matrix products. Their results are shifted
     sideways and added.
@@ -126,7 +129,7 @@ def by_bands(x: ImageMatrix, w: Expr, down: TapTable, across: TapTable, stride: 
 
 
 def _phases(x: ImageMatrix, stride: int) -> list[Expr]:
-    """Every `stride`th column from each start, as `[channels, height, columns * batch]`."""
+    """Return every `stride`th column from each start, as `[channels, height, columns * batch]`."""
     image, width = x.with_layout(False).matrix, math.ceil(x.width / stride)
     if missing := width * stride - x.width:
         image = image.reshape([x.channels, x.height, x.width, x.batch])
@@ -140,7 +143,10 @@ def _split(x: Expr, count: int, axis: int) -> list[Expr]:
 
 
 def max_pool(x: ImageMatrix, windows: Windows) -> ImageMatrix | None:
-    """Along the rows and then down the columns, which finds the same first winner in fewer steps."""
+    """Return a separable max pool, or None.
+
+    Rows and then columns give the same first winner in fewer steps.
+    """
     if not _has_short_tables(windows) or max(map(known, windows.kernel)) > _MOST_TAPS:
         return None
     down, across = map(tap_table, windows)

@@ -1,7 +1,7 @@
-"""Fixed choices among the places of an image that is held as `[height * width, anything]`.
+"""im2col, col2im and max pooling as Gather nodes, on images stored as `[height * width, features]`.
 
-Each place is one long run in memory, so a Gather copies at full speed. The gradients gather as well,
-because onnxruntime scatters entry by entry.
+Each pixel is one long run in memory, so a Gather copies at full speed. The gradients gather as well, because
+onnxruntime scatters entry by entry.
 """
 
 from __future__ import annotations
@@ -29,7 +29,10 @@ _NOWHERE = -(2**40)
 
 @dataclass(frozen=True)
 class TapTable:
-    """The place of each tap of each window along one axis, as `[taps, windows]`. Some may lie outside."""
+    """The position of each tap of each window along one axis, as `[taps, windows]`.
+
+    Some lie in the padding.
+    """
 
     size: int
     positions: Array
@@ -54,7 +57,7 @@ class TapTable:
         return np.where(self.inside, self.positions * step, _NOWHERE)
 
     def readers(self, tap_step: int, window_step: int) -> Array:
-        """The offsets of the first tap that reads each entry, of the second and so on, as `[turns, size]`."""
+        """Return the offsets of the taps that read each entry, one after another, as `[turns, size]`."""
         taps, windows = np.nonzero(self.inside)
         order = np.argsort(self.positions[taps, windows], kind="stable")
         taps, windows = taps[order], windows[order]
@@ -66,20 +69,23 @@ class TapTable:
 
 
 def im2col(x: Expr, down: TapTable, across: TapTable) -> Expr:
-    """What each window covers, or zeros, as `[tap down, tap across, window down, window across]` rows."""
+    """Return each window's padded pixels, as `[tap down, tap across, window down, window across]` rows."""
     table = _row_indices(x.op, down.offsets(across.size)[:, None, :, None], across.offsets(1)[:, None, :])
     return _marked((_with_last_row([x], 0) if _reads_padding(down, across) else x).take(table), down, across)
 
 
 def window_max(x: Expr, down: TapTable, across: TapTable) -> Expr:
-    """The largest entry of each window. Its taps must be neighbours, and one at least must lie inside."""
+    """Return the largest entry of each window.
+
+    Its taps must be neighbours, and one at least must lie inside.
+    """
     padded = _with_last_row([x], -math.inf) if _reads_padding(down, across) else x
     taps = map(padded.take, _row_indices_by_tap(x.op, down.offsets(across.size), across.offsets(1)))
     return _marked(x.op.Max(*taps), down, across)
 
 
 def _reads_padding(*axes: TapTable) -> bool:
-    """Whether any tap lies outside."""
+    """Return whether any tap lies outside."""
     return not all(axis.inside.all() for axis in axes)
 
 
@@ -91,7 +97,10 @@ def _marked(y: Expr, down: TapTable, across: TapTable) -> Expr:
 
 
 def _row_indices(op: Builder, down: Array, across: Array) -> Expr:
-    """Row numbers, with -1 for nowhere. The file holds the two short terms, and the runtime folds the sum."""
+    """Return row numbers, with -1 for padding.
+
+    The file holds two short terms, and the runtime folds their sum.
+    """
     table = op.constant(down.astype(np.int64)) + op.constant(across.astype(np.int64))
     if min(down.min(), across.min()) < 0:
         table = op.Max(table, -1)
@@ -108,7 +117,7 @@ def _with_last_row(parts: Sequence[Expr], fill: float) -> Expr:
 
 
 def _col2im(parts: Sequence[Expr], down: TapTable, across: TapTable) -> Expr:
-    """The transpose of `im2col`, for rows that come in `parts`."""
+    """Return the transpose of `im2col`, for rows that come in `parts`."""
     windows = down.count * across.count
     rows, columns = down.readers(across.taps * windows, across.count), across.readers(windows, 1)
     g = _with_last_row(parts, 0)
@@ -120,7 +129,7 @@ def _im2col_gradient(s: Site, g: Expr, x: Expr, *, down: TapTable, across: TapTa
 
 
 def _window_max_gradient(s: Site, g: Expr, x: Expr, *, down: TapTable, across: TapTable) -> Grads:
-    """The first of equal entries takes it all, as in MaxPool."""
+    """Yield the VJP of `window_max`. The first of equal entries takes it all, as in MaxPool."""
     # A tap outside stands in for the nearest entry, which its window covers anyway.
     down, across = (TapTable(axis.size, axis.positions.clip(0, axis.size - 1)) for axis in (down, across))
     # Gathered again and not saved. Counted from the end, or onnxruntime would merge these with the originals.

@@ -1,4 +1,4 @@
-"""Keeps images as matrices from one convolution to the next, and writes the convolutions as products.
+"""Layout propagation: images stay matrices from one convolution to the next, which become products.
 
 Each rewritten tensor is still defined in its own layout, for whatever else reads it. The clean-up removes
 the conversions that nothing reads.
@@ -49,7 +49,7 @@ def lay_out_images(context: Context, selection: Selection) -> None:
 
 
 def _wanted_channels_last(nodes: Sequence[ir.Node]) -> set[ir.Value | None]:
-    """The tensors whose places will be gathered. All others are faster with the channels first."""
+    """Return the tensors whose pixels will be gathered. All others are faster with the channels first."""
     wanted: set[ir.Value | None] = set()
     for node in reversed(nodes):
         if is_op(node, "Conv") and node.inputs[1] is not None:

@@ -24,7 +24,7 @@ def likely(batch: Dim | Size) -> int:
 class ImageMatrix:
     """`matrix` is `[height * width * batch, channels]` if `channels_last`, and otherwise its transpose.
 
-    With the batch inside the places, no index table depends on its size.
+    With the batch inside the pixels, no index table depends on its size.
     """
 
     matrix: Expr
@@ -49,7 +49,7 @@ class ImageMatrix:
         return known(self.matrix.shape[int(self.channels_last)])
 
     def images(self) -> Expr:
-        """As `[batch, channels, height, width]`."""
+        """Return the batch as `[batch, channels, height, width]`."""
         entries = self.channels * self.height * self.width
         x = self.by_pixel() if self.channels_last else self.matrix.reshape([entries, self.batch])
         return x.mT.reshape([self.batch, self.channels, self.height, self.width])
@@ -60,11 +60,11 @@ class ImageMatrix:
         return replace(self, matrix=self.matrix.mT, channels_last=channels_last)
 
     def by_pixel(self) -> Expr:
-        """As `[height * width, batch * channels]`."""
+        """Return the batch as `[height * width, batch * channels]`."""
         return self.with_layout(True).matrix.reshape([self.height * self.width, self.batch * self.channels])
 
     def resized(self, x: Expr, height: int, width: int, channels: int, channels_last: bool) -> ImageMatrix:
-        """Other images of the same batch, from a tensor that has their entries in the right order."""
+        """Return other images of the same batch, from a tensor that has their entries in the right order."""
         rows = self.batch * (height * width)
         matrix = x.reshape([rows, channels] if channels_last else [channels, rows])
         return ImageMatrix(matrix, self.batch, height, width, channels_last)

@@ -14,7 +14,7 @@ from onnx_autodiff.passes.base.results import Selection
 
 
 def is_image(value: ir.Value | None) -> bool:
-    """Whether this is float32 with four axes, of which only the first may be dynamic."""
+    """Return whether this is float32 with four axes, of which only the first may be dynamic."""
     if value is None:
         return False
     facts = facts_of(value)
@@ -35,7 +35,10 @@ def _may_rewrite(context: Context) -> bool:
 
 
 def _under_a_where(graph: ir.Graph) -> set[ir.Node]:
-    """The elementwise nodes whose infinities a Where may discard. It cannot see past a change of layout."""
+    """Return the elementwise nodes whose infinities a Where may discard.
+
+    It cannot see past a change of layout.
+    """
     found: set[ir.Node] = set()
     for node in reversed(graph):
         rule = RULES.get(operator_name(node))

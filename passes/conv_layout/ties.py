@@ -21,7 +21,7 @@ _MARK = "either way the same function"
 
 
 def may_tie(x: ImageMatrix, w: Expr) -> Expr:
-    """Whether a 3 x 3 convolution, padded by 1 at most, may give equal results or zeros other than by chance.
+    """Return a run-time test: may a 3 x 3 convolution, padded by 1 at most, give structural ties or zeros?
 
     Equal windows have equal pixels at their centres, and a window of zeros holds two equal pixels. A masked,
     pruned or identity kernel also ties where windows differ, and its first filter has zeros.
@@ -30,7 +30,7 @@ def may_tie(x: ImageMatrix, w: Expr) -> Expr:
 
 
 def _repeated_pixels(x: ImageMatrix) -> Expr:
-    """Sorts each image's pixels by a hash, and compares neighbours. A second hash rules out collisions."""
+    """Return a mask of repeated pixels: each image is sorted by a hash, and a second rules out collisions."""
     op, pixels = x.matrix.op, x.height * x.width
     irregular = np.sin(np.arange(1, 2 * x.channels + 1) ** 2).reshape(x.channels, 2)
     hashes = x.with_layout(True).matrix @ op.constant(irregular, x.matrix.dtype)
@@ -46,7 +46,7 @@ def _any(mask: Expr) -> Expr:
 
 
 def exact_where(condition: Expr, exact: Callable[[], Expr], rounded: Expr) -> Expr:
-    """`exact()` if `condition` holds, and otherwise `rounded`, which takes the gradient in both cases."""
+    """Return `exact()` if `condition` holds, and else `rounded`, which takes the gradient either way."""
     (y,) = control_flow.branch(rounded.op, condition, lambda: [exact()], lambda: [rounded])
     node = y.value.producer()
     assert node is not None

@@ -1,4 +1,4 @@
-"""3 x 3 convolutions with a stride of 1, by Winograd's minimal filtering (Lavin and Gray, 2016).
+"""Winograd's minimal filtering (Lavin and Gray, 2016), for 3 x 3 convolutions with a stride of 1.
 
 A tile of m x m outputs takes (m + 2) ** 2 products for each pair of channels, in place of 9 * m * m.
 The gradients are the transposes of these steps, and save as much.
@@ -23,7 +23,7 @@ _PLAIN_WEIGHT_COST = 13
 
 
 def best_tile(batch: int, height: int, width: int) -> int | None:
-    """The cheapest tile for an output of this size, unless the plain sum is cheaper still."""
+    """Return the cheapest tile for an output of this size, unless the plain sum is cheaper still."""
 
     def cost(tile: int) -> int:
         tiles = batch * math.ceil(height / tile) * math.ceil(width / tile)
@@ -34,7 +34,7 @@ def best_tile(batch: int, height: int, width: int) -> int | None:
 
 
 def _powers(tile: int, terms: int) -> Array:
-    """Evaluates a polynomial of `terms` coefficients at each point."""
+    """Return the Vandermonde matrix that evaluates a polynomial of `terms` coefficients at each point."""
     return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
 
 
@@ -50,6 +50,7 @@ def _tiled(table: TapTable, tile: int) -> TapTable:
 
 
 def by_tiles(x: ImageMatrix, w: Expr, down: TapTable, across: TapTable, tile: int) -> ImageMatrix:
+    """Return the convolution of `x` with `w`, by Winograd's F(tile x tile, 3 x 3)."""
     op, span, filters, channels = w.op, tile + 2, known(w.shape[0]), x.channels
     rows, columns = _tiled(down, tile), _tiled(across, tile)
     count = rows.count * columns.count

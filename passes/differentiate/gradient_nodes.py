@@ -34,7 +34,10 @@ def expand_gradient_nodes(context: Context) -> None:
 
 
 def _first_ready(context: Context, pending: list[ir.Node]) -> int:
-    """A Gradient node names its `y` in an attribute, so file order says nothing about which comes first."""
+    """Return the index of a Gradient node that depends on no other.
+
+    `y` is an attribute, so file order does not tell.
+    """
     for index, node in enumerate(pending):
         (y,) = _named(context, node, "y")
         if _ancestors(context.model.graph, y, {}).keys().isdisjoint(pending):
@@ -85,7 +88,7 @@ def _named(context: Context, node: ir.Node, attribute: str) -> list[ir.Value]:
 
 
 def _ancestors(graph: ir.Graph, y: ir.Value, given: Mapping[ir.Value, ir.Value]) -> dict[ir.Node, None]:
-    """The nodes that compute `y` from `given` and the graph's inputs, the last first."""
+    """Return the nodes that compute `y` from `given` and the graph's inputs, the last first."""
     needed = {y}
     found: dict[ir.Node, None] = {}
     for node in reversed(graph):

@@ -39,7 +39,7 @@ def _guarded_calls(context: Context, graph: ir.Graph) -> Iterator[ir.Node]:
     guarded: set[ir.Node | None] = set()
     for node, inside in reversed(contents.items()):
         selects, producers = any(is_op(x, "Where") for x in inside), [x.producer() for x in operands(node)]
-        # A function that holds both the Where and all that is steep guards itself.
+        # A function that holds both the Where and all that is singular guards itself.
         if node in singular and (node in guarded or (selects and not singular.isdisjoint(producers))):
             guarded.update(producers)
             if node.op_identifier() in context.model.functions:
@@ -47,7 +47,7 @@ def _guarded_calls(context: Context, graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def _elementwise_contents(context: Context, node: ir.Node) -> list[ir.Node]:
-    """The operators that `node` runs, if all of them are elementwise and it is free to be inlined."""
+    """Return the operators that `node` runs, if all of them are elementwise and it is free to be inlined."""
     function = context.model.functions.get(node.op_identifier())
     if function is None:
         rule = context.rule_for(node)

@@ -1,4 +1,4 @@
-"""Rewrites the operators on a gradient's path that have no rule in terms of those that have one.
+"""Lowering: operators on a gradient's path that have no rule are decomposed into those that have one.
 
 What is left without a rule is reported, all at once.
 """
@@ -129,7 +129,7 @@ def _inputs(op: Builder, node: ir.Node) -> list[Expr | None]:
 
 
 def _schema_body(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> bytes | None:
-    """The standard's own definition of an operator in terms of others."""
+    """Return the standard's own definition of an operator in terms of others."""
     native: Any = schema
     if versions := [
         version for version in native.context_dependent_function_opset_versions if version <= opset

@@ -1,4 +1,4 @@
-"""Connects the top graph's backward graph: into the same model, or as a model of its own."""
+"""Stitching for the top graph: its backward graph joins the same model, or becomes a model of its own."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ from onnx_autodiff.passes.base.results import Gradients, Objective, Selection, T
 
 
 def stitch_backward(context: Context, objective: Objective, gradients: Gradients) -> TrainingModel:
+    """Return the training model, with the seeds as inputs and the gradients as outputs."""
     selection, backward = objective.selection, gradients.backward
     for value in context.model.graph.outputs:
         if not facts_of(value).rank_varies:
@@ -45,7 +46,7 @@ def stitch_backward(context: Context, objective: Objective, gradients: Gradients
 
 
 def _unstitched(context: Context, objective: Objective, gradients: Gradients) -> TrainingModel:
-    """The model with the manifest of its gradients, and the tensors that this names."""
+    """Return the model with the manifest of its gradients, and the tensors that this names."""
     selection, loss, weights = objective.selection, objective.loss, objective.loss_weights
     manifest = Manifest(
         seeds=gradients.seed_names,
@@ -77,7 +78,7 @@ def _take_seeds_of_any_rank(context: Context, selection: Selection, backward: Ba
 
 
 def saved_activations(context: Context, backward: Backward) -> list[ir.Value]:
-    """What the backward graph reads of the values that the forward graph computes from its data."""
+    """Return what the backward graph reads of the values that the forward graph computes from its data."""
     graph, origin = context.model.graph, context.effects.origin
     read = {origin(value) for value, port in backward.values.items() if not reads_only_shape(port)}
     from_data = {value for value in graph.inputs if not value.is_initializer()}
@@ -192,7 +193,7 @@ def _declare_like(port: ir.Value, value: ir.Value, facts: Facts) -> ir.Value:
 
 
 def _is_stale(dim: int | ir.SymbolicDim, size: Size, value: ir.Value) -> bool:
-    """A declared number may be of one run only, and an input's name is wrong for what is another size."""
+    """Return whether a declared size is unreliable: a number, or an input's name on what is another size."""
     if isinstance(dim, int) or dim.value is None:
         return True
     inputs = value.graph.inputs if value.graph is not None else ()

@@ -22,7 +22,10 @@ AttributeWeights = Mapping[ir.Node, Mapping[str, ir.Value]]
 
 
 def attribute_weights(model: ir.Model) -> AttributeWeights:
-    """A tensor named NODE.ATTRIBUTE for each such weight outside functions. The model does not change."""
+    """Return a tensor named NODE.ATTRIBUTE for each such weight outside functions.
+
+    The model does not change.
+    """
     nodes = [node for node in model.graph.all_nodes() if operator_name(node) in ESTIMATORS]
     names, found = Names.of_values(model) if nodes else Names(), {}
     for node in nodes:

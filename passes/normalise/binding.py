@@ -1,4 +1,4 @@
-"""Gives each function a copy for each set of attributes and omitted inputs that it is called with.
+"""Function specialisation: a copy for each set of attributes and omitted inputs that it is called with.
 
 Rules need attributes as numbers. The copies have no overloads either, which onnxruntime cannot call from
 inside a function.
@@ -49,7 +49,7 @@ def bind_attributes(model: ir.Model) -> None:
 
 
 def _pass_numbers_as_inputs(model: ir.Model) -> None:
-    """A float attribute that only Constant nodes read needs no copies: it can be one more input."""
+    """Turn each float attribute that only Constant nodes read into an input, which needs no copies."""
     if not any(function.attributes for function in model.functions.values()):
         return
     names, nodes = Names.of_values(model), list(all_nodes(model))

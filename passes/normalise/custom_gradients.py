@@ -1,4 +1,4 @@
-"""Loads the backward graphs that the user supplies, and makes each the rule of its function or operator."""
+"""Custom gradients (`--gradient`): a user's backward graph becomes the VJP of a function or an operator."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class CustomGradient:
                     )
 
     def declare_outputs(self, node: ir.Node) -> None:
-        """An unknown operator's outputs may be declared nowhere but here."""
+        """Declare an unknown operator's outputs, whose types may be stated nowhere but in this graph."""
         for port in self.graph.inputs:
             side, index, _ = _parts(port)
             if side == "output" and index < len(node.outputs) and node.outputs[index].type is None:

@@ -1,4 +1,4 @@
-"""Brings every model to the one form that later passes expect."""
+"""The normal form: opset 18 or later, bound attributes, and every weight an initializer of the top graph."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _hoist_initializers(model: ir.Model) -> None:
 
 
 def initializers_to_constants(graph: ir.Graph) -> None:
-    """For a graph that has nowhere to hoist them to."""
+    """Turn initializers into Constant nodes, in a graph that has nowhere to hoist them to."""
     for value in _release_initializers(graph):
         assert value.const_value is not None
         node = ir.Node("", "Constant", [], [ir.AttrTensor("value", value.const_value)], outputs=[value])

@@ -45,7 +45,7 @@ def _per_axis(node: ir.Node, rank: int) -> list[Sequence[int]]:
 
 
 def _round_down(node: ir.Node) -> None:
-    """For sizes that a runtime may learn after us: pad as far as a last window can overhang.
+    """Replace `ceil_mode` by padding as far as a last window can overhang, for sizes that are not known yet.
 
     An average that counts its padding can only do so where that takes no more of it.
     """
@@ -64,7 +64,7 @@ def _round_down(node: ir.Node) -> None:
 
 
 def _spell_out_trimming(node: ir.Node) -> None:
-    """SAME padding as the `pads` that onnxruntime works out for it."""
+    """Replace SAME padding by the `pads` that onnxruntime works out for it."""
     attributes, weight = node.attributes, facts_of(operands(node)[1]).static_shape
     auto_pad = attributes.get_string("auto_pad", "NOTSET")
     if weight is None or "output_shape" in attributes or not auto_pad.startswith("SAME"):
@@ -81,7 +81,7 @@ def _spell_out_trimming(node: ir.Node) -> None:
 
 
 def _respell(op: Builder, node: ir.Node) -> None:
-    """The same windows, on a padded input that ends where the last window does."""
+    """Rewrite a pool to the same windows, on a padded input that ends where the last window does."""
     attributes, shape = node.attributes, facts_of(operands(node)[0]).shape or ()
     kernel, auto_pad = attributes.get_ints("kernel_shape", ()), attributes.get_string("auto_pad", "NOTSET")
     rank, counts = len(kernel), (facts_of(node.outputs[0]).shape or ())[2:]
@@ -110,7 +110,7 @@ def _respell(op: Builder, node: ir.Node) -> None:
 
 
 def _crop_input(op: Builder, node: ir.Node, before: Sequence[int], after: Sequence[int]) -> None:
-    """Negative padding, which no attribute can express."""
+    """Slice the input for negative padding, which no attribute can express."""
     if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
         raise AutodiffError(
             f"onnx and onnxruntime disagree on the size of the indices of {describe(node)}, whose stride "

@@ -46,7 +46,7 @@ def _image_scaler(edit: Edit) -> None:
 
 
 def _stretched(activation: str) -> Callable[[Edit], None]:
-    """For `alpha * activation(beta * x)`."""
+    """Return the adapter for `alpha * activation(beta * x)`."""
 
     def adapt(edit: Edit) -> None:
         inner = edit.before(activation, edit.before("Mul", edit.input(0), _number(edit, "beta")))
@@ -56,7 +56,7 @@ def _stretched(activation: str) -> Callable[[Edit], None]:
 
 
 def _crop(edit: Edit) -> None:
-    """`scale` is the height and width to keep, and overrides the far borders."""
+    # `scale` is the height and width to keep, and overrides the far borders.
     border, size = edit.take("border", ()), edit.take("scale")
     if len(border) != 4 or (size and len(size) != 2):
         raise Unsupported("its attributes do not fit: 'border' takes four numbers, and 'scale' two")

@@ -21,7 +21,7 @@ def values_of(weight: ir.Value) -> Array:
 
 
 def set_values(weight: ir.Value, values: Array) -> None:
-    """The weight keeps its type, and takes the shape of `values`."""
+    """Give a weight new values. It keeps its type, and takes the shape of `values`."""
     assert weight.dtype is not None
     with np.errstate(over="ignore"):
         stored = np.asarray(values, weight.dtype.numpy(), order="C")

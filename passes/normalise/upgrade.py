@@ -1,4 +1,4 @@
-"""Raise a model to opset 18, so that the rules need to know only one form of each operator.
+"""Opset conversion: raises a model to opset 18, so that the rules know only one form of each operator.
 
 A table of adapters on the IR does it. `onnx.version_converter` would need more code around it than the
 table has: it copies the weights, drops functions and device configurations, stops at an unknown operator
@@ -66,7 +66,7 @@ def _adapt(edit: Edit, table: Adapters) -> None:
 
 
 def _check_meaning(node: ir.Node, opset: int, target: int) -> None:
-    """A function that imports another opset than its model must mean the same under the model's."""
+    """Refuse a function's node that means something else under the model's opset than under its own."""
     if opset == target or not onnx.defs.has(node.op_type, opset):
         return
     change = CHANGED_MEANING.get(node.op_type, 0)

@@ -49,7 +49,7 @@ class Edit:
     def make(
         self, op_type: str, inputs: Sequence[Any], outputs: Sequence[ir.Value], **attributes: Any
     ) -> ir.Node:
-        """A helper node, placed on the same device as the old one."""
+        """Return a helper node, placed on the same device as the old one."""
         name = self.node_names.fresh(f"{self.node.name}/{op_type}")
         node = ir.node(op_type, inputs, attributes, outputs=outputs, name=name)
         node.device_configurations = tuple(
@@ -88,7 +88,7 @@ class Edit:
 
 
 def _known(value: ir.Value | None) -> np.ndarray | None:
-    """The content of a constant that no caller can override."""
+    """Return the content of a constant that no caller can override."""
     if value is None or value.is_graph_input():
         return None
     tensor = ir.convenience.get_const_tensor(value)
@@ -100,7 +100,7 @@ def _is_read(value: ir.Value) -> bool:
 
 
 def _to_inputs(*attributes: str) -> Callable[[Edit], None]:
-    """For integer attributes that became the inputs after the first."""
+    """Return the adapter for integer attributes that became the inputs after the first."""
 
     def adapt(edit: Edit) -> None:
         for index, attribute in enumerate(attributes, start=1):
@@ -149,7 +149,7 @@ def _resize(edit: Edit) -> None:
 
 
 def _resize_10(edit: Edit) -> None:
-    """Nearest neighbours round down on an axis that grows, and up on one that shrinks."""
+    # Nearest neighbours round down on an axis that grows, and up on one that shrinks.
     scales = edit.input(1)
     known = _known(scales)
     _upsample(edit)
@@ -168,7 +168,7 @@ def _resize_10(edit: Edit) -> None:
 
 
 def _resize_11(edit: Edit) -> None:
-    """Empty tensors stood in for the inputs that are now left out."""
+    # Empty tensors stood in for the inputs that are now left out.
     text = edit.node.attributes.get_string
     coordinates, sizes = text("coordinate_transformation_mode"), _known(edit.input(3))
     if coordinates != "tf_crop_and_resize":
@@ -217,7 +217,7 @@ def _batch_normalization_in_training(edit: Edit) -> None:
 
 
 def _scan(edit: Edit) -> None:
-    """Scan-8 has a batch axis in front of everything, which becomes a second Scan around it."""
+    # Scan-8 has a batch axis in front of everything, which becomes a second Scan around it.
     lengths, *inputs = edit.node.inputs
     if lengths is not None:
         raise Unsupported("its sequence_lens input has no later form")
@@ -231,7 +231,7 @@ def _scan(edit: Edit) -> None:
 
 
 def _softmax(edit: Edit) -> None:
-    """The old operators work on all the axes from `axis` onwards, as one."""
+    # The old operators work on all the axes from `axis` onwards, as one.
     axis = edit.take("axis", 1)
     edit.set(axis=-1)
     if axis != -1 and axis + 1 != edit.rank:

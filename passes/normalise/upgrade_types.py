@@ -12,7 +12,7 @@ Proven = tuple[ir.DataType | None, int | None]
 
 
 def proven_types(model: ir.Model) -> dict[ir.Value | None, Proven]:
-    """Type and rank of the tensors of the main graph and its subgraphs, as far as they are known."""
+    """Return the type and rank of each tensor of the main graph and its subgraphs, as far as known."""
     skeleton = _Skeleton()
     graph = skeleton.graph(model.graph)
     graph.ClearField("input")

@@ -14,7 +14,10 @@ from onnx_autodiff.passes.base.compiled import Compiled
 
 
 def counting_model(compiled: Compiled) -> ir.Model:
-    """Sizes are read from the inputs where that is provably the same, which spares the forward pass."""
+    """Return the model of the counts that the losses divide by.
+
+    Sizes are read from the inputs where that is provably the same, which spares the forward pass.
+    """
     outputs = [x for x in compiled.model.graph.outputs if x.name in compiled.manifest.totals]
     model = extract(compiled.model, "counts", [], outputs)
     graph, op = model.graph, Builder(Context(model, compiled.options), prefix="counts")

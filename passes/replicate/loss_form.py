@@ -30,14 +30,14 @@ class Reductions:
     trained: Collection[ir.Value]
 
     def is_sum(self, scalar: ir.Value) -> bool:
-        """Whether its value for a batch is the sum of its values for the parts of the batch."""
+        """Return whether its value for a batch is the sum of its values for the parts of the batch."""
         node = self._last_step(scalar).producer()
         if node is not None and is_op(node, *_OF_LABELS):
             return node.attributes.get_string("reduction", "mean") == "sum"
         return node is not None and is_op(node, *_SUMS) and self._spans_batch(operands(node)[0])
 
     def count(self, scalar: ir.Value) -> Expr | None:
-        """What a mean divides by, if that is recognised."""
+        """Return what a mean divides by, if that is recognised."""
         node = self._last_step(scalar).producer()
         if node is None or not node.inputs:
             return None
@@ -54,7 +54,10 @@ class Reductions:
         return None
 
     def _spans_batch(self, value: ir.Value) -> bool:
-        """Otherwise the examples are already reduced, or it is a penalty that every replica has."""
+        """Return whether `value` has the batch axis.
+
+        If not, it is reduced already, or a penalty that every replica has.
+        """
         shape, batch = tuple(map(nominal, facts_of(value).shape or ())), nominal(self.batch)
         if not isinstance(batch, Symbol):
             return shape[:1] == (batch,)
@@ -62,7 +65,7 @@ class Reductions:
         return all(atoms.issuperset(term) for term in batch.terms)
 
     def _last_step(self, value: ir.Value) -> ir.Value:
-        """The value behind the nodes that only pass a scalar on, or multiply it by a shared number."""
+        """Return the value behind the nodes that only pass a scalar on, or multiply it by a shared number."""
         while (node := value.producer()) is not None:
             varying = [x for x in operands(node) if x in self.differing]
             is_first = bool(varying) and varying[0] is operands(node)[0]

@@ -1,4 +1,4 @@
-"""Says how much each replica's loss counts, so that their weighted mean is the loss of the whole batch.
+"""Loss weights: how much each replica's loss counts, so that their weighted mean is the whole batch's.
 
 A lone mean is weighted by what it divides by, and a lone sum is added up. Several terms may each divide by
 something else. Their sum is weighted by examples, and each term makes up for that with the batch's totals.
@@ -63,7 +63,10 @@ class _LossWeigher:
         self._totals: dict[ir.Value, Expr] = {}
 
     def with_reduction(self, term: LossTerm) -> LossTerm:
-        """A loss that is not built in shows its kind by its last operators, or is taken for a mean."""
+        """Return `term` marked as a sum or a mean.
+
+        An unrecognised custom loss counts as a mean over examples.
+        """
         if term.is_sum or term.count is not None:
             return term
         if self._reductions.is_sum(term.value):
@@ -75,7 +78,7 @@ class _LossWeigher:
         return replace(term, count=self.examples if count is None else count.value)
 
     def count_of(self, term: LossTerm) -> ir.Value | None:
-        """What the term divides by, as a float32 scalar of its own."""
+        """Return what the term divides by, as a float32 scalar of its own."""
         if term.count is None or term.count is self.examples:
             return term.count
         count = self._named(self.op.wrap(term.count).cast(FLOAT).reshape([]), "loss_count")
@@ -96,7 +99,7 @@ class _LossWeigher:
         self._insert_before(term.value)
 
     def _total(self, count: ir.Value) -> Expr:
-        """The sum of `count` over the replicas if that is fed, and otherwise `count` itself."""
+        """Return the sum of `count` over the replicas if that is fed, and otherwise `count` itself."""
         if count not in self._totals:
             fed = self.op.placeholder(f"{count.name}_total", Facts(FLOAT, ()))
             fed.value.const_value = ir.tensor(0.0, FLOAT)

@@ -1,4 +1,4 @@
-"""Cuts a step in two for data parallelism: the gradients of one replica's batch, and the shared update."""
+"""Splits a step for data parallel training: a gradient model, an all-reduce, and an update model."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def split_step(
     update: AttachedUpdate,
     running: Mapping[ir.Value, ir.Value],
 ) -> TrainingModel:
-    """Gradients and `running` statistics cross the cut. Those that can differ are reduced on the way."""
+    """Return `training` as a gradient model and an update model.
+
+    Gradients and `running` statistics cross the cut. Those that can differ are reduced on the way.
+    """
     if objective.loss_weights is None:
         return training
     model, graph, effects = training.model, training.model.graph, training.context.effects
@@ -55,7 +58,7 @@ def split_step(
 
 
 def _local_statistic(training: TrainingModel, statistic: ir.Value, following: ir.Value) -> ir.Value:
-    """One replica's next value of a statistic, apart from the state output that all will agree on."""
+    """Return one replica's next value of a statistic, apart from the state output that all will agree on."""
     name, op = training.manifest.state[statistic.name or ""], Builder(training.context)
     (output,) = (node for node in following.consumers() if node.outputs[0].name == name)
     local = op.copy(op.wrap(following)).value
@@ -72,7 +75,7 @@ def _with_crossing(
     statistics: list[ir.Value],
     differing: Collection[ir.Value],
 ) -> Manifest:
-    """`manifest` with what the replicas exchange, and how."""
+    """Return `manifest` with what the replicas exchange, and how."""
     of_loss = None if weights.weight is None else weights.weight.name
     reduce, equal = {manifest.loss: of_loss}, []
     crossing = dict.fromkeys(update.gradients, of_loss) | dict.fromkeys(statistics, weights.examples.name)

@@ -29,7 +29,7 @@ class Entry:
 
 
 def catalogue(patterns: Sequence[str] = ()) -> list[Entry]:
-    """The standard operators and then those of other domains, or only the ones that match a glob."""
+    """Return the standard operators and then those of other domains, or only the ones that match a glob."""
     standard = {schema.name for schema in onnx.defs.get_all_schemas_with_history() if not schema.domain}
     names = sorted({*standard, *RULES, *DECOMPOSITIONS} - {CALL}, key=lambda name: ("::" in name, name))
     chosen = {name for pattern in patterns or ["*"] for name in _matching(names, pattern)}
@@ -37,7 +37,7 @@ def catalogue(patterns: Sequence[str] = ()) -> list[Entry]:
 
 
 def _matching(names: Sequence[str], pattern: str) -> list[str]:
-    """In any letter case, with or without the domain."""
+    """Return the names that match `pattern`, in any letter case, with or without the domain."""
     found = [
         name
         for name in names

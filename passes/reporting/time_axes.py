@@ -28,7 +28,7 @@ class Axis(NamedTuple):
 
 
 def sequences_first(graph: ir.Graph) -> dict[ir.Value, ir.Node]:
-    """The inputs whose axis 0 a node takes for a sequence, each with one: a recurrent layer, if any."""
+    """Return the inputs whose axis 0 a node takes for time, each with such a node, recurrent if possible."""
     found: dict[ir.Value, ir.Node] = {}
     seen: set[Axis] = set()
     initial = _initial_values(graph)
@@ -41,7 +41,7 @@ def sequences_first(graph: ir.Graph) -> dict[ir.Value, ir.Node]:
 
 
 def initial_states(graph: ir.Graph) -> dict[ir.Value, int]:
-    """The inputs that are a recurrent layer's initial state, each with its batch axis."""
+    """Return the inputs that are a recurrent layer's initial state, each with its batch axis."""
     found: dict[ir.Value, int] = {}
     for node in graph.all_nodes():
         for state in filter(None, node.inputs[5:7] if is_op(node, *RECURRENT) else ()):
@@ -51,13 +51,13 @@ def initial_states(graph: ir.Graph) -> dict[ir.Value, int]:
 
 
 def _initial_values(graph: ir.Graph) -> dict[ir.Value, ir.Value | None]:
-    """What each input of a Loop's body starts as."""
+    """Return what each input of a Loop's body starts as."""
     loops = [node for node in graph.all_nodes() if is_op(node, "Loop")]
     return {x: y for loop in loops for x, y in zip(subgraphs(loop)[0].inputs, loop.inputs, strict=False)}
 
 
 def _sequence_axes(node: ir.Node) -> Iterator[Axis]:
-    """The axes whose entries affect each other in this node, as the steps of a sequence do."""
+    """Yield the axes whose entries affect each other in this node, as the steps of a sequence do."""
     inputs, attributes = node.inputs, node.attributes
     if is_op(node, *RECURRENT) and inputs[0] is not None:
         yield Axis(inputs[0], attributes.get_int("layout", 0))
@@ -81,7 +81,7 @@ def _sequence_axes(node: ir.Node) -> Iterator[Axis]:
 
 
 def _weighs_values(weights: ir.Value) -> bool:
-    """Whether the result of a softmax is that of an attention."""
+    """Return whether the result of a softmax is that of an attention."""
     return any(
         position == 0
         and (
@@ -93,7 +93,7 @@ def _weighs_values(weights: ir.Value) -> bool:
 
 
 def _takes_steps(node: ir.Node) -> bool:
-    """A recurrence takes one step at a time: in a loop that carries floats along, or written out."""
+    """Return whether `node` reads the steps of a recurrence: in a loop that carries floats, or unrolled."""
     if is_op(node, "Split"):
         return len(node.outputs) > 2
     data, index = node.inputs[:2]
@@ -115,7 +115,7 @@ def _origins(
     initial: Mapping[ir.Value, ir.Value | None],
     through: tuple[str, ...] | None = None,
 ) -> Iterator[tuple[ir.Value, int]]:
-    """The axes of the graph's inputs that `start` comes from."""
+    """Yield the axes of the graph's inputs that `start` comes from."""
     pending = [start]
     while pending:
         value, index, size = pending.pop()
@@ -133,7 +133,7 @@ def _origins(
 
 
 def _before(node: ir.Node, axis: Axis) -> Iterator[Axis]:
-    """The same axis in the node's operands. Where that is in doubt, there is none."""
+    """Yield the same axis in the node's operands. Where that is in doubt, there is none."""
     value, index, size = axis
     rank, attributes = len(_shape(value)), node.attributes
     if is_op(node, "If"):
@@ -167,7 +167,7 @@ def _before(node: ir.Node, axis: Axis) -> Iterator[Axis]:
 
 
 def _before_reshape(operand: ir.Value, axis: Axis) -> Iterator[Axis]:
-    """The axis that has as many entries in front of it."""
+    """Yield the axis that has as many entries in front of it."""
     before, after = _shape(operand), _shape(axis.value)
     size = after[axis.position] if axis.size is None else axis.size
     leading = product(after[: axis.position])

@@ -32,7 +32,10 @@ _LOWEST = dict.fromkeys([_T.FLOAT16, _T.FLOAT, _T.DOUBLE], -math.inf) | {
 
 
 def avoid_captures(training: TrainingModel) -> None:
-    """OpenVINO loads no Scan that captures a variable, and mistakes a captured output for a result."""
+    """Pass captures in as states or copies.
+
+    OpenVINO loads no Scan that captures a variable, and mistakes a captured output for a result.
+    """
     for graph in training.graphs:
         outputs = {value for value in graph.outputs if value.producer() is not None}
         for node in list(graph):
@@ -50,13 +53,13 @@ def avoid_captures(training: TrainingModel) -> None:
 
 
 def _is_constant(training: TrainingModel, value: ir.Value) -> bool:
-    """OpenVINO cannot override an initializer, so each that stays one is a constant to it."""
+    """Return whether OpenVINO takes `value` for a constant, as it does every initializer that stays one."""
     is_fed = value.is_graph_input() and training.options.weights == "inputs"
     return (value.is_initializer() and not is_fed) or is_op(value.producer(), "Constant")
 
 
 def _can_carry(training: TrainingModel, scan: ir.Node, values: list[ir.Value]) -> bool:
-    """onnxruntime copies a state in each iteration, which costs a large LSTM 5%.
+    """Return whether the captures may become states. onnxruntime copies those, which costs a large LSTM 5%.
 
     So large ones wait for `--weights inputs`, without which OpenVINO cannot train anyway.
     """
@@ -95,7 +98,10 @@ def _read_inside(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
 
 
 def copy_branch_results(training: TrainingModel) -> None:
-    """OpenVINO may reuse the memory of an If's dynamic result too early, but not if an Expand reads it."""
+    """Copy the dynamic results of each added If.
+
+    OpenVINO may reuse the memory of an If's dynamic result too early, but not if an Expand reads it.
+    """
     for node in training.nodes:
         if not is_op(node, "If") or not _is_added(training, node):
             continue
@@ -110,7 +116,10 @@ def copy_branch_results(training: TrainingModel) -> None:
 
 
 def copy_shifted_states(training: TrainingModel) -> None:
-    """OpenVINO loads an iteration's inputs in turn, and overwrites a next state that is a view of one."""
+    """Copy each next state that is a view of another input of its body.
+
+    OpenVINO loads an iteration's inputs in turn, and overwrites a next state that is a view of one.
+    """
     for node in training.nodes:
         if not is_op(node, "Loop", "Scan"):
             continue
@@ -129,7 +138,9 @@ def copy_shifted_states(training: TrainingModel) -> None:
 
 
 def separate_square_weights(training: TrainingModel) -> None:
-    """OpenVINO caches a packed constant by its address and shape, so it mistakes a square one's transpose.
+    """Give each added product its own copy of a square constant weight.
+
+    OpenVINO caches a packed constant by its address and shape, so it mistakes a square one's transpose.
 
     It folds a CastLike into a copy, where onnxruntime drops the node.
     """

@@ -52,14 +52,14 @@ def allow_in_place(training: TrainingModel) -> TrainingModel:
 
 
 def _insert_before(writer: ir.Node, nodes: list[ir.Node], graph: ir.Graph) -> None:
-    """Constants go first in the graph, because writers earlier in the file may share them."""
+    """Insert `nodes` before `writer`. Constants go first in the graph, as earlier writers may share them."""
     placement.accompany(nodes, writer)
     prepend(graph, [node for node in nodes if is_op(node, "Constant")])
     writer.prepend(node for node in nodes if not is_op(node, "Constant"))
 
 
 def _readers(graph: ir.Graph, states: Collection[ir.Value]) -> dict[ir.Value, list[ir.Node]]:
-    """The nodes after which each state is no longer read.
+    """Return the nodes after which each state is no longer read.
 
     What derives from one state and constants may be a view of it, or be fused into its reader.
     """
@@ -84,7 +84,7 @@ def _readers(graph: ir.Graph, states: Collection[ir.Value]) -> dict[ir.Value, li
 def _not_yet_ordered(
     graph: ir.Graph, readers: Mapping[ir.Value, list[ir.Node]], writers: Mapping[ir.Value, ir.Node]
 ) -> dict[ir.Value, list[ir.Node]]:
-    """For each state, the readers that its writer does not depend on already."""
+    """Return, for each state, the readers that its writer does not depend on already."""
     bits = {
         node: 1 << i for i, node in enumerate(dict.fromkeys(x for nodes in readers.values() for x in nodes))
     }

@@ -19,12 +19,15 @@ _BIAS_INPUT = 2
 
 
 def is_generated(name: str) -> bool:
-    """Whether an exporter made the name up."""
+    """Return whether an exporter generated the name."""
     return _GENERATED.match(name) is not None
 
 
 def find_aliases(model: ir.Model) -> dict[str, str]:
-    """An alias for each such weight whose module the file reveals. No alias is another tensor's name."""
+    """Return an alias for each such weight whose module the file reveals.
+
+    No alias is another tensor's name.
+    """
     names, aliases = Names.of_values(model), {}
     for name, value in model.graph.initializers.items():
         is_float = value.dtype is not None and value.dtype.is_floating_point()
@@ -38,13 +41,13 @@ def find_aliases(model: ir.Model) -> dict[str, str]:
 
 
 def name_for_input(node: ir.Node, index: int) -> str | None:
-    """What the weight at this input was probably called in its module."""
+    """Return what the weight at this input was probably called in its module."""
     prefix = _prefix_of_companion(node) or _prefix_of_scope(node)
     return prefix and prefix + _part(node, index)
 
 
 def _prefix_of_companion(node: ir.Node) -> str | None:
-    """The "fc." of a "fc.bias" that the node reads, or that is added to its product."""
+    """Return the "fc." of a "fc.bias" that the node reads, or that is added to its product."""
     adds = [x for x in node.successors() if is_op(x, "Add")] if is_op(node, "MatMul") else []
     for reader in node, *adds:
         for value in reader.inputs:
@@ -58,7 +61,7 @@ def _prefix_of_companion(node: ir.Node) -> str | None:
 
 
 def _prefix_of_scope(node: ir.Node) -> str | None:
-    """The path of the module that made `node`, or failing that, the name of the traced call."""
+    """Return the path of the module that made `node`, or failing that, the name of the traced call."""
     name = node.name or ""
     if scopes := re.findall(r"'([^', ]+)'", node.metadata_props.get(_SCOPES, "")):
         path = scopes[:-1][-1:] or scopes  # The last is the call itself.
@@ -70,7 +73,10 @@ def _prefix_of_scope(node: ir.Node) -> str | None:
 
 
 def _without_repeats(scopes: list[str]) -> list[str]:
-    """TorchScript writes the module "layers.0.fc" as "/layers/layers.0/fc"."""
+    """Return the scopes without the repeated ones.
+
+    TorchScript writes the module "layers.0.fc" as "/layers/layers.0/fc".
+    """
     return [a for a, b in zip(scopes, [*scopes[1:], ""], strict=False) if not b.startswith(f"{a}.")]
 
 

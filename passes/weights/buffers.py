@@ -28,7 +28,7 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Where", 
 
 
 def table_kind(x: Evidence) -> str | None:
-    """The kind of fixed table that its values and places suggest."""
+    """Return the kind of fixed table that its values and uses suggest."""
     if x.tensor.size < 3:
         return None
     if not x.in_a_layer and _GRID_NAME.search(x.name):
@@ -66,7 +66,7 @@ def _weighs_probabilities(x: Evidence) -> bool:
 
 
 def is_surely_fixed(x: Evidence, kind: str) -> bool:
-    """Whether nothing says that the table is only where a parameter starts."""
+    """Return whether nothing says that the table is only where a parameter starts."""
     if kind in (_BINS, _STENCIL):  # A stencil is also a common start for a learned filter.
         return kind == _BINS
     # Frozen layers hold such kernels under the name of a weight.
@@ -77,7 +77,7 @@ def is_surely_fixed(x: Evidence, kind: str) -> bool:
 
 
 def is_folded_number(x: Evidence) -> bool:
-    """Whether it is one written-down number that only arithmetic reads, such as the 3 of HardSwish."""
+    """Return whether it is one handwritten number that only arithmetic reads, such as the 3 of HardSwish."""
     if x.tensor.size != 1 or x.is_called_parameter or not x.uses:
         return False
     if not all(is_op(node, *_ARITHMETIC) and not _biases_one_output(node, i) for node, i in x.uses):
@@ -92,7 +92,7 @@ def is_folded_number(x: Evidence) -> bool:
 
 
 def _biases_one_output(node: ir.Node, index: int) -> bool:
-    """Whether `node` adds a bias to a layer that has none, and that may have a single output."""
+    """Return whether `node` adds a bias to a layer that has none, and that may have a single output."""
     layer = role.origin_of(node.inputs[1 - index]) if is_op(node, "Add") else None
     if layer is None or not is_op(layer, *role.LINEAR) or any(layer.inputs[2:]):
         return False

@@ -1,4 +1,4 @@
-"""What a file shows about one float constant: its name, the exporter's tag, its places and its values."""
+"""What a file shows about one float constant: its name, the exporter's tag, its uses and its values."""
 
 from __future__ import annotations
 

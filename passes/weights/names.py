@@ -26,7 +26,7 @@ class Matcher:
         return pattern in self._exact
 
     def match(self, flag: str, pattern: str, preferred: Collection[ir.Value] = ()) -> list[ir.Value]:
-        """An exact name, else a glob over names and aliases: over `preferred` alone if it matches there."""
+        """Return the tensor of that name, else a glob's matches: those in `preferred`, if there are any."""
         if pattern in self._exact:
             return [self._exact[pattern]]
         found = [

@@ -44,7 +44,7 @@ Weights = Mapping[ir.Value, Evidence]
 
 
 def pipeline_steps(model: ir.Model, weights: Weights) -> dict[ir.Value, str]:
-    """Those of `weights` that belong to the scaler, the PCA and the like around a scikit-learn model."""
+    """Return the `weights` of the scaler, the PCA and the like around a scikit-learn model."""
     coefficients = [x for x in weights.values() if _COEFFICIENTS.search(x.name)]
     others = [x for x in weights.values() if not (_COEFFICIENTS.search(x.name) or _INTERCEPTS.search(x.name))]
     is_converted = model.producer_name == _CONVERTER
@@ -70,7 +70,7 @@ def _ancestors(nodes: Iterable[ir.Node]) -> set[ir.Value]:
 
 
 def input_statistics(model: ir.Model, weights: Weights, fixed: Collection[ir.Value]) -> dict[ir.Value, str]:
-    """Those of `weights` that shift and scale the data before anything learned, past any `fixed` tables."""
+    """Return the `weights` that standardise the data before anything learned, past any `fixed` tables."""
     data = {x for x in model.graph.inputs if not x.is_initializer()}
     # The initializers that each value outside the data's path is computed from.
     sources = {x: {x} for x in model.graph.initializers.values()}
@@ -120,7 +120,7 @@ def _standardises(x: Evidence, node: ir.Node, standardised: Mapping[ir.Value, ir
 
 
 def _leads_to_a_layer(start: ir.Node, through: tuple[str, ...] | None) -> bool:
-    """By rearrangements and these operators, or with None by any."""
+    """Return whether `start` feeds a layer through rearrangements and these operators (None: any)."""
     reached, seen = [start], {start}
     for node in reached:
         readers = [x for x in node.successors() if x not in seen]

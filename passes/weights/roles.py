@@ -1,4 +1,4 @@
-"""The parts that a constant plays, seen through rearrangements, function calls and subgraphs."""
+"""The roles that a constant plays, seen through rearrangements, function calls and subgraphs."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from onnx_autodiff.compiler.graph.graphs import is_op
 from onnx_autodiff.compiler.graph.op_sets import COPYING, source_through
 from onnx_autodiff.compiler.graph.ports import Functions
 
-# Places of learned values.
+# Roles of learned values.
 KERNEL = "a kernel"
 BIAS = "a bias"
 NORM = "a norm's scale or shift"
 WEIGHT_ROLES = frozenset({KERNEL, BIAS, NORM})
 
-# Places where only the values or the name can tell.
+# Roles where only the values or the name can tell.
 OPERAND = "an operand"
 ADDEND = "an addend"
 FILL = "a fill value"
@@ -24,7 +24,7 @@ EXPONENT = "an exponent"
 INITIAL = "an initial value"
 INSTANCE_NORM = "an instance norm's scale or shift"
 
-# Places of what is never learned.
+# Roles of what is never learned.
 STATISTIC = "a running statistic"
 QUANTIZATION = "a quantization parameter"
 MASK = "a mask"
@@ -87,7 +87,7 @@ def roles_of(constant: ir.Value, functions: Functions) -> set[str]:
 
 
 def uses_of(constant: ir.Value, functions: Functions) -> Iterator[tuple[ir.Node, int]]:
-    """The inputs of operators at which the constant arrives, rearranged or not."""
+    """Yield the inputs of operators at which the constant arrives, rearranged or not."""
     reached, seen = [constant], {constant}
     for value in reached:
         for node, index in value.uses():
@@ -129,7 +129,7 @@ def _role(node: ir.Node, index: int) -> str:
 
 
 def origin_of(value: ir.Value | None) -> ir.Node | None:
-    """The operator that computed the entries of `value`."""
+    """Return the operator that computed the entries of `value`."""
     return (
         None
         if value is None
@@ -142,7 +142,7 @@ def _origins(node: ir.Node | None, *op_types: str) -> list[ir.Node | None]:
 
 
 def _norms(node: ir.Node | None) -> bool:
-    """Whether `node` ends a normalisation, which exporters also spell x / sqrt(v) or x * (1 / sqrt(v))."""
+    """Return whether `node` ends a normalisation, also one spelled x / sqrt(v) or x * (1 / sqrt(v))."""
     near = _origins(node, "Div", "Mul")
     near += [origin for inverse in near for origin in _origins(inverse, "Div", "Reciprocal")]
     return is_op(node, *_NORMS) or any(is_op(origin, "Sqrt") for origin in near)
@@ -153,6 +153,6 @@ def _scales_a_norm(node: ir.Node | None) -> bool:
 
 
 def becomes_an_angle(constant: ir.Value, functions: Functions) -> bool:
-    """Whether a product with the constant goes into a sine or a cosine."""
+    """Return whether a product with the constant goes into a sine or a cosine."""
     products = (node for node, _ in uses_of(constant, functions) if is_op(node, "Mul", *LINEAR))
     return any(is_op(node, "Sin", "Cos") for x in products for node, _ in uses_of(x.outputs[0], functions))

@@ -1,4 +1,4 @@
-"""Tells the numbers that were written down from those that were learned."""
+"""Tells handwritten numbers from learned ones."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FAMOUS = (
 
 
 def is_round(number: float) -> bool:
-    """Whether it has three digits at most, or is the like of 1 / sqrt(n)."""
+    """Return whether it has three digits at most, or is the like of 1 / sqrt(n)."""
     if not 0.01 < abs(number) < 100:
         return not abs(number) < 1e30 or _rounds_to(number, float(f"{number:.3g}"))
     square = max(number**2, number**-2)
@@ -24,7 +24,7 @@ def is_round(number: float) -> bool:
 
 
 def is_written_down(number: float, half: bool = False) -> bool:
-    """Whether it or its reciprocal is round, or a constant of mathematics.
+    """Return whether it or its reciprocal is round, or a constant of mathematics.
 
     Half precision has hardly more than three digits, so there a number may have only one.
     """

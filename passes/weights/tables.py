@@ -21,7 +21,7 @@ _SMALLEST_GRID = 16
 
 
 def is_sinusoids(table: Array) -> bool:
-    """Whether it samples sinusoids of many frequencies: a Fourier or cosine basis, or a position table.
+    """Return whether it samples sinusoids of many frequencies, as a Fourier basis or a position table does.
 
     Whatever its amplitude and phase, a sinusoid has x[k-1] + x[k+1] = 2 cos(w) x[k]. So a window is no
     obstacle, since it only gives each line an amplitude.
@@ -57,7 +57,7 @@ def _oscillates(rows: Array, rounding: float) -> bool:
 
 
 def is_designed_filters(kernel: Array) -> bool:
-    """Whether each long filter has a stop band, as wavelets and low-pass filters do, or all are one blur."""
+    """Return whether each long filter has a stop band, as wavelets do, or all filters are one blur."""
     if kernel.ndim > 2 and kernel.shape[1] == 1 and kernel.size <= _MOST_READ and _is_blur(kernel):
         return True
     filters = np.atleast_2d(kernel.squeeze())
@@ -76,7 +76,7 @@ def _is_blur(kernel: Array) -> bool:
 
 
 def is_stencil(kernel: Array) -> bool:
-    """Whether each small filter is its own mirror image up to sign, and some sum to 0, as Sobel's do."""
+    """Return whether each small filter mirrors itself up to sign, and some sum to 0, as Sobel's do."""
     if kernel.ndim < 3 or kernel.size > _SAMPLES**2:
         return False
     filters = kernel.reshape(math.prod(kernel.shape[:2]), -1).astype(np.float64)
@@ -86,7 +86,7 @@ def is_stencil(kernel: Array) -> bool:
 
 
 def is_filter_bank(table: Array) -> bool:
-    """Whether it holds humps that follow each other along a scale, as mel filters do."""
+    """Return whether it holds humps that follow each other along a scale, as mel filters do."""
     table = table.squeeze()
     if table.ndim != 2 or min(table.shape) < 3 or table.size > _MOST_READ or table[0].min() < 0:
         return False
@@ -100,7 +100,7 @@ def is_filter_bank(table: Array) -> bool:
 
 
 def is_window(table: Array) -> bool:
-    """Whether it is one symmetric hump. A periodic window lacks its last entry."""
+    """Return whether it is one symmetric hump. A periodic window lacks its last entry."""
     if not 5 <= table.size <= _MOST_READ or table.size not in table.shape:
         return False
     window = table.ravel().astype(np.float64)
@@ -118,14 +118,14 @@ def _is_hump(line: Array, slack: float = 0) -> bool:
 
 
 def is_ramp(table: Array) -> bool:
-    """Whether it is a vector of evenly spaced numbers."""
+    """Return whether it is a vector of evenly spaced numbers."""
     if not 3 <= table.size <= _MOST_READ or table.size not in table.shape:
         return False
     return _is_even(table.ravel(), _rounding(table))
 
 
 def is_monotonic(table: Array) -> bool:
-    """Whether it is a vector that only rises or only falls, and too long to do so by chance."""
+    """Return whether it is a vector that only rises or only falls, and too long to do so by chance."""
     if not 10 <= table.size <= _MOST_READ or table.size not in table.shape:
         return False
     slopes = np.diff(table.ravel().astype(np.float64))
@@ -133,14 +133,14 @@ def is_monotonic(table: Array) -> bool:
 
 
 def is_noisy(table: Array) -> bool:
-    """Whether it starts with many different numbers of both signs, in no order, as learned weights do."""
+    """Return whether it starts with many unordered numbers of both signs, as learned weights do."""
     head = table.flat[:_SAMPLES].astype(np.float64)
     is_varied = len(np.unique(head)) > max(8, len(head) // 2)
     return is_varied and bool(head.min() < 0 < head.max()) and not is_monotonic(head)
 
 
 def is_mesh(table: Array) -> bool:
-    """Whether one short axis holds the coordinates of all the points of a regular grid."""
+    """Return whether one short axis holds the coordinates of all the points of a regular grid."""
     if not _repeats(table):
         return False
     for axis in (axis for axis, size in enumerate(table.shape) if 2 <= size <= 4):
@@ -153,7 +153,7 @@ def is_mesh(table: Array) -> bool:
 
 
 def is_anchors(table: Array) -> bool:
-    """Whether it repeats a few whole or half numbers, or in a matrix a few positive ones."""
+    """Return whether it repeats a few whole or half numbers, or in a matrix a few positive ones."""
     if not _repeats(table):
         return False
     levels = np.unique(table.astype(np.float64))
@@ -183,5 +183,5 @@ def _spread(count: int, most: int) -> Array:
 
 
 def _rounding(table: Array) -> float:
-    """How far an entry may lie from its formula, as a share of the largest."""
+    """Return how far an entry may lie from its formula, as a fraction of the largest."""
     return 3e-5 if table.itemsize > 2 else 1e-3 if table.dtype == np.float16 else 8e-3

@@ -1,6 +1,6 @@
 """Tells the weights worth training from the other constants, as far as the file shows.
 
-The evidence, strongest first: the part that a constant plays, the exporter's tag, its name and its values.
+The evidence, strongest first: the role that a constant plays, the exporter's tag, its name and its values.
 In doubt it is a weight, because leaving one out is worse than training a buffer.
 """
 
@@ -48,12 +48,12 @@ class Verdict:
 
 
 def classify_weights(model: ir.Model) -> dict[ir.Value, str | None]:
-    """Each float initializer in file order, with the reason not to train it, or None."""
+    """Return each float initializer in file order, with the reason not to train it, or None."""
     return {value: None if x.trained else x.reason for value, x in judge_weights(model).items()}
 
 
 def judge_weights(model: ir.Model) -> dict[ir.Value, Verdict]:
-    """Each float initializer, in file order."""
+    """Return the verdict on each float initializer, in file order."""
     signature = model.graph.metadata_props.get(_SIGNATURE, "")
     tags = {name: tag for tag, name in re.findall(r": (\w+) target='([^']*)'", signature)}
     constants = {
@@ -85,7 +85,7 @@ def judge_weights(model: ir.Model) -> dict[ir.Value, Verdict]:
 
 
 def _biases_fixed_layers(x: Evidence, fixed: dict[ir.Value, str]) -> bool:
-    """Some exporters give a convolution without a bias one of zeros."""
+    """Return whether it is the zero bias that some exporters give a fixed convolution without one."""
     is_added = x.roles == {role.BIAS} and all(index == 2 and n.inputs[1] in fixed for n, index in x.uses)
     return is_added and not x.is_tagged_parameter and not x.values().any()
 
@@ -108,9 +108,9 @@ def _is_embedding(x: Evidence) -> bool:
 
 
 def constants_that_are_weights(model: ir.Model) -> list[ir.Node]:
-    """The Constant nodes, outside functions, that may be weights. Shapes are not known yet.
+    """Return the Constant nodes, outside functions, that may be weights. Shapes are not known yet.
 
-    Fixed tables in a weight's place are among them, so that they are listed and `--wrt` can name them.
+    Fixed tables in a weight's role are among them, so that they are listed and `--wrt` can name them.
     """
     is_frozen = not _has_float_initializers(model)
     return [
@@ -137,7 +137,7 @@ def _has_a_weights_role(x: Evidence, is_frozen: bool) -> bool:
 
 
 def _is_learned_operand(x: Evidence, is_frozen: bool) -> bool:
-    """Paddle stores every parameter in a Constant node, its scales and shifts of shape [1] too."""
+    # Paddle stores every parameter in a Constant node, its scales and shifts of shape [1] too.
     if PADDLE_PARAMETER.search(x.name):
         return True
     is_scalar = x.tensor.size == 1 and x.tensor.dtype.bitwidth > 16 and (is_frozen or not x.is_anonymous)
@@ -150,7 +150,7 @@ def _has_float_initializers(model: ir.Model) -> bool:
 
 
 def _objection(x: Evidence) -> str | None:
-    """What rules a constant out, whatever the rest of the model holds."""
+    """Return what rules a constant out, whatever the rest of the model holds."""
     name, roles, tensor = x.name, x.roles, x.tensor
     if name.startswith(OWN_PREFIX):
         return "a constant of an earlier compile"
@@ -226,14 +226,17 @@ def _is_mask(values: Array) -> bool:
 
 
 def _is_sinusoid(values: Array) -> bool:
-    """Whether the first column is the sine or the cosine of the row's number, as in a position table."""
+    """Return whether the first column is the sine or cosine of the row's number, as in a position table."""
     column = values.reshape(-1, values.shape[-1])[:, 0]
     positions = np.arange(len(column))
     return len(column) > 2 and any(np.allclose(column, f(positions), atol=1e-3) for f in (np.sin, np.cos))
 
 
 def _are_frequencies(x: Evidence) -> bool:
-    """Rotary frequencies fall from exactly 1, which tells them from the weights of a sine layer."""
+    """Return whether these are rotary frequencies.
+
+    They fall from exactly 1, unlike the weights of a sine layer.
+    """
     if not 1 < x.tensor.size <= limits.MAX_CONSTANT_ELEMENTS or not role.becomes_an_angle(
         x.value, x.functions
     ):

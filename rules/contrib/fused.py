@@ -118,5 +118,5 @@ def quick_gelu(op: Builder, node: ir.Node, x: Expr, *, alpha: float = 1.702) -> 
 
 @decomposition("SwiGLU")
 def swiglu(op: Builder, node: ir.Node, gate: Expr, value: Expr, *, alpha: float = 1.0) -> Expr:
-    """The schema's body calls Swish, which onnxruntime lacks at the opsets that have SwiGLU."""
+    # The schema's body calls Swish, which onnxruntime lacks at the opsets that have SwiGLU.
     return quick_gelu(op, node, gate, alpha=alpha) * value

@@ -94,7 +94,7 @@ def _attended(query: Expr, key: Expr, value: Expr, bias: Expr | None, scale: flo
 def _masking(
     query: Expr, key: Expr, mask: Expr | None, fill: float, causal_offset: Dim | None
 ) -> Expr | None:
-    """Padding lowers a score by `fill`, and the future by the most that a finite number can."""
+    """Return the additive mask: `fill` for padding, and the lowest finite number for the future."""
     op, (batch, _, length, _) = query.op, query.shape
     keys, lowest = op.arange(key.shape[2]), float(query.dtype.min)
     fill = max(fill, lowest)
@@ -108,7 +108,10 @@ def _masking(
 
 
 def _unpadded(mask: Expr, keys: Expr, batch: Dim) -> list[Expr]:
-    """A mask has an entry for each key, or lists the examples' ends and perhaps then their starts."""
+    """Return the conditions under which a key is no padding.
+
+    A mask has an entry for each key, or lists the examples' ends and perhaps then their starts.
+    """
     op = mask.op
     if mask.rank in (2, 3):
         return [mask.unsqueeze(range(1, 5 - mask.rank)) > 0]

@@ -124,21 +124,27 @@ def _refuse_other_caches(sliding: int, key_type: str, value_type: str, bits: int
 
 
 def _normalised(node: ir.Node, x: Expr, weight: Expr | None, epsilon: float) -> Expr:
-    """An RMS norm over each head's features."""
+    """Return an RMS norm over each head's features."""
     if weight is None:
         raise Unsupported("it needs both q_norm_weight and k_norm_weight, or neither")
     return simplified_layer_norm(x.op, node, x, weight, epsilon=epsilon)[0]
 
 
 def _rotated(x: Expr, cos: Expr, sin: Expr, rows: Expr, interleaved: bool) -> Expr:
-    """`rows` has each query's row of the tables. There are as many new keys, or none."""
+    """Return `x` with its rotary embedding.
+
+    `rows` has each query's row of the tables. There are as many new keys, or none.
+    """
     if x.op.size_of(x.shape[2]) != x.op.size_of(rows.shape[2]):
         rows = rows.slice(2, 0, x.shape[2]).sized([*rows.shape[:2], x.shape[2]])
     return rotated(x, cos.take(rows), sin.take(rows), 2 * cos.shape[1], interleaved)
 
 
 def _starts(lengths: Expr, count: Dim) -> Expr:
-    """A first prompt is padded on the right, so it can be longer than an example's length."""
+    """Return where each example's new entries start.
+
+    A first prompt is padded on the right, so it can be longer than an example's length.
+    """
     return lengths.op.Max(lengths - count, 0)
 
 
@@ -150,14 +156,17 @@ def _visible(keys: Expr, queries: Expr, lengths: Expr, causal: int, window: int)
 
 
 def _given_rows(positions: Expr, count: Dim, longest: Dim) -> Expr:
-    """In a first prompt, the kernel counts on from the very first position and reads no other."""
+    """Return each query's row of the rotary tables.
+
+    In a first prompt, the kernel counts on from the very first position and reads no other.
+    """
     op = positions.op
     counted = op.arange(count) + positions.take(0).take(0)
     return op.where(op.Equal(count, longest), counted, positions).unsqueeze(1)
 
 
 def _by_head(query: Expr, key: Expr | None, value: Expr | None, count: int, shared: int) -> list[Expr]:
-    """Without keys and values, the query holds all three."""
+    """Return the queries, keys and values by head. Without keys and values, the query holds all three."""
     if key is None or value is None:
         size = query.shape[2] // (count + 2 * shared)
         query, key, value = attention_ops.split_last(query, [count * size, shared * size, shared * size])
@@ -169,7 +178,7 @@ def _by_head(query: Expr, key: Expr | None, value: Expr | None, count: int, shar
 
 
 def _cached(past: Expr | None, new: Expr, starts: Expr, width: Dim) -> Expr:
-    """For each example, its past, the new entries, and zeros up to `width`."""
+    """Return the KV cache: for each example its past, the new entries, and zeros up to `width`."""
     op, (batch, groups, count, size) = new.op, new.shape
     if past is None and op.size_of(width) == op.size_of(count):
         return new
@@ -189,7 +198,7 @@ def _widened(x: Expr, width: Dim, axis: int = 3) -> Expr:
 
 
 def _softmax(scores: Expr, sinks: Expr | None) -> Expr:
-    """A sink is one more score for each head, whose weight is dropped."""
+    """Return the attention weights. A sink is one more score for each head, whose weight is dropped."""
     op = scores.op
     if sinks is None:
         return op.Softmax(scores, axis=-1)

@@ -37,7 +37,7 @@ class Estimator:
     shapes: Callable[[Attributes], Shapes]
 
     def weights(self, node: ir.Node) -> dict[str, Array]:
-        """By attribute, in the shapes that the formula takes."""
+        """Return the weights by attribute, in the shapes that the formula takes."""
         attributes = attribute_values(node)
         return {
             name: np.asarray(attributes[name], np.float32).reshape(shape)
@@ -124,7 +124,7 @@ def class_labels(attributes: Attributes) -> Sequence[object]:
 
 
 def best(scores: Expr) -> Expr:
-    """The column of each row's first largest score."""
+    """Return the column of each row's first largest score."""
     return scores.op.ArgMax(scores, axis=1, keepdims=0)
 
 
@@ -147,7 +147,7 @@ def transformed(scores: Expr, post_transform: str) -> Expr:
 
 
 def both_classes(score: Expr, post_transform: str) -> Expr:
-    """The scores of a binary classifier that has coefficients for its second class only."""
+    """Return the scores of a binary classifier that has coefficients for its second class only."""
     if post_transform == "PROBIT":
         raise Unsupported(
             "onnxruntime leaves half of its PROBIT scores undefined; give it coefficients for both classes"
@@ -157,7 +157,7 @@ def both_classes(score: Expr, post_transform: str) -> Expr:
 
 
 def _probit(p: Expr) -> Expr:
-    """Winitzki's formula, rearranged so that its derivative at 1/2 is not 0 / 0."""
+    """Return Winitzki's probit, rearranged so that its derivative at 1/2 is not 0 / 0."""
     op, u = p.op, 2 * p - 1
     square = u**2
     log, small = op.Log(1 - square), square < 0.01

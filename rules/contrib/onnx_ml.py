@@ -55,7 +55,7 @@ def imputer(
     replaced_value_float: float = 0.0,
     replaced_value_int64: int = 0,
 ) -> Expr:
-    """A Where, whose mask also keeps out the NaN of whatever computed a missing entry."""
+    # A Where, whose mask also keeps out the NaN of whatever computed a missing entry.
     if not x.dtype.is_floating_point():
         missing, values = x.equals(replaced_value_int64), list[float](imputed_value_int64s)
     else:

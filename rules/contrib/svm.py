@@ -52,7 +52,7 @@ def svm_regressor(
     one_class: int = 0,
     post_transform: str = "NONE",
 ) -> list[Expr]:
-    """onnxruntime ignores `post_transform` here."""
+    # onnxruntime ignores `post_transform` here.
     if one_class:
         raise Unsupported(
             "with one_class=1 it gives only the sign of its score; set one_class=0 for the score"
@@ -111,7 +111,7 @@ def _first(rho: Expr) -> Expr:
 
 
 def _kernel(x: Expr, vectors: Expr, kind: str, gamma: float = 0, coef0: float = 0, degree: float = 0) -> Expr:
-    """[examples, support vectors]."""
+    """Return the kernel matrix, as [examples, support vectors]."""
     op = x.op
     if kind == "RBF":
         # |x - v|^2 is expanded into products, which cancel less around the vectors' mean.
@@ -126,7 +126,10 @@ def _kernel(x: Expr, vectors: Expr, kind: str, gamma: float = 0, coef0: float = 
 
 
 def _one_against_one(kernel: Expr, coefficients: Expr, vectors_per_class: Sequence[int]) -> Expr:
-    """A score for each pair of classes. A support vector has a coefficient for each class but its own."""
+    """Return a score for each pair of classes.
+
+    A support vector has a coefficient for each class but its own.
+    """
     others, bounds = len(vectors_per_class) - 1, pairwise(accumulate(vectors_per_class, initial=0))
     sums = kernel.op.concat([linear(kernel.slice(1, *own), coefficients.slice(1, *own)) for own in bounds], 1)
     i, j = np.array(list(combinations(range(others + 1), 2)), np.int64).T
@@ -134,7 +137,7 @@ def _one_against_one(kernel: Expr, coefficients: Expr, vectors_per_class: Sequen
 
 
 def _by_class(first_wins: Expr, classes: int) -> Expr:
-    """From one chance for each pair to [examples, i, j]: the chance that i beats j, and 0 for i = j."""
+    """Return [examples, i, j] from one chance for each pair: the chance that i beats j, and 0 for i = j."""
     op, (i, j) = first_wins.op, np.triu_indices(classes, 1)
     columns = np.zeros((classes, classes), np.int64)
     columns[i, j], columns[j, i] = np.arange(2 * len(i)).reshape(2, -1)
@@ -143,7 +146,7 @@ def _by_class(first_wins: Expr, classes: int) -> Expr:
 
 
 def _binary_winner(scores: Expr, coefficients: Expr, calibrated: bool) -> Expr:
-    """onnxruntime names the second class whenever either score passes a threshold."""
+    """Return the class index. onnxruntime names the second whenever either score passes a threshold."""
     op, top = scores.op, scores.reduce("ReduceMax", 1)
     if calibrated:
         return best(scores)
@@ -153,7 +156,7 @@ def _binary_winner(scores: Expr, coefficients: Expr, calibrated: bool) -> Expr:
 
 
 def _coupled(r: Expr, classes: int) -> Expr:
-    """Class probabilities from pairwise ones, by the second method of Wu, Lin and Weng (2004).
+    """Return class probabilities by pairwise coupling, the second method of Wu, Lin and Weng (2004).
 
     It minimises p'Qp one coordinate at a time. The tolerance is so coarse that the exact minimum would be
     another function, so this is the same iteration, stopped at the same sweep for each example.

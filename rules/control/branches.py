@@ -24,7 +24,7 @@ from onnx_autodiff.rules.control.subgraphs import connect, editing, output_index
 def decided(
     op: Builder, node: ir.Node, condition: Expr, *, then_branch: ir.Graph, else_branch: ir.Graph
 ) -> list[Expr | None] | None:
-    """The branch that a constant condition rules out may not even fit the shapes, so it is dropped."""
+    """Inline the branch that a constant condition takes. The other may not even fit the shapes."""
     if condition.constant is None:
         return None
     return op.inline(then_branch if condition.constant.all() else else_branch, {})
@@ -65,7 +65,7 @@ def _fetch(s: Site, branch: ir.Graph, value: ir.Value) -> Expr:
 
 
 def _placeholder(op: Builder, node: ir.Node, like: Expr) -> Expr:
-    """What the other branch returns for a saved value. Nothing reads it."""
+    """Return what the other branch returns for a saved value. Nothing reads it."""
     if like.facts.containers == ("sequence",):
         return op.SequenceEmpty(dtype=like.dtype)
     if like.facts.containers:

@@ -45,7 +45,7 @@ def call(s: Site, gs: Sequence[Expr | None], *arguments: Expr | None) -> Grads:
 
 
 def _backward_function(context: Context, node: ir.Node, task: Task) -> tuple[ir.Function, Backward]:
-    """Grown once for each choice of active inputs and seeded outputs, and after those of its callees."""
+    """Return the backward function, grown once for each choice of active inputs and seeded outputs."""
     # Nobody knows which of its nodes has the side effect, so none may run again.
     strategy = "add-fwd-outputs" if context.effects.is_marked(node) else None
     key = (task.body.graph, tuple(task.wrt), tuple(task.of), strategy)
@@ -72,7 +72,7 @@ def _fetch(s: Site, graph: ir.Graph, value: ir.Value) -> Expr:
 
 
 def _seen_by_caller(s: Site, value: ir.Value) -> Facts:
-    """The facts of a value inside the function, in terms of this call's own sizes."""
+    """Return the facts of a value inside the function, in terms of this call's own sizes."""
     (body,) = bodies(s.node, s.context.model.functions)
     pairs = [(facts_of(outer), facts_of(inner)) for outer, inner in body.inputs if outer is not None]
     same = {

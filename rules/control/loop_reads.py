@@ -1,6 +1,6 @@
-"""Captures of which each iteration reads a small part. Each gets its gradient from a scatter after the loop.
+"""Sparse gradients for captures of which each iteration reads a small part: one scatter after the loop.
 
-A whole gradient in every iteration would take quadratic time, so the backward body lists entries instead.
+A dense gradient in every iteration would take quadratic time, so the backward body lists entries instead.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from onnx_autodiff.rules.tensor.index import zero_pad
 from onnx_autodiff.rules.tensor.pieces import Entries, entries, is_zeros, piece_shape, placing, source_of
 from onnx_autodiff.rules.tensor.slicing import LONGEST
 
-# Along a shorter axis, a whole gradient costs little more than the part, and needs no memory for each trip.
+# Along a shorter axis, a dense gradient costs little more than the part, and no memory per iteration.
 _SHORTEST_AXIS = 32
 
 
@@ -67,7 +67,7 @@ def take_out_reads(op: Builder, backward: Backward, captured: Sequence[ir.Value]
 
 
 def _is_read_in_parts(capture: ir.Value, body: ir.Graph) -> bool:
-    """Whether every read is of a part that moves with the iterations. `x[:i]` is not."""
+    """Return whether every read is of a part that moves with the iterations. `x[:i]` is not."""
     varying = set(body.inputs)
 
     def visit(graph: ir.Graph) -> bool:
@@ -98,7 +98,7 @@ def _moves(read: ir.Node, varying: set[ir.Value]) -> bool:
 
 
 def _terms(gradient: ir.Value) -> Iterator[ir.Value]:
-    """What `gradient` is the sum of, without the zeros."""
+    """Yield what `gradient` is the sum of, without the zeros."""
     value = source_of(gradient)
     if (node := value.producer()) is not None and is_op(node, "Sum"):
         for operand in operands(node):
@@ -108,7 +108,7 @@ def _terms(gradient: ir.Value) -> Iterator[ir.Value]:
 
 
 def _alternatives(value: ir.Value) -> list[tuple[ir.Graph, ir.Value]]:
-    """Each branch and its result, if `value` comes from an If."""
+    """Return each branch and its result, if `value` comes from an If."""
     node, index = value.producer(), value.index() or 0
     return [(x, x.outputs[index]) for x in subgraphs(node)] if node is not None and is_op(node, "If") else []
 
@@ -121,7 +121,7 @@ def _is_sparse(gradient: ir.Value) -> bool:
 
 
 def _listed(op: Builder, gradient: ir.Value, dtype: ir.DataType) -> Iterator[tuple[Entries, Sizes]]:
-    """The entries of each term, and sizes whose product bounds their number."""
+    """Yield the entries of each term, and sizes whose product bounds their number."""
     for term in _terms(gradient):
         if (node := placing(term)) is not None:
             shape, longest = piece_shape(node), node.meta.get(LONGEST, {})
@@ -132,7 +132,7 @@ def _listed(op: Builder, gradient: ir.Value, dtype: ir.DataType) -> Iterator[tup
 
 
 def _handed_out(op: Builder, result: ir.Value, branch: ir.Graph, found: Entries) -> Entries:
-    """`found` as further outputs of the If that gives `result`.
+    """Return `found` as further outputs of the If that gives `result`.
 
     The other branch lists one zero, because OpenVINO pads an empty result wrongly.
     """
@@ -151,7 +151,7 @@ def _handed_out(op: Builder, result: ir.Value, branch: ir.Graph, found: Entries)
 
 
 def _evened(op: Builder, found: Entries, bound: Sizes, entered: int) -> Entries | None:
-    """`found` with as many entries in every iteration, if that is possible."""
+    """Return `found` with as many entries in every iteration, if that is possible."""
     if found.values.facts.shape_fixed_before(entered):
         return found
     facts = Facts(INT64, bound)
@@ -162,7 +162,7 @@ def _evened(op: Builder, found: Entries, bound: Sizes, entered: int) -> Entries 
 
 
 def _drop_unread_results(graph: ir.Graph) -> None:
-    """An If computes all its outputs, and so would still build the whole gradient."""
+    """Remove the unread outputs of each If, which would otherwise still build the dense gradient."""
     for node in list(graph):
         if not is_op(node, "If"):
             continue

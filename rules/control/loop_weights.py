@@ -14,7 +14,7 @@ from onnx_autodiff.rules.control.tapes import can_be_stacked
 
 
 def weight_products(context: Context, body: ir.Graph, captured: Sequence[ir.Value]) -> list[ir.Node]:
-    """The readers of each capture that is read only as the right side of matrix products."""
+    """Return the readers of each capture that is read only as the right side of matrix products."""
     readers: dict[ir.Value, list[ir.Node]] = {x: [] for x in captured if x not in body.outputs}
     for node in body:
         for value in dict.fromkeys(operands(node)):
@@ -38,7 +38,7 @@ def _multiplies_by(node: ir.Node, weight: ir.Value, body: ir.Graph) -> bool:
 
 
 def weight_gradient(node: ir.Node, weight: Expr, gs: Expr, lefts: Expr) -> Expr:
-    """From the stacked gradients of the product `node`, and its stacked left sides."""
+    """Return the weight's gradient, from the stacked gradients and left sides of the product `node`."""
     order = -1 if node.attributes.get_int("transB", 0) else 1
     count = prod(lefts.shape[:-1])
     # The widths are the weight's, because a stack of no iterations has lost its dynamic sizes.

@@ -1,4 +1,4 @@
-"""Loop and Scan. The gradient of each is its like, which visits the iterations from the last to the first."""
+"""Backpropagation through time: the gradient of a Loop or Scan is another, from the last iteration back."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def scan(s: Site, gs: Sequence[Expr | None], *inputs: Expr, **attributes: Any) -
 
 
 def _scan_by_loop(s: Site, back: BackwardLoop, trips: Expr) -> tuple[list[Expr], list[Expr]]:
-    """The same results from a Loop, because a Scan cannot carry a sequence."""
+    """Return the same results from a Loop, because a Scan cannot carry a sequence."""
     last, stacks = trips - 1, {port: x for port, x in back.tapes.items() if isinstance(x, Stack)}
 
     def step(index: Expr, states: list[Expr]) -> control_flow.Step:
@@ -153,7 +153,7 @@ class BackwardLoop:
         self.s.approximate |= bool(backward.approximate)
 
     def _is_lookup(self, node: ir.Node, captured: Sequence[ir.Value]) -> bool:
-        """A Gather from a capture. A dense gradient for it in each iteration would take quadratic time."""
+        """Return whether `node` gathers from a capture, where dense gradients would take quadratic time."""
         if not is_op(node, "Gather") or "Gather" in self.s.context.supplied:
             return False
         table, indices = node.inputs
@@ -202,7 +202,7 @@ class BackwardLoop:
             self.tapes[port] = tape(s, value)
 
     def _final(self, following: ir.Value) -> Expr:
-        """The forward node's result for the carried value that the body returns as `following`."""
+        """Return the forward node's result for the carried value that the body returns as `following`."""
         index, state = next((i, x) for i, x in enumerate(self.body.carried) if x.next is following)
         return self.s.output(index, Facts(facts_of(state.current).dtype))
 
@@ -261,5 +261,5 @@ def _dtype(value: ir.Value) -> ir.DataType:
 
 
 def _cut(items: list[Expr], *lengths: int) -> list[list[Expr]]:
-    """Runs of these lengths, and then the rest."""
+    """Return runs of these lengths, and then the rest."""
     return [items[a:b] for a, b in itertools.pairwise([0, *itertools.accumulate(lengths), len(items)])]

@@ -18,25 +18,25 @@ Seeds = dict[ir.Value | None, Expr]
 
 
 def tasks(s: Site, gs: Sequence[Expr | None]) -> tuple[list[Task], Seeds]:
-    """What to differentiate in each of the node's graphs, and the gradient of each output that has one."""
+    """Return what to differentiate in each of the node's graphs, and the gradients of its outputs."""
     seeds = {output: g for output, g in zip(s.node.outputs, gs, strict=True) if g is not None}
     s.unbounded |= s.context.has_singularity
     return s.context.activity.tasks(s.node, s.active, seeds), dict(seeds.items())
 
 
 def editing(context: Workspace, graph: ir.Graph) -> Builder:
-    """A builder that appends to a forward graph."""
+    """Return a builder that appends to a forward graph."""
     return Builder(context, graph, prefix=f"{graph.name}/saved")
 
 
 def output_index(context: Context, graph: ir.Graph, value: ir.Value, start: int = 0) -> int | None:
-    """Where `graph` already returns `value`, under any name."""
+    """Return where `graph` already returns `value`, under any name."""
     origin, outputs = context.effects.origin, enumerate(graph.outputs)
     return next((index for index, x in outputs if index >= start and origin(x) is origin(value)), None)
 
 
 def shape_inside(context: Context, graph: ir.Graph, value: ir.Value) -> ir.Value:
-    """The shape of `value`, computed in the forward graph so that it can be saved instead."""
+    """Return the shape of `value`, computed in the forward graph so that it can be saved instead."""
     shapes: dict[ir.Value, ir.Value] = graph.meta.setdefault("shapes", {})
     if value not in shapes:
         (shape,) = editing(context, graph).append(ir.Node("", "Shape", [value]), [shape_facts(value)])
@@ -45,7 +45,10 @@ def shape_inside(context: Context, graph: ir.Graph, value: ir.Value) -> ir.Value
 
 
 def connect(s: Site, backward: Backward, fetch: Callable[[ir.Value], Expr]) -> dict[ir.Value, Expr]:
-    """What to feed each value and shape port. `fetch` gives a forward value as it is seen from outside."""
+    """Return what to feed each value and shape port.
+
+    `fetch` gives a forward value as it is seen from outside.
+    """
     graph = backward.forward
     s.approximate |= bool(backward.approximate)
     connections = {port: fetch(value) for value, port in backward.values.items()}

@@ -1,4 +1,4 @@
-"""How a Loop or a Scan keeps a value of its body from every iteration."""
+"""Tapes: how a Loop or a Scan saves a value of its body from every iteration."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def tape(s: Site, value: ir.Value) -> Tape:
 
 
 def _is_ragged(value: ir.Value) -> bool:
-    """Whether `value` keeps its rank, so that its shapes can be stacked beside its flattened entries."""
+    """Return whether `value` keeps its rank, so that its shapes can be stacked beside its flat entries."""
     return not facts_of(value).containers and facts_of(value).shape is not None
 
 
@@ -81,7 +81,10 @@ def _ragged_tape(flat: Expr, shapes: Expr) -> Tape:
 
 
 def empty_list(op: Builder, dtype: ir.DataType) -> Expr:
-    """A sequence for a Loop to carry, which collects vectors of any lengths. Only `joined` may read it."""
+    """Return a sequence for a Loop to carry, which collects vectors of any lengths.
+
+    Only `joined` may read it.
+    """
     return op.SequenceConstruct(op.full([0], 0, dtype))
 
 

@@ -37,7 +37,7 @@ def shrink(s: Site, g: Expr, x: Expr, *, bias: float = 0.0, lambd: float = 0.5) 
 
 
 def _exponential_slope(x: Expr, at_zero: float, width: float = 1.0) -> Expr:
-    """1 above 0, and `at_zero * exp(x / width)` elsewhere."""
+    """Return 1 above 0, and `at_zero * exp(x / width)` elsewhere."""
     above = (x > 0).cast(x.dtype)
     return x.op.Exp(x.op.Min(x, 0) / width) * (at_zero + (1 - at_zero) * above)
 

@@ -143,7 +143,10 @@ def clip(s: Site, g: Expr, x: Expr, low: Expr | None = None, high: Expr | None =
 
 
 def _scalar(bound: Expr | None) -> Expr | None:
-    """onnxruntime also takes a vector of one entry, which must not raise the rank of a scalar."""
+    """Return a bound as a scalar.
+
+    onnxruntime also takes a vector of one entry, which would raise the rank.
+    """
     return None if bound is None else widened(bound if bound.facts.shape == () else bound.reshape([]))
 
 

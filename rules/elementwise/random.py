@@ -1,4 +1,4 @@
-"""Operators that draw random numbers."""
+"""Random operators."""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ def sqrt(s: Site, g: Expr, x: Expr) -> Grads:
 
 
 def over_norm(s: Site, g: Expr, norm: Expr) -> Expr:
-    """`g / norm`, and 0 where the norm is."""
+    """Return `g / norm`, and 0 where the norm is."""
     wide = widened(norm)
     zero = wide.equals(0)
     return (s.mask(widened(g), ~zero) / (wide + zero.cast(wide.dtype))).cast(g.dtype)

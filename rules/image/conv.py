@@ -39,7 +39,7 @@ def conv(
 
 
 def _ranked(g: Expr, x: Expr, w: Expr, kernel_shape: Sequence[int]) -> list[Expr]:
-    """All three have one rank, so it is enough to know it of one."""
+    """Return the three tensors with their common rank, which needs to be known of only one."""
     rank = len(kernel_shape) + 2 if kernel_shape else w.facts.rank or x.rank
     g, x, w = (with_rank(tensor, rank) for tensor in (g, x, w))
     return [g, x, w.sized([*w.shape[:2], *kernel_shape]) if kernel_shape else w]
@@ -54,7 +54,7 @@ def _image_gradient(g: Expr, w: Expr, windows: Windows, group: int, frozen: bool
 
 
 def _mirrored(windows: Windows) -> Windows | None:
-    """With a stride of 1, the windows of a Conv that does ConvTranspose's work, and does it faster."""
+    """Return the windows of a Conv that does ConvTranspose's work faster, if the stride is 1."""
     axes = []
     for axis in windows:
         margin = (axis.kernel - 1) * axis.dilation
@@ -70,7 +70,7 @@ def _mirrored(windows: Windows) -> Windows | None:
 
 
 def _flipped(w: Expr, group: int) -> Expr:
-    """The kernel back to front, with each group's input and output channels exchanged."""
+    """Return the kernel back to front, with each group's input and output channels exchanged."""
     filters, channels, *kernel = w.shape
     if wide := [axis for axis, width in enumerate(kernel, 2) if width != 1]:
         w = w.op.Slice(w, [-1] * len(wide), [-END] * len(wide), wide, [-1] * len(wide))
@@ -121,7 +121,7 @@ def conv_transpose(
 
 
 def _automatic_padding(s: Site, axis: Axis, extra: int, auto_pad: str, sized: bool) -> tuple[Dim, Dim]:
-    """What ConvTranspose trims off each end to reach `output_shape`, or else `stride` times its input."""
+    """Return what ConvTranspose trims off each end to reach `output_shape`, or `stride` times its input."""
     reach = (axis.kernel - 1) * axis.dilation + 1
     total = s.op.maximum((axis.extent - axis.size if sized else reach - axis.stride) + extra, 0)
     before = (total + int(auto_pad != "SAME_UPPER")) // 2

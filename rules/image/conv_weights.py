@@ -44,7 +44,7 @@ def weight_gradient(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
 
 
 def by_batch_last_im2col(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
-    """Gather what each tap covers with the batch last, so that each copy is a run of the batch's length.
+    """Return the gradient by im2col with the batch last, so that each copy is a run of the batch's length.
 
     Any group will do. The taps go a few at a time, which bounds the memory.
     """
@@ -71,7 +71,7 @@ def by_batch_last_im2col(x: Expr, g: Expr, windows: Windows, group: int) -> Expr
 
 
 def _flat_positions(op: Builder, windows: Windows, along: Sequence[tuple[Dim, int]]) -> Expr:
-    """A grid in the flattened padded image, from the count and the step of each axis."""
+    """Return a grid in the flattened padded image, from the count and the step of each axis."""
     grids = [op.arange(count) * step for count, step in along]
     flat = grids[0]
     for axis, grid in zip(windows.axes[1:], grids[1:], strict=True):
@@ -80,13 +80,13 @@ def _flat_positions(op: Builder, windows: Windows, along: Sequence[tuple[Dim, in
 
 
 def _batch_last(x: Expr) -> Expr:
-    """As `[channels, pixels, batch]`."""
+    """Return `x` as `[channels, pixels, batch]`."""
     (batch, channels), pixels = x.shape[:2], prod(x.shape[2:])
     return x.reshape([batch, channels * pixels]).mT.reshape([channels, pixels, batch])
 
 
 def by_convolution(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
-    """The general form: `g` slides over `x` as a kernel, with the batch in the place of the channels."""
+    """Return the gradient in the general way: `g` slides over `x` as a kernel, with the batch as channels."""
     batch, channels, *spatial = x.shape
     if group == 1:
         images = x.move_axis(1, 0)
@@ -103,7 +103,7 @@ def by_convolution(x: Expr, g: Expr, windows: Windows, group: int) -> Expr:
 
 
 def pointwise(x: Expr, g: Expr, windows: Windows) -> Expr:
-    """With one tap, a convolution is a matrix product over the channels."""
+    """Return the gradient of a 1 x 1 convolution, which is a matrix product over the channels."""
     x = windows.padded(x)
     if max(windows.strides) > 1:
         ends = [axis.extent for axis in windows]
@@ -135,7 +135,7 @@ def _taps_that_fit(x: Expr, windows: Windows) -> int:
 
 
 def by_im2col(x: Expr, g: Expr, windows: Windows) -> Expr:
-    """Gather what each window covers with the channels last, so that one Gemm sums over all windows."""
+    """Return the gradient by im2col with the channels last, so that one Gemm sums over all windows."""
     (batch, channels), filters = x.shape[:2], g.shape[1]
     rows = batch * prod(windows.counts)
     columns = windows.flat_padded(x).mT.take(windows.taps(x.op), axis=1)
@@ -152,7 +152,7 @@ def _bands_pay(windows: Windows) -> bool:
 
 
 def by_bands(x: Expr, g: Expr, windows: Windows) -> Expr:
-    """Depthwise, in 2-D: multiply every column of `g` by every column of `x`, then sum the bands of taps.
+    """Return a 2-D depthwise gradient: every column of `g` times every column of `x`, summed along bands.
 
     That is more arithmetic than needed, but all of it is in matrix products.
     """
@@ -174,7 +174,7 @@ def _dots_pay(windows: Windows) -> bool:
 
 
 def by_dots(x: Expr, g: Expr, windows: Windows) -> Expr:
-    """Depthwise, with a stride of 1: one dot product for each tap and channel.
+    """Return a depthwise gradient for a stride of 1: one dot product for each tap and channel.
 
     `x` is shifted along the last axis and `g` along the others, so that taps share their copies.
     """

@@ -72,7 +72,7 @@ def nearest_grid_sample(
 
 
 def _positions(x: Expr, grid: Expr, align_corners: int) -> list[tuple[Expr, Dim]]:
-    """For each spatial axis of `x`, the grid in pixels as [images, points], and the axis's length."""
+    """Return, for each spatial axis of `x`, the grid in pixels as [images, points], and the axis's length."""
     lengths = x.shape[2:]
     points = widened(grid).reshape([x.shape[0], prod(grid.shape[1:-1]), len(lengths)])
     found = []
@@ -87,7 +87,7 @@ def _positions(x: Expr, grid: Expr, align_corners: int) -> list[tuple[Expr, Dim]
 
 
 def _padded(position: Expr, length: Dim, padding_mode: str, align_corners: int) -> Expr:
-    """The position whose value the padding repeats at `position`."""
+    """Return the position whose value the padding repeats at `position`."""
     if padding_mode == "zeros":
         return position
     if padding_mode == "reflection":

@@ -23,7 +23,7 @@ def as_float(size: Dim, like: Expr) -> Expr:
 
 
 def clamped(position: Expr, length: Dim) -> Expr:
-    """The nearest position inside an axis. At its ends the derivative is 0, as in PyTorch."""
+    """Return the nearest position inside an axis. At its ends the derivative is 0, as in PyTorch."""
     op, last = position.op, as_float(length - 1, position)
     return op.where(position <= 0, 0, op.where(position >= last, last, position))
 
@@ -46,7 +46,7 @@ def cubic_taps(position: Expr) -> Taps:
 
 
 def _split(position: Expr) -> tuple[Expr, Expr]:
-    """The whole part and the fraction. No gradient passes through the former, which is an integer."""
+    """Return the integer part and the fraction. No gradient passes through the former."""
     op = position.op
     # Far outside any image, so that infinity does not overflow the integer.
     bounded = op.Clip(position, -(2.0**40), 2.0**40)
@@ -63,13 +63,13 @@ def with_zero_row(rows: Expr) -> Expr:
 
 
 def pixel_rows(images: Expr) -> Expr:
-    """[images, channels, ...] as one row for each pixel, and a last row of zeros for what lies outside."""
+    """Return [images, channels, ...] as one row for each pixel, and a last row of zeros for the outside."""
     count, channels, *lengths = images.shape
     return with_zero_row(images.move_axis(1, -1).reshape([prod([count, *lengths]), channels]))
 
 
 def row_numbers(images: Expr, image: Expr, pixels: Sequence[Expr]) -> Expr:
-    """Where `pixel_rows` has these pixels of these images. The operands broadcast."""
+    """Return where `pixel_rows` has these pixels of these images. The operands broadcast."""
     count, _, *lengths = images.shape
     row, inside = image, image >= 0
     for pixel, length in zip(pixels, lengths, strict=True):
@@ -78,7 +78,7 @@ def row_numbers(images: Expr, image: Expr, pixels: Sequence[Expr]) -> Expr:
 
 
 def weighted_pixels(images: Expr, image: Expr, axes: Sequence[Taps]) -> Expr:
-    """The terms of an interpolation, as [terms, *points, channels]. A negative `image` reads zeros."""
+    """Return the terms of an interpolation, as [terms, *points, channels]. A negative `image` reads zeros."""
 
     def on_own_axis(x: Expr, own: int) -> Expr:
         return x.unsqueeze(axis for axis in range(len(axes)) if axis != own)

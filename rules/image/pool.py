@@ -110,7 +110,7 @@ def _pooled(g: Expr, x: Expr, kernel_shape: Sequence[int], **layout: Any) -> tup
 
 
 def _entries_under(op: Builder, windows: Windows) -> Expr:
-    """How many taps of each window miss the padding, or 1 if none does."""
+    """Return how many taps of each window miss the padding, or 1 if none does."""
     counts = []
     for i, axis in enumerate(windows):
         starts = op.arange(axis.count) * axis.stride - axis.before + axis.skipped
@@ -158,7 +158,7 @@ def global_lp_pool(s: Site, g: Expr, x: Expr, *, p: int = 2) -> Grads:
 
 
 def _over_norm(s: Site, g: Expr, p: int) -> Expr:
-    """`g / y ** (p - 1)`. Where the norm is 0 so are all its entries, and any finite number serves."""
+    """Return `g / y ** (p - 1)`. Where the norm is 0 so are all its entries, and any finite number serves."""
     kept = s.mask(g, s.y > 0) if s.unbounded else g
     if p == 1:
         return kept
@@ -199,7 +199,7 @@ def lrn(
 
 
 def _channel_mean(x: Expr, size: int, before: int) -> Expr:
-    """The mean of `size` channels, of which `before` precede each. Missing ones count as zeros."""
+    """Return the mean of `size` channels, of which `before` precede each. Missing ones count as zeros."""
     op, (batch, channels), pixels = x.op, x.shape[:2], prod(x.shape[2:])
     # onnxruntime pools an empty tensor only if its first axis is the empty one.
     images = x.reshape(

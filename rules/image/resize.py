@@ -92,7 +92,7 @@ class Geometry:
     def _proportional_probe(
         self, sizes: Expr, position: int, roi: Expr | None, attributes: dict[str, Any]
     ) -> Probe:
-        """The probe's height stands for the axis that decides the common scale."""
+        """Return a probe whose height stands for the axis that decides the common scale."""
         op, lengths = self.x.op, self.x.shape_tensor.take(self.axes)
         choose = op.ArgMin if self.policy == "not_larger" else op.ArgMax
         deciding = choose(sizes.cast(FLOAT) / lengths.cast(FLOAT), keepdims=0)
@@ -117,7 +117,7 @@ def resize(
     extrapolation_value: float = 0.0,
     **attributes: Any,
 ) -> Grads:
-    """`attributes` all go to the probes. An extrapolated output is a constant, and the probes make it 0."""
+    # `attributes` all go to the probes. An extrapolated output is a constant, and the probes make it 0.
     mode = attributes.get("mode", "nearest")
     coordinates = attributes.get("coordinate_transformation_mode", "half_pixel")
     rounding = attributes.get("nearest_mode", "round_prefer_floor")
@@ -146,7 +146,7 @@ def resize(
 
 
 def _refuse_runtime_faults(geometry: Geometry, given_axes: list[int], wide_filter: bool) -> None:
-    """Where onnxruntime's forward pass is wrong, no gradient can agree with both it and the standard."""
+    """Refuse where onnxruntime's forward pass is wrong: no gradient agrees with both it and the standard."""
     if geometry.sizes is not None and geometry.policy != "stretch" and any(axis < 0 for axis in given_axes):
         raise Unsupported(
             "onnxruntime departs from the standard when keep_aspect_ratio_policy meets a negative axis; "
@@ -162,7 +162,7 @@ def _refuse_runtime_faults(geometry: Geometry, given_axes: list[int], wide_filte
 def _as_antialiasing_kernel(
     geometry: Geometry, attributes: dict[str, Any]
 ) -> tuple[Geometry, dict[str, Any]]:
-    """onnxruntime gives channels-last cubic scaling to the kernel that copies each axis whose size stays."""
+    # onnxruntime gives channels-last cubic scaling to the kernel that copies each axis whose size stays.
     x, axes, scales = geometry.x, geometry.axes, geometry.scales
     if scales is None:
         return geometry, attributes if geometry.policy == "stretch" else attributes | {"antialias": 1}
@@ -179,7 +179,7 @@ def _sum_repeats(g: Expr, axis: int, length: Dim, repeats: int) -> Expr:
 
 
 def _transposed(g: Expr, geometry: Geometry, position: int, attributes: dict[str, Any]) -> Expr:
-    """`g` times the transpose of one axis's matrix."""
+    """Return `g` times the transpose of one axis's matrix."""
     op, axis = g.op, geometry.axes[position]
     length, resized = geometry.x.shape[axis], g.shape[axis]
     before, after = g.shape[:axis], g.shape[axis + 1 :]
@@ -197,12 +197,12 @@ def _transposed(g: Expr, geometry: Geometry, position: int, attributes: dict[str
 
 
 def _combs(positions: Expr, period: Dim) -> Expr:
-    """Row `r` marks the positions that leave the remainder `r`."""
+    """Return a mask whose row `r` marks the positions that leave the remainder `r`."""
     return (positions % period).equals(positions.op.arange(period).unsqueeze(1))
 
 
 def _taps(geometry: Geometry, position: int, attributes: dict[str, Any]) -> tuple[Expr, Expr]:
-    """The inputs that each output reads, and their weights, both as [taps, outputs].
+    """Return the inputs that each output reads, and their weights, both as [taps, outputs].
 
     An output reads at most one tooth of a comb that is as coarse as the filter is wide.
     """
@@ -224,7 +224,7 @@ def _taps(geometry: Geometry, position: int, attributes: dict[str, Any]) -> tupl
 
 
 def _band(taps: Expr, weights: Expr, length: Dim) -> tuple[Expr, Expr]:
-    """The outputs that read each input, which are consecutive, and their weights, both as [inputs, width]."""
+    """Return the consecutive outputs that read each input, and their weights, both as [inputs, width]."""
     op, (count, resized) = taps.op, weights.shape
     outputs = op.arange(resized).expand([count, resized]).reshape([count * resized])
     taps, weights = taps.reshape([count * resized]), weights.reshape([count * resized])

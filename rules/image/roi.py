@@ -51,7 +51,7 @@ def _samples(heights: Expr, widths: Expr) -> Samples:
 
 
 def _first_maxima(values: Expr, samples: Samples) -> Expr:
-    """Each bin's largest row of `values`, channel by channel, or 0 for an empty bin."""
+    """Return each bin's largest row of `values`, channel by channel, or 0 for an empty bin."""
     op, shape, count = values.op, [prod(samples.layout), values.shape[1]], values.shape[0]
     bins = samples.bin.unsqueeze(1).expand_as(values)
     peaks = op.ScatterElements(op.full(shape, -float("inf"), values.dtype), bins, values, reduction="max")
@@ -110,7 +110,7 @@ def _means(terms: Expr, samples: Samples, counts: Expr) -> Expr:
 
 
 def _largest_terms(terms: Expr, samples: Samples) -> Expr:
-    """The standard's max mode takes the largest weighted pixel, and not the largest interpolated value."""
+    """Return the max mode's result: the largest weighted pixel, and not the largest interpolated value."""
     largest = terms.op.GatherElements(terms, terms.op.ArgMax(terms, axis=0))
     return _first_maxima(largest.reshape(terms.shape[1:]), samples)
 

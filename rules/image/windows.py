@@ -43,7 +43,7 @@ class Axis:
         return self.after if self.stride == 1 else self.extent - self.before + self.skipped - self.size
 
     def taps(self, op: Builder) -> Expr:
-        """The position of each tap among the padded entries, as `[count, kernel]`."""
+        """Return the position of each tap among the padded entries, as `[count, kernel]`."""
         starts, offsets = op.arange(self.count) * self.stride, op.arange(self.kernel) * self.dilation
         return (starts.unsqueeze(1) + offsets).sized([self.count, self.kernel])
 
@@ -79,12 +79,12 @@ class Windows:
         return [axis.dilation for axis in self]
 
     def padded(self, x: Expr) -> Expr:
-        """`x` with its padding, so that the first window starts at the first entry."""
+        """Return `x` with its padding, so that the first window starts at the first entry."""
         x = crop(x, [axis.skipped for axis in self], [None] * len(self))
         return pad(x, [axis.before for axis in self], [axis.after for axis in self])
 
     def convolve(self, x: Expr, w: Expr, **attributes: Any) -> Expr:
-        """A Conv over `x` with this padding, which is an attribute unless it depends on run-time sizes."""
+        """Return a Conv over `x` with this padding, as an attribute unless it depends on run-time sizes."""
         pads = [*(axis.before for axis in self), *(axis.after for axis in self)]
         if all(isinstance(n, int) for n in pads) and all(axis.skipped == 0 for axis in self):
             return x.op.Conv(x, w, pads=pads, **attributes)
@@ -107,7 +107,7 @@ class Windows:
         return crop(image, starts, lengths).sized([g.shape[0], w.shape[1] * group, *self.sizes])
 
     def taps(self, op: Builder) -> Expr:
-        """The position of each tap in the flattened padded image, as `[windows, taps]`."""
+        """Return the position of each tap in the flattened padded image, as `[windows, taps]`."""
         first, *others = self.axes
         flat = first.taps(op)
         for axis in others:
@@ -117,12 +117,12 @@ class Windows:
         return flat
 
     def flat_padded(self, x: Expr) -> Expr:
-        """What `taps` indexes: `[batch, channels, entries]`."""
+        """Return what `taps` indexes: `[batch, channels, entries]`."""
         return self.padded(x).reshape([*x.shape[:2], prod(axis.padded_size for axis in self)])
 
 
 def _trimming(axis: Axis) -> tuple[int, int, int, Dim, Dim | None]:
-    """ConvTranspose's two pads and output padding, then the start and length to keep of its result."""
+    """Return ConvTranspose's two pads and output padding, then the start and length to keep of its result."""
     before, overhang = axis.before, axis.overhang
     if not isinstance(before, int):
         return 0, 0, axis.stride - 1, before, axis.size
@@ -142,7 +142,7 @@ def sliding(
     auto_pad: str = "NOTSET",
     pool: bool = False,
 ) -> Windows:
-    """The windows by which `x` became `y`. A `pool` works out its SAME padding in its own way."""
+    """Return the windows by which `x` became `y`. A `pool` works out its SAME padding in its own way."""
     op, rank, axes = x.op, len(kernel), []
     for i, (size, count, width) in enumerate(zip(x.shape[2:], y.shape[2:], kernel, strict=True)):
         stride, dilation = strides[i] if strides else 1, dilations[i] if dilations else 1
@@ -157,7 +157,7 @@ def sliding(
 def _same_padding(
     op: Builder, size: Dim, reach: Dim, stride: int, auto_pad: str, pool: bool
 ) -> tuple[Dim, Dim, Dim]:
-    """The zeros before and after, and the entries skipped."""
+    """Return the zeros before and after, and the entries skipped."""
     total = reach - 1 - (0 if stride == 1 else (size + (stride - 1)) % stride)
     rounded = total + int(auto_pad == "SAME_LOWER")
     if isinstance(reach, int) and reach >= stride:
@@ -168,19 +168,19 @@ def _same_padding(
 
 
 def with_rank(x: Expr, rank: int) -> Expr:
-    """`x`, whose rank the caller knows even where inference does not."""
+    """Return `x`, whose rank the caller knows even where inference does not."""
     return x if x.facts.shape is not None else x.sized([x.shape_tensor.take(axis) for axis in range(rank)])
 
 
 def pad(x: Expr, before: Sequence[Dim], after: Sequence[Dim]) -> Expr:
-    """Zeros around the spatial axes."""
+    """Return `x` with zeros around the spatial axes."""
     if all(n == 0 for n in (*before, *after)):
         return x
     return x.op.Pad(x, [0, 0, *before, 0, 0, *after])
 
 
 def crop(x: Expr, starts: Sequence[Dim], lengths: Sequence[Dim | None]) -> Expr:
-    """Part of each spatial axis. A length of None runs to the end."""
+    """Return a part of each spatial axis. A length of None runs to the end."""
     op, cuts = x.op, []
     for axis, (start, length) in enumerate(zip(starts, lengths, strict=True), 2):
         to_the_end = length is None or op.size_of(length) == (x.facts.shape or {axis: None})[axis]

@@ -29,6 +29,9 @@ def det(s: Site, g: Expr, x: Expr) -> Grads:
 
 
 def _cofactors(x: Expr, rows: Expr, identity: Expr) -> Expr:
-    """For the one-hot `rows`. Cofactor (i, j) is the determinant with unit vector j as row i."""
+    """Return the cofactors of the one-hot `rows`.
+
+    Cofactor (i, j) is the determinant with unit vector j as row i.
+    """
     replaced = rows.unsqueeze([1, 3])
     return x.op.Det(x.unsqueeze([x.rank - 2, x.rank - 1]) * (1 - replaced) + replaced * identity.unsqueeze(1))

@@ -71,7 +71,7 @@ def _labels(text: str, hidden: int) -> list[str]:
 
 
 def _diagonal(term: Term) -> Term:
-    """The same, with no label twice."""
+    """Return `term` with no label twice, by taking diagonals."""
     x, labels = term
     twice = next((label for label in labels if labels.count(label) > 1), None)
     if twice is None:

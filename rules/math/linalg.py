@@ -8,7 +8,7 @@ from onnx_autodiff.compiler.build.expr import Expr, prod
 
 
 def as_rows(x: Expr) -> Expr:
-    """`x` as a matrix, with all axes but the last merged."""
+    """Return `x` as a matrix, with all axes but the last merged."""
     return x.reshape([prod(x.shape[:-1]), x.shape[-1]])
 
 

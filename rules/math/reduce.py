@@ -27,7 +27,7 @@ class Reduction:
     noop_with_empty_axes: int
 
     def restore(self, result: Expr) -> Expr:
-        """A tensor shaped like the node's output, with the axes that it dropped."""
+        """Return a tensor shaped like the node's output, with the axes that it dropped."""
         if self.keepdims or self.axes is None:
             return result
         if isinstance(self.axes, Expr):
@@ -142,7 +142,7 @@ def reduce_log_sum(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
 
 @reduction("ReduceLogSumExp")
 def reduce_log_sum_exp(s: Site, over: Reduction, g: Expr, x: Expr) -> Expr:
-    """A row that is all -inf gets zeros."""
+    # A row that is all -inf gets zeros.
     y = over.restore(s.y)
     weights = s.op.Exp(x - s.op.where(y > -math.inf, y, 0)).shaped_as(x)
     # Far out, `y` is rounded so coarsely that the weights no longer add up to 1.

@@ -59,13 +59,13 @@ def _transform(x: Expr, axis: Dim, **attributes: int) -> Expr:
 
 
 def _resized(x: Expr, axis: Dim, size: Dim) -> Expr:
-    """`x` cut off or padded with zeros at the end of an axis."""
+    """Return `x` cut off or padded with zeros at the end of an axis."""
     extra = size - _size(x, axis)
     return zero_pad(x, {axis: (0, extra)}) if isinstance(axis, int) else x.op.Pad(x, [0, extra], None, [axis])
 
 
 def _real_inverse_gradient(g: Expr, x: Expr, axis: Dim) -> Expr:
-    """Given too few or too many bins, onnxruntime mirrors other ones than the standard does."""
+    # Given too few or too many bins, onnxruntime mirrors other ones than the standard does.
     op, length, given = g.op, _size(g, axis), _size(x, axis)
     bins = length // 2 + 1
     if isinstance(bins, int) and isinstance(given, int) and bins != given:

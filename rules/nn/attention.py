@@ -69,7 +69,7 @@ def attention(
 def _visible(
     query: Expr, key: Expr, past: Expr | None, lengths: Expr | None, left: int, right: int
 ) -> list[Expr]:
-    """The conditions under which a query sees a key. A negative reach is unbounded."""
+    """Return the conditions under which a query sees a key. A negative reach is unbounded."""
     op, count = query.op, query.shape[2]
     keys, conditions = op.arange(key.shape[2]), []
     offset: Dim = 0 if past is None else past.shape[2]
@@ -85,7 +85,7 @@ def _visible(
 
 
 def _as_bias(mask: Expr, width: Dim, dtype: ir.DataType) -> Expr:
-    """A mask that is too short hides the keys after its end."""
+    """Return `mask` as an additive bias. One that is too short hides the keys after its end."""
     op = mask.op
     bias = op.where(mask, op.constant(0, dtype), -math.inf) if mask.dtype == ir.DataType.BOOL else mask
     missing = width - mask.shape[-1]
@@ -95,7 +95,7 @@ def _as_bias(mask: Expr, width: Dim, dtype: ir.DataType) -> Expr:
 
 
 def _softmax(scores: Expr, precision: int) -> Expr:
-    """A narrower precision than that of the scores would only add rounding."""
+    # A narrower precision than that of the scores would only add rounding.
     dtype = ir.DataType(precision) if precision else scores.dtype
     wide = scores.cast(dtype) if dtype.itemsize > scores.dtype.itemsize else scores
     return scores.op.Softmax(wide, axis=-1).cast(scores.dtype)

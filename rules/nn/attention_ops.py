@@ -32,7 +32,10 @@ def with_past(past: Expr | None, new: Expr) -> Expr:
 
 
 def grouped_product(rows: Expr, shared: Expr) -> Expr:
-    """Neighbouring heads that share a matrix are stacked as its rows, so that it is never copied."""
+    """Return `rows @ shared` for grouped-query attention.
+
+    Heads that share a matrix are stacked, so it is never copied.
+    """
     batch, heads, length, size = rows.shape
     groups = shared.shape[1]
     if rows.op.size_of(heads) == rows.op.size_of(groups):
@@ -59,17 +62,17 @@ def capped(scores: Expr, softcap: float) -> Expr:
 
 
 def per_example(vector: Expr) -> Expr:
-    """One integer for each example, ready to broadcast against scores."""
+    """Return one integer for each example, ready to broadcast against scores."""
     return vector.cast(INT64).reshape([-1, 1, 1, 1])
 
 
 def query_positions(op: Builder, length: Dim, offset: Dim) -> Expr:
-    """A column with the position of each query among the keys."""
+    """Return a column with the position of each query among the keys."""
     return op.arange(length).unsqueeze(1) + offset
 
 
 def penalty(conditions: Sequence[Expr], dtype: ir.DataType, fill: float = -math.inf) -> Expr | None:
-    """0 where all conditions hold, and `fill` elsewhere."""
+    """Return 0 where all conditions hold, and `fill` elsewhere."""
     if not conditions:
         return None
     allowed = functools.reduce(operator.and_, conditions)
@@ -77,7 +80,7 @@ def penalty(conditions: Sequence[Expr], dtype: ir.DataType, fill: float = -math.
 
 
 def unmask_empty_rows(bias: Expr, floor: float = -math.inf) -> tuple[Expr, Expr]:
-    """`bias` with zeros in each row that is nowhere above `floor`, and a column that is 0 for those rows.
+    """Return `bias` with zeros in each row that is nowhere above `floor`, and a mask of the others.
 
     Such a row gets finite weights and is zeroed afterwards, so that no NaN arises and none is hidden.
     """

@@ -32,7 +32,7 @@ _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh
 def activation_functions(
     op_type: str, passes: int, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[list[Activation]]:
-    """The functions of each pass. A parameter goes to the next function that takes one."""
+    """Return the functions of each pass. A parameter goes to the next function that takes one."""
     each = len(_USUAL[op_type])
     names = names or _USUAL[op_type] * passes
     if len(names) < each * passes:
@@ -49,7 +49,7 @@ def activation_functions(
 
 
 def with_shape(x: Expr, *shape: Dim) -> Expr:
-    """`x` in a shape that inference can follow, so that no step has to undo any broadcasting."""
+    """Return `x` in a shape that inference can follow, so that no step has to undo any broadcasting."""
     return x if x.facts.shape == tuple(map(x.op.size_of, shape)) else x.reshape(x.op.pack(shape))
 
 
@@ -67,7 +67,7 @@ class Layer:
     peepholes: Expr | None
 
     def gates(self, x: Expr, *counts: int) -> list[Expr]:
-        """`x` in parts, each as wide as so many gates."""
+        """Return `x` in parts, each as wide as so many gates."""
         return x.op.multi("Split", len(counts), x, [count * self.hidden for count in counts], axis=-1)
 
     def recurrence(self, count: int) -> Expr:

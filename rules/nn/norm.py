@@ -12,12 +12,12 @@ from onnx_autodiff.compiler.build.expr import Builder, Expr, prod, widened
 
 
 def trailing(x: Expr, axis: int) -> range:
-    """The axes from `axis` on, counted from the back."""
+    """Return the axes from `axis` on, counted from the back."""
     return range(axis if axis < 0 else axis - x.rank, 0)
 
 
 def standardised(x: Expr, axis: int, epsilon: float, may_be_empty: bool = False) -> tuple[Expr, Expr]:
-    """`x` with mean 0 and variance 1 over the axes from `axis` on, and the inverse deviation.
+    """Return `x` with mean 0 and variance 1 over the axes from `axis` on, and the inverse deviation.
 
     The kernel redoes both in one pass, which leaves the runtime free to fuse the forward nodes. It refuses
     axes that are empty.
@@ -82,7 +82,7 @@ def rms_norm(
 
 
 def per_channel(vector: Expr, x: Expr) -> Expr:
-    """A vector of channels, ready to broadcast against `x`."""
+    """Return a vector of channels, ready to broadcast against `x`."""
     return vector.cast(x.dtype).unsqueeze(range(1, x.rank - 1))
 
 
@@ -93,7 +93,7 @@ def channel_sum(x: Expr) -> Expr:
 
 @vjp("InstanceNormalization", reduces=True)
 def instance_norm(s: Site, g: Expr, x: Expr, scale: Expr, bias: Expr, *, epsilon: float = 1e-5) -> Grads:
-    # Rounding errors in half precision add up over a plane, while the terms themselves cancel.
+    # Rounding errors in half precision add up over an image, while the terms themselves cancel.
     (unit, inverse), wide = standardised(widened(x), 2, epsilon), widened(g)
     if s.needs(x):
         factor = inverse * per_channel(scale, unit)
@@ -136,7 +136,7 @@ def lp_norm(s: Site, g: Expr, x: Expr, *, axis: int = -1, p: int = 2) -> Grads:
 def mean_variance_normalization(
     op: Builder, node: ir.Node, x: Expr, *, axes: Sequence[int] = (0, 2, 3)
 ) -> Expr:
-    """The standard's own body adds a float32 constant, whatever the type of `x`."""
+    # The standard's own body adds a float32 constant, whatever the type of `x`.
     wide = widened(x)
     centred = wide - wide.mean(axes, keepdims=True)
     return (centred / (op.Sqrt((centred**2).mean(axes, keepdims=True)) + 1e-9)).cast(x.dtype)

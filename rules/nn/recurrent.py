@@ -74,7 +74,7 @@ def recurrent(
 
 
 def _time_first(x: Expr, layout: int) -> Expr:
-    """The Transpose also tells the rank where that is unknown."""
+    """Return `x` with time as axis 0. The Transpose also tells the rank where that is unknown."""
     return x.op.Transpose(x, perm=[layout, 1 - layout, 2]) if layout or x.facts.shape is None else x
 
 
@@ -83,7 +83,7 @@ def _of_pass(x: Expr, index: int, count: int) -> Expr:
 
 
 def _run(cell: Cell, initial: list[Expr], running: Expr | None, backwards: int) -> list[Expr]:
-    """All hidden states, and then the final states."""
+    """Return all hidden states, and then the final states."""
     op = initial[0].op
     scanned = [*cell.projections, *([] if running is None else [running])]
 

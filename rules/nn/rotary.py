@@ -11,7 +11,10 @@ from onnx_autodiff.rules.nn.attention_ops import split_last
 
 
 def rotated(x: Expr, cos: Expr, sin: Expr, width: Dim, interleaved: int) -> Expr:
-    """`x` with its first `width` features turned in pairs. The tables broadcast against half of those."""
+    """Return `x` with its first `width` features turned in pairs.
+
+    The tables broadcast against half of those.
+    """
     op, (*lead, size), half = x.op, x.shape, width // 2
     if isinstance(half, int) and isinstance(given := cos.shape[-1], int) and given != half:
         raise Unsupported(f"its tables have {given} columns for {half} pairs of features; trim them")
@@ -26,7 +29,10 @@ def rotated(x: Expr, cos: Expr, sin: Expr, width: Dim, interleaved: int) -> Expr
 
 
 def _embedded(x: Expr, cos: Expr, sin: Expr, heads: Dim, width: int, interleaved: int) -> Expr:
-    """The tables have a row for each token. With rank 3, the heads of `x` lie side by side."""
+    """Return `x` with its rotary embedding.
+
+    The tables have a row for each token. With rank 3, the heads of `x` lie side by side.
+    """
     if x.rank == 4:
         split, head_axis = x, -3
     else:

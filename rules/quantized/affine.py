@@ -17,7 +17,10 @@ from onnx_autodiff.compiler.errors import Unsupported
 def dequantize(
     x: Expr, scale: Expr | None, zero_point: Expr | None = None, axis: int = 1, block_size: int = 0
 ) -> Expr:
-    """`(x - zero_point) * scale` in float32. Parameters are per tensor, along `axis`, or per block of it."""
+    """Return `(x - zero_point) * scale` in float32.
+
+    Parameters are per tensor, along `axis`, or per block of it.
+    """
     real = x.cast(FLOAT)
     if zero_point is not None:
         real = real - _aligned(zero_point, x, axis, block_size)
@@ -27,7 +30,10 @@ def dequantize(
 def quantize(
     x: Expr, scale: Expr, zero_point: Expr | None, dtype: ir.DataType, axis: int = 1, block_size: int = 0
 ) -> Expr:
-    """A quantizer without its rounding: only its type, its shape and its derivative are of use."""
+    """Return `x` quantized without rounding, for the straight-through estimator.
+
+    Only its type, shape and derivative are of use.
+    """
     op, steps = x.op, x.cast(FLOAT) / _aligned(scale, x, axis, block_size)
     if zero_point is not None:
         steps = steps + _aligned(zero_point, x, axis, block_size)
@@ -37,7 +43,7 @@ def quantize(
 
 
 def as_codes(x: Expr, dtype: ir.DataType) -> Expr:
-    """`x` cast to a quantized type, through which its gradient still passes."""
+    """Return `x` cast to a quantized type, through which its gradient still passes."""
     value = x.cast(dtype).value
     mark(value)
     return x.op.wrap(value)
@@ -46,7 +52,7 @@ def as_codes(x: Expr, dtype: ir.DataType) -> Expr:
 def dequantize_packed(
     packed: Expr, scales: Expr, zero_points: Expr | None, shape: tuple[int, int], bits: int, block_size: int
 ) -> Expr:
-    """The weight of a MatMulNBits in float32. `shape` is its outputs by its inputs."""
+    """Return the weight of a MatMulNBits in float32. `shape` is its outputs by its inputs."""
     rows, columns = shape
     blocks = -(-columns // block_size)
     if zero_points is None:
@@ -61,7 +67,7 @@ def dequantize_packed(
 
 
 def _unpacked(packed: Expr, rows: int, columns: int, bits: int) -> Expr:
-    """Each row's numbers, which fill its bytes from the lowest bit up."""
+    """Return each row's numbers, which fill its bytes from the lowest bit up."""
     if bits not in (2, 4, 8):
         raise Unsupported(f"its weights have {bits} bits; quantize them to 2, 4 or 8")
     if bits == 8:
@@ -77,7 +83,7 @@ def _first_columns(x: Expr, count: int) -> Expr:
 
 
 def _aligned(parameter: Expr, x: Expr, axis: int, block_size: int) -> Expr:
-    """A scale or a zero point as float32 that broadcasts against `x`."""
+    """Return a scale or a zero point as float32 that broadcasts against `x`."""
     real = parameter.cast(FLOAT)
     if real.facts.shape in ((), (1,)):
         return real.reshape([])

@@ -1,4 +1,7 @@
-"""Quantized operators, as the real arithmetic that they approximate. An integer's gradient is float32."""
+"""Quantized operators, as the real arithmetic that they approximate. An integer's gradient is float32.
+
+Where an operator rounds, the gradient is that of a straight-through estimator.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +59,7 @@ def dequantize_linear(
 
 @vjp("DynamicQuantizeLinear", constant_outputs={1})
 def dynamic_quantize_linear(s: Site, g: Expr, x: Expr) -> Grads:
-    """The range is made to fit, so nothing saturates."""
+    # The range is made to fit, so nothing saturates.
     s.estimate(STRAIGHT_THROUGH)
     yield x, g / s.output(1)
 

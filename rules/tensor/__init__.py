@@ -1,1 +1,1 @@
-"""Operators that move, pick or make entries."""
+"""Operators that move, gather or generate entries."""

@@ -1,4 +1,4 @@
-"""Operators that pick entries by index, and the scatters that send their gradients back."""
+"""Gathers, and the scatter-adds that are their gradients."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ def size_along(x: Expr, axis: int) -> Dim:
 
 
 def positions(x: Expr) -> Expr:
-    """A tensor shaped like `x` that numbers its entries."""
+    """Return a tensor shaped like `x` that numbers its entries."""
     return x.op.arange(count_of(x)).reshape_as(x)
 
 
 def zero_pad(x: Expr, margins: Mapping[int, tuple[Dim, Dim]]) -> Expr:
-    """`x` with zeros before and after it, by axis."""
+    """Return `x` with zeros before and after it, by axis."""
     by_axis = {axis % x.rank: pair for axis, pair in margins.items()}
     pads = [by_axis.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(x.rank)]
     if all(x.op.size_of(pad) == 0 for pad in pads):
@@ -38,7 +38,7 @@ def zero_pad(x: Expr, margins: Mapping[int, tuple[Dim, Dim]]) -> Expr:
 
 
 def scatter_elements(base: Expr, indices: Expr, updates: Expr, axis: int, reduction: str = "add") -> Expr:
-    """ScatterElements, whose reductions onnxruntime lacks in half precision.
+    """Return a ScatterElements in at least float32, since onnxruntime lacks its reductions in float16.
 
     ScatterND is no substitute: with several threads, it loses updates whose indices repeat.
     """
@@ -53,7 +53,7 @@ def scatter_slices(base: Expr, indices: Expr, updates: Expr, axis: int, reductio
 
 
 def scatter_add(x: Expr, indices: Expr, g: Expr, axis: int) -> Expr:
-    """The transpose of `x.take(indices, axis)`, applied to `g`. Only the shape of `x` is read."""
+    """Return the transpose of `x.take(indices, axis)`, applied to `g`. Only the shape of `x` is read."""
     return _scatter_add(x.shape, indices, g, axis % x.rank).shaped_as(x)
 
 
@@ -71,7 +71,7 @@ def _scatter_add(shape: Sequence[Dim], indices: Expr, g: Expr, axis: int) -> Exp
 
 
 def _is_run(indices: Expr) -> bool:
-    """Whether `indices` are known to address consecutive slices."""
+    """Return whether `indices` are known to address consecutive slices."""
     if not (listed := indices.ints):
         return count_of(indices) == 1
     first, last = listed[0], listed[-1]
@@ -79,21 +79,24 @@ def _is_run(indices: Expr) -> bool:
 
 
 def scatter_distinct(size: Dim, indices: Expr, g: Expr, axis: int) -> Expr:
-    """`scatter_add` for a vector without repeats, into an axis of `size`. Gathering copies whole slices."""
+    """Return `scatter_add` for a vector without repeats, into an axis of `size`.
+
+    Gathering copies whole slices.
+    """
     op, count = g.op, size_along(indices, 0)
     sources = op.ScatterElements(op.full([size], 0, INT64), indices, op.arange(count + 1, start=1))
     return op.Gather(zero_pad(g, {axis: (1, 0)}), sources, axis=axis)
 
 
 def scatter_traced(x: Expr, g: Expr, select: Callable[[Expr], Expr]) -> Expr:
-    """The transpose of any `select` that only copies entries, found by running it on their positions."""
+    """Return the transpose of a `select` that only copies entries, found by running it on their positions."""
     sources = select(positions(x)).reshape([-1])
     zeros = x.op.full([count_of(x)], 0, widened(g).dtype)
     return scatter_elements(zeros, sources, g.reshape([-1]), 0).reshape_as(x)
 
 
 def addressed_rows(op: Builder, x: Expr, indices: Expr, batch_dims: int = 0) -> tuple[list[Dim], Expr]:
-    """The shape of `x` as a matrix, and the rows of it that the tuples in `indices` stand for."""
+    """Return the shape of `x` as a matrix, and the rows of it that the tuples in `indices` stand for."""
     depth = size_along(indices, -1)
     # Where the tuples' length is only known at run time, each entry is a row.
     split = batch_dims + depth if isinstance(depth, int) else x.rank
@@ -148,7 +151,7 @@ def top_k(s: Site, g: Expr, x: Expr, k: Expr, *, axis: int = -1, largest: int = 
 
 @vjp("Unique")
 def unique(s: Site, g: Expr, x: Expr, *, axis: int | None = None, sorted: int = 1) -> Grads:
-    """Of equal entries, the first gets the gradient."""
+    # Of equal entries, the first gets the gradient.
     yield x, _scattered_back(x, g, axis, lambda _: s.output(1))
 
 

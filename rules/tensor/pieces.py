@@ -1,6 +1,7 @@
-"""Gradients that are zero but for a small piece, as those of Gather and Slice are.
+"""Sparse gradients, which are zero but for a small piece, as those of Gather and Slice are.
 
-Adding many of them as whole tensors takes quadratic time. As lists of entries, they go into one scatter.
+Adding many of them as dense tensors takes quadratic time. In coordinate (COO) format, they go into one
+scatter.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ class Entries(NamedTuple):
 
 
 def placing(gradient: ir.Value) -> ir.Node | None:
-    """The node that puts a piece among zeros, if `gradient` is its result under another shape or type."""
+    """Return the node that puts a piece among zeros, if `gradient` is its result, reshaped or cast."""
     node = source_of(gradient).producer()
     if node is None or not _pads_with_zeros(node):
         return None
@@ -55,14 +56,14 @@ def is_zeros(value: ir.Value) -> bool:
 
 
 def piece_of(node: ir.Node) -> ir.Value:
-    """What a node from `placing` puts among the zeros."""
+    """Return what a node from `placing` puts among the zeros."""
     if is_op(node, "Gather"):
         return _inputs_of(operands(node)[0])[0]
     return operands(node)[0 if is_op(node, "Pad") else 2]
 
 
 def piece_shape(node: ir.Node) -> Sizes:
-    """A rule may have known more of it than inference does."""
+    """Return the shape of the piece. A rule may have known more of it than inference does."""
     shape: Sizes = node.meta.get("adds zeros") or facts_of(piece_of(node)).shape or ()
     return shape
 
@@ -79,7 +80,7 @@ def margins(op: Builder, pad: ir.Node, axis: int) -> tuple[Dim, Dim]:
 
 
 def entries(op: Builder, node: ir.Node, dtype: ir.DataType) -> Entries:
-    """The entries that a node from `placing` sets."""
+    """Return the entries that a node from `placing` sets."""
     piece = op.wrap(piece_of(node))
     shape = list(piece.shape)
     coordinates = [op.arange(size).unsqueeze(range(1, piece.rank - i)) for i, size in enumerate(shape)]
@@ -102,7 +103,7 @@ def entries(op: Builder, node: ir.Node, dtype: ir.DataType) -> Entries:
 
 
 def dense(parts: Sequence[Entries], shape: Sequence[Dim]) -> Expr:
-    """The sum of `parts`, as a tensor of this shape."""
+    """Return the sum of `parts`, as a tensor of this shape."""
     op, count = parts[0].values.op, prod(shape)
     positions, values = (op.concat(vectors) for vectors in zip(*parts, strict=True))
     if not isinstance(count, int):

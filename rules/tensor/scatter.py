@@ -28,7 +28,7 @@ def scatter_elements(
 
 
 def _cropped(x: Expr, updates: Expr, axis: int) -> Expr:
-    """`x` no longer than the indices, but along `axis`. By Pad, since a runtime may drop a Slice."""
+    """Return `x` no longer than the indices, but along `axis`. By Pad, since a runtime may drop a Slice."""
     if (
         not x.op.context.quirks.gather_needs_equal_axes
         or x.facts.shape is None
@@ -85,7 +85,10 @@ def _scatter(
     read: Map,
     write: Callable[[Expr, Expr, str], Expr],
 ) -> Grads:
-    """`read` takes the entries that the updates go to, and `write(base, values, reduction)` changes them."""
+    """Yield the VJP of a scatter.
+
+    `read` takes the entries that the updates go to, and `write(base, values, reduction)` changes them.
+    """
     op = s.op
 
     def add(values: Expr) -> Expr:

@@ -39,7 +39,7 @@ def at(s: Site, g: Expr, sequence: Expr, position: Expr) -> Grads:
 
 @composite("SequenceAt")
 def at_known_position(node: ir.Node) -> Composite | None:
-    """A tensor that goes into a sequence and straight out again needs no sequence of zeros."""
+    """Match a tensor that goes into a sequence and straight out again, which needs no sequence of zeros."""
     nodes, position = [node], facts_of(operands(node)[1]).constant
     while (producer := operands(nodes[-1])[0].producer()) is not None and producer.graph is node.graph:
         nodes.append(producer)
@@ -133,7 +133,7 @@ def concat_from_sequence(s: Site, g: Expr, sequence: Expr, *, axis: int, new_axi
 
 @decomposition("SequenceMap")
 def sequence_map(op: Builder, node: ir.Node, *inputs: Expr, body: ir.Graph) -> list[Expr]:
-    """The standard's function body holds a copy of `body` that has lost its captures."""
+    # The standard's function body holds a copy of `body` that has lost its captures.
 
     def results_at(position: Dim) -> list[Expr | None]:
         items = [op.SequenceAt(x, position) if x.facts.containers else x for x in inputs]

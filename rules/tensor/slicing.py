@@ -16,7 +16,7 @@ STRIDED, LONGEST = "spreads a strided slice", "longest slice"
 
 
 def entry(vector: Expr, index: int) -> Dim:
-    """One entry of an integer vector: a number if it is known."""
+    """Return one entry of an integer vector: a number if it is known."""
     known = vector.facts.entries and vector.facts.entries[index]
     return known if isinstance(known, int) else vector.take(index).cast(INT64)
 
@@ -100,7 +100,7 @@ def _sliced_axes(starts: Expr, axes: Expr | None) -> Sequence[int] | None:
 
 
 def _clamped(x: Expr, start: Dim, size: Dim) -> Dim:
-    """Where a forward slice of `x` really starts."""
+    """Return where a forward slice of `x` really starts."""
     op = x.op
     if non_negative(op.size_of(start)):
         return op.minimum(start, size)

@@ -1,1 +1,1 @@
-"""The numerical check."""
+"""The numerical check (gradcheck): analytic gradients against finite differences."""

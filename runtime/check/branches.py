@@ -25,14 +25,14 @@ _ONLY_MOVE = "Cast Concat Constant Flatten Gather Identity Reshape Shape Slice S
 
 
 def remember_names(model: ir.Model) -> None:
-    """Call this before inlining, which renames nodes."""
+    """Record the name of each If and Loop. Call this before inlining, which renames nodes."""
     for node in graphs.all_nodes(model):
         if graphs.is_op(node, "If", "Loop"):
             node.metadata_props[_ORIGINAL_NAME] = node.name or ""
 
 
 def add_switches(models: Sequence[ir.Model]) -> list[str]:
-    """Add bool inputs that make an If take its other branch, or a Loop run twice. Returns their names.
+    """Add bool inputs that make an If take its other branch, or a Loop run twice. Return their names.
 
     One switch turns a node, its recomputed copies and its gradient alike. A node whose gradient cannot be
     found, such as one inside a function with a supplied gradient, gets none.
@@ -121,13 +121,13 @@ class Coverage:
         return body in self.missed and _switch(self.missed[body].node) in self._switches
 
     def forcing(self, bodies: Sequence[ir.Graph]) -> Values:
-        """The feeds with which the first of `bodies` was missed, with the switches of all turned."""
+        """Return the feeds with which the first of `bodies` was missed, with the switches of all turned."""
         feeds = self.missed[bodies[0]].feeds
         switches = (_switch(self.missed[body].node) for body in bodies)
         return feeds | {name: np.array(not feeds.get(name, False)) for name in switches}
 
     def unverified(self) -> set[str]:
-        """The tensors whose gradients pass through arithmetic that never ran."""
+        """Return the tensors whose gradients pass through arithmetic that never ran."""
         computing = (
             missed
             for body, missed in self.missed.items()

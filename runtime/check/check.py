@@ -21,10 +21,26 @@ SECONDS_A_MEGABYTE = 1.0
 
 
 def check(model: Model, inputs: Inputs | None = None) -> Report:
-    """Compare the gradients of a training model with finite differences, on onnxruntime.
+    """Compare the gradients of a training model with finite differences (a gradcheck), on onnxruntime.
 
-    `model` is a ModelProto or a path. `inputs` maps names to arrays, or is the path of an .npz file;
-    without it, inputs are made up. The report's `status` is "passed", "failed" or "inconclusive".
+    It runs in a child process with a time limit, and needs nothing but the training model.
+
+    Args:
+        model: A training model, as `differentiate` returns it, or the path of one.
+        inputs: An array for each required input, by name, or the path of an .npz file that holds them.
+            Seeds and weights may be among them. The default is synthetic inputs, the same every time.
+
+    Returns:
+        A report. Its `status` is "passed", "failed" or "inconclusive", and its `reason` says why. `tensors`
+        has the `verdict` and relative `error` of each gradient, `compared` counts those that were compared,
+        and `not_compared` lists what was left out. A wrong gradient is reported, and raises nothing.
+
+    Raises:
+        AutodiffError: `model` is no training model, or `inputs` do not fit it.
+
+    Example:
+        report = check(differentiate("model.onnx", loss="mse"))
+        assert report.status == "passed", report.reason
     """
     return check_files(model, inputs=inputs)
 
@@ -39,7 +55,7 @@ def check_files(
     each_tensor: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Check `model`, with its other half if it has one, and compare its outputs with those of `source`.
+    """Check `model`, with its backward or update model, and compare its outputs with those of `source`.
 
     `each_tensor` measures every gradient on its own. `progress` hears how many are done, and of how many.
     """

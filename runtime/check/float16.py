@@ -1,4 +1,4 @@
-"""Compares the gradients of a float16 model, as it is written, with those of its verified float32 twin."""
+"""Compares the gradients of a float16 model, as it is written, with those of its verified float32 copy."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SWAMPED = TensorResult("unchecked", reason="right in float32, but lost in float
 def objections(
     tested: ModelUnderTest, point: Point, seeds: Values, verified: Collection[str], *, own_seeds: bool
 ) -> dict[str, TensorResult]:
-    """A result for each float16 gradient that is not finite, or is `verified` in float32 and differs.
+    """Return a result for each float16 gradient that is not finite, or is `verified` in float32 and differs.
 
     `own_seeds` are the check's, and may be scaled down.
     """
@@ -55,7 +55,7 @@ def _compare(
     errors = {name: _error(found[name], exact[name]) for name in names if is_finite(exact[name])}
     if not (off := [name for name, error in errors.items() if not error <= TOLERANCE]):
         return {}
-    # What rounding alone does to a gradient shows in a twin that rounds after every node.
+    # What rounding alone does to a gradient shows in a copy that rounds after every node.
     rounded = _gradients(tested, tested.run_rounding(feeds))
     results = {
         name: _verdict(errors[name], _error(rounded[name].astype(found[name].dtype), exact[name]))
@@ -65,7 +65,7 @@ def _compare(
 
 
 def _without_overflow(tested: ModelUnderTest, feeds: Values, own_seeds: bool) -> tuple[Values, Values]:
-    """The feeds and the gradients, with the loss scale lowered as training would, or the check's seeds."""
+    """Return the feeds and the gradients, after lowering the loss scale or the check's own seeds."""
     scalable = list(tested.manifest.seeds.values()) if own_seeds else []
     scalable += [tested.loss_scale] if tested.loss_scale else []
     gradients = _gradients(tested, tested.run_in_float16(feeds))
@@ -85,7 +85,7 @@ def _gradients(tested: ModelUnderTest, outputs: Values) -> Values:
 
 
 def _error(found: Array, exact: Array) -> float:
-    """As a share of the larger norm. NaN if `found` is not finite."""
+    """Return the error as a fraction of the larger norm, or NaN if `found` is not finite."""
     found = found.astype(exact.dtype)
     size = max(norm(exact), norm(found))
     return (norm(found - exact) / size if size else 0.0) if np.isfinite(found).all() else np.nan

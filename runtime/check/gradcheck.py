@@ -1,4 +1,4 @@
-"""The check from start to end, as it runs inside the child process."""
+"""The gradcheck from start to end, as it runs inside the child process."""
 
 from __future__ import annotations
 
@@ -44,6 +44,7 @@ class Request:
 
 
 def gradcheck(request: Request, scratch: Path, progress: Progress) -> Report:
+    """Return the report of a check in this process, with no time limit."""
     with np.errstate(all="ignore"):
         try:
             return _GradCheck(request, scratch, progress).report()
@@ -103,7 +104,7 @@ class _GradCheck:
         return " ".join(half + ["The optimizer's update matches its formula."] * updated)
 
     def _first_trial(self) -> Trial:
-        """A run at the model's own weights, where the files as written are tried too."""
+        """Return a run at the model's own weights, where the files as written are tried too."""
         tested, manifest = self._tested, self._tested.manifest
         if self._given is None:
             self._recipe, point = points.synthetic_point(tested)
@@ -134,7 +135,7 @@ class _GradCheck:
             raise DoesNotRun(f"The forward graph runs, but the training model does not: {error}.") from error
 
     def _with_weights(self, feeds: Values, weights: Values) -> Trial:
-        """A run with other weights, unless the model is not defined for them."""
+        """Return a run with other weights, unless the model is not defined for them."""
         with contextlib.suppress(RunError):
             trial = self._judge.run(points.at(self._tested, feeds | weights))
             if trial.objective.is_finite():
@@ -160,7 +161,7 @@ class _GradCheck:
                 self._results[name] = max(result, self._results.get(name, result), key=_severity)
 
     def _compare_update(self, trial: Trial) -> bool:
-        """Whether there is an optimizer whose arithmetic was compared."""
+        """Return whether there is an optimizer whose arithmetic was compared."""
         if not self._tested.manifest.applied:
             return False
         if obstacle := updates.obstacle(self._tested.manifest, trial.outputs):
@@ -193,7 +194,7 @@ class _GradCheck:
                         return
 
     def _force_branches(self) -> None:
-        """All at once, and then one at a time, since a branch may not fit the shapes that it is given."""
+        """Force the missed branches: all at once, then singly, since one may not fit its shapes."""
         coverage, tried = self._coverage, set()
         for _ in range(_MOST_FORCED_POINTS):
             bodies = tuple(filter(coverage.can_force, coverage.missed))
@@ -205,7 +206,7 @@ class _GradCheck:
                 self._try(coverage.forcing(choice), forced=True)
 
     def _try(self, feeds: Values, otherwise: Sequence[str] = (), *, forced: bool = False) -> bool:
-        """Count a further point, if the model is defined there. False if the run would not end.
+        """Count a further point, if the model is defined there. Return False if the run would not end.
 
         All gradients are compared if it enters a missed branch, and `otherwise` only those.
         """

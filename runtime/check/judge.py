@@ -72,7 +72,7 @@ class Judge:
         return Trial(point, objective, feeds, outputs)
 
     def not_finite(self, trial: Trial, *, excuse_outputs: bool) -> Results:
-        """The results of the gradients that hold NaN or infinity.
+        """Return the results of the gradients that hold NaN or infinity.
 
         With `excuse_outputs`, that is no fault of a partly finite gradient if the outputs hold them too.
         """
@@ -99,14 +99,14 @@ class Judge:
         return found | {x: objections[x] for x in objections if x in found and found[x].verdict != "failed"}
 
     def in_float16(self, trial: Trial, verified: Sequence[str] = ()) -> Results:
-        """The results of the float16 gradients that are not finite, or differ from `verified` ones."""
+        """Return the results of the float16 gradients that are not finite, or differ from `verified` ones."""
         if not self._tested.is_float16:
             return {}
         seeds, own = trial.objective.seeds, not self._given_seeds
         return float16.objections(self._tested, trial.point, seeds, verified, own_seeds=own)
 
     def _seeds(self, point: Point, first: bool) -> Values:
-        """The user's seeds. At other points than theirs, only those that still fit."""
+        """Return the user's seeds. At other points than theirs, only those that still fit."""
         seeds = {}
         for name, port in self._tested.manifest.seeds.items():
             if port not in self._given_seeds:
@@ -121,7 +121,10 @@ class Judge:
         return seeds
 
     def _second_opinion(self, point: Point, first: Results) -> Results:
-        """A point can lie on a kink, where the gradient is a convention. A real fault shows nearby too."""
+        """Return new results for the doubtful gradients, from a point nearby.
+
+        A point can lie on a kink, where the gradient is a convention. A real fault shows nearby too.
+        """
         doubtful = [name for name, result in first.items() if result.verdict in ("failed", "undecided")]
         if not doubtful:
             return {}
@@ -166,7 +169,7 @@ class Judge:
         return dict.fromkeys(names, _LEFT) | results | dict.fromkeys(self._unsteady(trial, failed), _UNSTEADY)
 
     def _unsteady(self, trial: Trial, errors: dict[str, float]) -> set[str]:
-        """The gradients that move by about their error when the inputs change in their last place."""
+        """Return the gradients that move by about their error when the inputs change by a few ULPs."""
         tested, found = self._tested, set()
         start = trial.point.feeds | {name: tested.fed(name, trial.feeds) for name in tested.movable}
         for moved in jittered(start) if errors else ():

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx_autodiff.runtime.check.tape.values import Array, Values
 
-# As a share of the largest entry. onnxruntime fuses different nodes in each model, so roundings differ.
+# As a fraction of the largest entry. onnxruntime fuses each model differently, so roundings differ.
 _TOLERANCES = {2: 2e-2, 4: 1e-3, 8: 1e-3}
 _FLOORS = {2: 1e-3, 4: 1e-5, 8: 1e-5}
 

@@ -35,14 +35,14 @@ def at(tested: ModelUnderTest, feeds: Values) -> Point:
 
 
 def synthetic_point(tested: ModelUnderTest) -> tuple[synthetic.Recipe, Point]:
-    """A point at which the model runs and is as finite as can be."""
+    """Return a point at which the model runs and is as finite as can be."""
     return _most_finite(tested, *_first_that_runs(tested))
 
 
 def other_feeds(
     tested: ModelUnderTest, recipe: synthetic.Recipe | None
 ) -> Iterator[tuple[int, Callable[[], Values]]]:
-    """Made-up inputs besides those of `recipe`, each with the number of its draw, and made on demand."""
+    """Yield synthetic inputs besides those of `recipe`, each with its variant's number, made on demand."""
     if recipe is None:
         recipe = synthetic_point(tested)[0]
         yield 0, functools.partial(_feeds, tested, recipe)
@@ -51,7 +51,7 @@ def other_feeds(
 
 
 def in_place_of_zeros(tested: ModelUnderTest, point: Point) -> Values:
-    """Random values for the weights that start at zero, which would hide every gradient before them."""
+    """Return random values for the weights that start at zero, which would hide the gradients before them."""
     tape, random, weights = point.tape, np.random.default_rng(2), {}
     factors = {
         slot
@@ -74,14 +74,14 @@ def in_place_of_zeros(tested: ModelUnderTest, point: Point) -> Values:
 
 
 def with_repeats(tested: ModelUnderTest, feeds: Values) -> Values:
-    """Replacements for those of `feeds` that look rows up in a table, and name none of them twice."""
+    """Return replacements for those of `feeds` that look rows up in a table, and name none of them twice."""
     lookups = (port for port in tested.required if synthetic.is_lookup(port))
     given = {str(port.name): feeds[str(port.name)] for port in lookups}
     return {name: synthetic.repeated(x) for name, x in given.items() if 1 < x.size == np.unique(x).size}
 
 
 def nudged(tested: ModelUnderTest, point: Point, names: Collection[str], variant: int = 0) -> Values:
-    """Feeds nearby that lie on no kink: float inputs move a little, and so do the weights in `names`."""
+    """Return feeds nearby that lie on no kink: float inputs and the weights in `names` move a little."""
     random = np.random.default_rng([1, variant])
     feeds = point.feeds | {name: point.tape[name] for name in names if name in tested.movable}
     for name, value in feeds.items():

@@ -16,7 +16,7 @@ _EXAMPLES_SHOWN = 2
 
 @dataclass(frozen=True)
 class TensorResult:
-    """The verdict on one gradient, its measured error as a share of its norm, and why it did not pass."""
+    """The verdict on one gradient, its error as a fraction of its norm, and why it did not pass."""
 
     verdict: Verdict
     error: float | None = None
@@ -46,7 +46,10 @@ class Report:
 def summarize(
     tensors: Mapping[str, TensorResult], omissions: Sequence[Omission] = (), also: str = ""
 ) -> Report:
-    """`omissions` are those besides gradients, and `also` is a sentence on what else was found right."""
+    """Return the report for these results.
+
+    `omissions` are those besides gradients, and `also` is a sentence on what else was found right.
+    """
 
     def having(*verdicts: Verdict) -> list[str]:
         return [name for name, result in tensors.items() if result.verdict in verdicts]

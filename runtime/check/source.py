@@ -22,7 +22,10 @@ class Source:
         return run_in_turn([open_model(self._path, self._scratch)], feeds)
 
     def changed_outputs(self, feeds: Values, outputs: Values) -> list[str]:
-        """Those of the source's outputs that `outputs` do not repeat. Raises Unsteady if it cannot tell."""
+        """Return those of the source's outputs that `outputs` do not repeat.
+
+        Raises Unsteady if it cannot tell.
+        """
         try:
             fused = self.run(feeds)
         except RunError:  # It may hold an operator that only the compiler makes runnable, such as Gradient.
@@ -48,7 +51,10 @@ class Source:
         )
 
     def _steady_under_weights(self, names: Sequence[str], feeds: Values) -> list[str]:
-        """A model may have no float input. The source's weights cannot be fed, but those of its twin can."""
+        """Return the `names` that stay put when the weights are jittered, as there may be no float input.
+
+        The source's weights cannot be fed, but those of the instrumented copy can.
+        """
         tested, steady = self._tested, list(names)
         outputs = tested.run(feeds) if steady else {}
         weights = {port: tested.fed(port, feeds) for port in tested.movable}

@@ -16,7 +16,7 @@ class Unsteady(Exception):
 
 
 def jittered(feeds: Values) -> Iterator[Values]:
-    """Copies of `feeds` with each float moved up or down by a few units in its last place. Zeros stay."""
+    """Yield copies of `feeds` with each float moved by a few units in its last place (ULPs). Zeros stay."""
     random = np.random.default_rng(0)
     for ulps in _ULPS:
 

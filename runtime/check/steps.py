@@ -12,17 +12,17 @@ from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.runtime.check.inputs.user import fits
 from onnx_autodiff.runtime.check.tape.values import Values, is_finite
 
-# An input of the twin that multiplies the gradients on their way into the optimizer.
+# An input of the instrumented copy that multiplies the gradients on their way into the optimizer.
 GAIN = f"{OWN_PREFIX}gain"
 
 
 def gradient_names(manifest: Manifest) -> dict[str, str]:
-    """For each tensor, the one that is said to hold its gradient."""
+    """Return, for each tensor, the name of the one that holds its analytic gradient."""
     return manifest.gradients | manifest.applied
 
 
 def add_gain(graph: ir.Graph, manifest: Manifest) -> Values:
-    """Add the input GAIN, by which the check reaches clipping and overflow. Returns its default."""
+    """Add the input GAIN, by which the check reaches clipping and overflow. Return its default."""
     if manifest.update.get("accumulate") != 1:  # The state of a window serves as well.
         return {}
     values = {value.name: value for value in defined(graph)}
@@ -68,7 +68,7 @@ def expose_gradients(graph: ir.Graph, manifest: Manifest) -> None:
 
 
 def starting_state(ports: Iterable[ir.Value], manifest: Manifest) -> Values:
-    """Zeros for those of `ports` that are the optimizer's own state."""
+    """Return zeros for those of `ports` that are the optimizer's own state."""
     state = {}
     for port in ports:
         if port.name in manifest.state and port.name not in manifest.applied and port.dtype is not None:
@@ -99,6 +99,6 @@ def fault_in_state(
 
 
 def is_moderate(manifest: Manifest, outputs: Values) -> bool:
-    """Whether the loss and the squares of the gradients, which optimizers keep, are finite."""
+    """Return whether the loss and the squares of the gradients, which optimizers keep, are finite."""
     names = [manifest.loss, *manifest.applied.values()]
     return all(is_finite(np.asarray(np.square(outputs[name]))) for name in names if name in outputs)

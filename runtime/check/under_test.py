@@ -1,4 +1,4 @@
-"""The training model under test, as one file or as two halves."""
+"""The training model under test, in one file or two, and its instrumented copy."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ _QUANTIZED = re.compile("uantize|NBits")  # onnxruntime fuses these into kernels
 
 
 class ModelUnderTest:
+    """Runs a training model as it is written, as an instrumented copy, or node by node onto a tape."""
+
     def __init__(self, model: Model, backward: Path | None, update: Path | None, scratch: Path) -> None:
         self.defaults = _defaults(model)
         if update is not None:
@@ -71,7 +73,7 @@ class ModelUnderTest:
         self._sessions: dict[str, list[Session]] = {}
 
     def _instrument(self, models: Sequence[ir.Model]) -> tuple[bool, list[str]]:
-        """Lay the models open to the check. Returns whether they draw at random, and their switches."""
+        """Instrument the models. Return whether they have random operators, and their branch switches."""
         self.defaults |= steps.add_gain(models[0].graph, self.manifest)
         steps.densify_gradients(models[0].graph, self.manifest)
         steps.expose_gradients(models[0].graph, self.manifest)
@@ -86,7 +88,7 @@ class ModelUnderTest:
 
     @property
     def _is_altered(self) -> bool:
-        """Whether gradients come from the twin, run as it stands, and not from the file."""
+        """Whether gradients come from the instrumented copy, and not from the file."""
         return self._is_random or self.is_float16 or self._is_quantized or bool(self.manifest.applied)
 
     @property
@@ -102,7 +104,7 @@ class ModelUnderTest:
         return name if name in self.manifest.state else None
 
     def fed(self, name: str, feeds: Values) -> Any:
-        """The value that an input has in a run on `feeds`."""
+        """Return the value that an input has in a run on `feeds`."""
         if name in feeds or name in self.defaults:
             return feeds.get(name, self.defaults.get(name))
         tensor = self.graph.initializers[name].const_value
@@ -113,12 +115,12 @@ class ModelUnderTest:
         return self.in_written_types({name: self.fed(name, feeds)})[name]
 
     def in_written_types(self, values: Values) -> Values:
-        """`values`, in float16 where the files have them so."""
+        """Return `values`, in float16 where the files have them so."""
         narrow = (name for name in values if self.types.get(name) == ir.DataType.FLOAT16)
         return values | {name: converted(values[name], np.float16) for name in narrow}
 
     def rounded(self, feeds: Values) -> Values:
-        """Feeds for the twin that the files can take without rounding."""
+        """Return feeds for the instrumented copy that the files can take without rounding."""
         narrow = self.in_written_types(feeds)
         return {name: x if x is feeds[name] else converted(x, np.float32) for name, x in narrow.items()}
 
@@ -126,25 +128,25 @@ class ModelUnderTest:
         return record(self.graph, self._wanted, self.defaults | feeds, self._library)
 
     def predict(self, feeds: Values) -> Values:
-        """The tensors that the built-in losses judge. No target is read."""
+        """Return the tensors that the built-in losses judge. No target is read."""
         tape = record(self.graph, self._predictions, self.defaults | feeds, self._library)
         return {str(value.name): tape[str(value.name)] for value in self._predictions}
 
     def run(self, feeds: Values) -> Values:
-        """Every output, with the random draws and the precision that `record` has."""
+        """Return every output, with the random numbers and the precision that `record` has."""
         if self._is_altered or self._is_forced(feeds):
             return self._run("instrumented", feeds, lambda: self._open(self._models, optimize=False))
         return self._run("files", feeds, lambda: self._open_files(optimize=True))
 
     def run_in_float16(self, feeds: Values) -> Values:
-        """The outputs that `run` gives, in the files' own precision and with onnxruntime's rewrites."""
+        """Return the outputs of `run`, in the files' own precision and with onnxruntime's rewrites."""
         optimize = not self._is_quantized
         if self._is_random or self.manifest.applied or self._is_forced(feeds):
             return self._run("float16", feeds, lambda: self._open(self._copies(), optimize=optimize))
         return self._run("files", feeds, lambda: self._open_files(optimize=optimize))
 
     def run_rounding(self, feeds: Values) -> Values:
-        """The outputs that `run` gives, if every half-precision result is rounded."""
+        """Return the outputs that `run` gives, if every half-precision result is rounded."""
 
         def sessions() -> list[Session]:
             models = self._copies()
@@ -155,8 +157,8 @@ class ModelUnderTest:
         return self._run("rounding", feeds, sessions)
 
     def as_written(self, feeds: Values, outputs: Values) -> Values:
-        """What the files themselves give, where `run` gave `outputs`."""
-        # Other draws may give other shapes, which the seeds would not fit.
+        """Return what the files themselves give, where `run` gave `outputs`."""
+        # Other random numbers may give other shapes, which the seeds would not fit.
         if self._is_random and not self.manifest.applied:
             return self.in_written_types(outputs)
         return self.run_files(feeds, optimize=True) if self._is_altered else outputs
@@ -168,7 +170,7 @@ class ModelUnderTest:
         return any(feeds.get(name) for name in self.switches)
 
     def _run(self, kind: str, feeds: Values, sessions: Callable[[], list[Session]]) -> Values:
-        if self._is_random or kind not in self._sessions:  # Only a new session repeats its draws.
+        if self._is_random or kind not in self._sessions:  # Only a new session repeats itself.
             self._sessions[kind] = sessions()
         return run_in_turn(self._sessions[kind], self.defaults | feeds)
 
@@ -198,7 +200,7 @@ class ModelUnderTest:
             raise AutodiffError("The forward and backward models are not of one compilation. Compile again.")
 
     def _forward_values(self) -> tuple[list[ir.Value], list[ir.Value]]:
-        """The values to record, and those that the built-in losses judge."""
+        """Return the values to record, and those that the built-in losses judge."""
         values = {str(value.name): value for value in graphs.defined(self.graph)}
         named = [*objective.terms(self.manifest), *self.gradient_names]
         judged = list(dict.fromkeys(entry["of"] for entry in self.manifest.losses.values()))
@@ -216,7 +218,7 @@ class ModelUnderTest:
 
 
 def open_model(model: Model, scratch: Path, *, optimize: bool = True) -> Session:
-    """A session for the model as it is, or failing that, for what the loader makes of it."""
+    """Return a session for the model as it is, or failing that, for what the loader makes of it."""
     if isinstance(model, onnx.ModelProto):
         return _open_graph(load_model(model).model, scratch, optimize=optimize)
     try:
@@ -243,13 +245,13 @@ def run_in_turn(sessions: Sequence[Session], feeds: Values) -> Values:
 
 
 def _as(kind: str, value: object) -> object:
-    """`value` in the float type that onnxruntime spells, say, seq(tensor(float16))."""
+    """Return `value` in the float type that onnxruntime spells, say, seq(tensor(float16))."""
     element = kind.rpartition("(")[2].rstrip(")")
     return converted(value, _FLOATS[element]) if element in _FLOATS else value
 
 
 def _defaults(model: Model) -> Values:
-    """What `--weights inputs` took out of the model."""
+    """Return what `--weights inputs` took out of the model."""
     if isinstance(model, onnx.ModelProto) or not (path := Path(f"{os.fspath(model)}.safetensors")).exists():
         return {}
     try:

@@ -18,21 +18,21 @@ _TOLERANCE = 1e-4  # Of the change in a tensor.
 _TOLERANCE_OF_NORMS = 2e-3  # Where a float32 sum over whole tensors takes part.
 _ROUNDINGS = 4
 _SAMPLE = 4096
-_PATTERN = 1021  # A prime, so that the made-up state does not repeat from row to row.
+_PATTERN = 1021  # A prime, so that the synthetic state does not repeat from row to row.
 _LEARNING_RATE = 0.37  # Large, so that a weight decay of 0.01 is far above float32's rounding.
 _STEP = 6
 
 
 def obstacle(manifest: Manifest, outputs: Values) -> str | None:
-    """Why the update cannot be compared, if so."""
+    """Return why the update cannot be compared, if so."""
     if manifest.update.get("optimizer") not in FORMULAS:
         return "the manifest does not describe it; compile the model again"
     return None if steps.is_moderate(manifest, outputs) else "the loss or a gradient overflows"
 
 
 def fault(tested: ModelUnderTest, feeds: Values, outputs: Values) -> str | None:
-    """What is wrong with the update, given the `outputs` of the float32 twin for `feeds`."""
-    # The twin has float32 weights, so it shows nothing of how the float16 ones are kept.
+    """Return what is wrong with the update, given the `outputs` of the float32 copy for `feeds`."""
+    # The instrumented copy has float32 weights, so it shows nothing of how the float16 ones are kept.
     run = tested.run_in_float16 if tested.is_float16 else tested.run
     feeds = tested.in_written_types(feeds)
     for situation, state in _situations(tested, feeds, outputs):
@@ -47,7 +47,7 @@ def fault(tested: ModelUnderTest, feeds: Values, outputs: Values) -> str | None:
 
 
 def _situations(tested: ModelUnderTest, feeds: Values, outputs: Values) -> Iterator[tuple[str, Values]]:
-    """A description, and the inputs that bring it about."""
+    """Yield a description, and the inputs that bring it about."""
     manifest, recipe = tested.manifest, tested.manifest.update
     yield "in its first run", {}
     length = float(np.linalg.norm([norm(outputs[port]) for port in manifest.applied.values()]))
@@ -71,14 +71,14 @@ def _situations(tested: ModelUnderTest, feeds: Values, outputs: Values) -> Itera
 def _synthetic_state(
     tested: ModelUnderTest, feeds: Values, outputs: Values, gain: float, runs: int, *, overflow: bool = False
 ) -> Values:
-    """State of the size that gradients `gain` times these would leave, after `runs` runs of a window."""
+    """Return state of the size that gradients `gain` times these would leave, `runs` runs into a window."""
     manifest, recipe = tested.manifest, tested.manifest.update
     random = np.random.default_rng(0)
     scalars = {"learning_rate": _LEARNING_RATE, "step": _STEP, "accumulated": runs, "skipped": 3}
     # A small scale, so that this run does not overflow by itself.
     scalars |= {"loss_scale": 2.0, "loss_scale_streak": STEPS_BEFORE_DOUBLING - 1}
     state: Values = {name: scalars[role] for role, name in recipe["scalars"].items() if role in scalars}
-    # The parts of a loss must have equal shares of their window, and that of an uncounted part is 1.
+    # The parts of a loss must have equal weights in their window, and that of an uncounted part is 1.
     run_weight, more = (1.0, 0.0) if None in recipe["counts"] else (1.7 * min(gain, 1.0), 0.4)
     for count, unit, surplus in windows(manifest):
         state |= {unit: outputs[count] / run_weight, surplus: more}
@@ -128,7 +128,10 @@ def _mismatches(tested: ModelUnderTest, feeds: Values, found: Values, expected: 
 
 
 def _sample(gradient: Array) -> Entries:
-    """The entries to compare. Most of an embedding's gradient is zero, so the others are drawn apart."""
+    """Return the entries to compare.
+
+    Most of an embedding's gradient is zero, so the rest is sampled apart.
+    """
     if gradient.size <= 2 * _SAMPLE:
         return slice(None)
     random = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""Comparing claimed gradients with measured rates: many at once, then singly where they disagree."""
+"""Compares analytic gradients with directional derivatives: many at once, then singly if they disagree."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _ONLY_ROUNDING = TensorResult("unchecked", reason="zero but for rounding")
 
 
 class Comparison:
-    """Judges the gradients claimed at one point. A claim's entries that are not finite are passed over."""
+    """Judges the analytic gradients at one point. Their entries that are not finite are passed over."""
 
     def __init__(self, objective: Objective, gradients: Mapping[str, Array], *, was_float16: bool) -> None:
         """A model that `was_float16` has rounded constants in its rules."""
@@ -49,7 +49,7 @@ class Comparison:
             yield from self._judge(group)
 
     def matches(self) -> dict[str, TensorResult]:
-        """The claims that pass at first sight. Nothing is concluded about the others."""
+        """Return the gradients that pass as a group. Nothing is concluded about the others."""
         errors = ((group, self._joint_error(group)) for group in self._groups() if self._norms[group[0]])
         return {x: TensorResult("passed", e) for group, e in errors if e <= _GROUP_TOLERANCE for x in group}
 
@@ -83,7 +83,7 @@ class Comparison:
             yield from self._judge(group[len(group) // 2 :])
 
     def _joint_error(self, group: Sequence[str]) -> float:
-        """Scaled so that any one tensor's relative error shows in full, however small its gradient is."""
+        """Return a group's error, scaled so that even its smallest tensor's relative error shows in full."""
         unit = min(self._norms[name] for name in group)
         worst = 0.0
         for make in self._random_direction, self._along_gradient:
@@ -100,12 +100,15 @@ class Comparison:
         return worst
 
     def _along_gradient(self, name: str) -> Array:
-        """Of norm 1: a gradient that is too large or too small shows its whole error."""
+        """Return the gradient's own direction, of norm 1, along which a wrong scale shows in full."""
         gradient = self._gradients[name]
         return np.asarray(gradient / np.float64(self._norms[name] or 1), gradient.dtype)
 
     def _random_direction(self, name: str) -> Array:
-        """Of variance 1: any error shows at about its norm, also in entries that the claim leaves at 0."""
+        """Return a direction of variance 1.
+
+        Any error shows at about its norm, also where the gradient is 0.
+        """
         direction = noise(self._random, self._gradients[name])
         return np.asarray(direction * self._known[name]) if name in self._known else direction
 
@@ -115,7 +118,7 @@ class Comparison:
         allowed, provable = TOLERANCE * size + rounding, self._proof * size + rounding
         verdict, worst = "passed", 0.0
         directions = [self._along_gradient, *[self._random_direction] * _RANDOM_DIRECTIONS]
-        # A claim that is only rounding has no scale to test. One direction shows if it should be more.
+        # A gradient that is only rounding has no scale to test. One direction shows if it should be more.
         for make in directions if size > rounding else directions[-1:]:
             gap, doubt, measured = self._gap(name, make(name), provable)
             error = _ratio(gap, max(size, abs(measured)))
@@ -131,7 +134,7 @@ class Comparison:
         return TensorResult("passed", worst if rounding <= TOLERANCE * size else None)
 
     def _gap(self, name: str, direction: Array, allowed: float) -> tuple[float, float, float]:
-        """How far the measurement is from the claim, how uncertain it is, and its value."""
+        """Return the gap to the analytic derivative, its uncertainty, and the measured derivative."""
         analytic = dot(self._gradients[name], direction)
         sweep = {}
         for stretch in 1, 1 / 8, 8:

@@ -17,7 +17,7 @@ _NORMALIZING = re.compile("Div|.*Normalization|.*Attention")
 
 
 def rounding_scale(name: str, operands: Operands, tangents: Tangents, y: Array, dy: Array) -> Array:
-    """The size of the terms that make up the change `dy` in a node's result, before they cancel."""
+    """Return the size of the terms that make up a node's tangent `dy`, before they cancel."""
     scale = np.abs(dy)
     if _SATURATING.fullmatch(name):  # A slope such as 1 - y * y is right to a fixed number of places.
         scale = np.maximum(scale, np.abs(tangents[0]))
@@ -29,14 +29,17 @@ def rounding_scale(name: str, operands: Operands, tangents: Tangents, y: Array, 
 
 
 def infinite_slopes(name: str, x: Array, y: Array) -> Array | None:
-    """Where a finite result may have an infinite slope. A gradient that is finite there takes it for 0."""
+    """Return where a finite result may have an infinite slope.
+
+    A gradient that is finite there takes it for 0.
+    """
     if name in ("Pow", "Sqrt"):
         return np.asarray(y == 0)
     return np.asarray(np.abs(x) == 1) if name in ("Acos", "Acosh", "Asin") else None
 
 
 def has_singularity(tape: Tape, steps: Iterable[Step], start: Iterable[Slot]) -> bool:
-    """Whether a change that begins at `start` meets an infinite or undefined slope, or an overflow."""
+    """Return whether a tangent from `start` meets an infinite or undefined slope, or an overflow."""
     moving = set(start)
     for step in steps:
         if not moving.isdisjoint(step.inputs):
@@ -48,7 +51,7 @@ def has_singularity(tape: Tape, steps: Iterable[Step], start: Iterable[Slot]) ->
 
 def _is_singular(step: Step, tape: Tape, moving: set[Slot]) -> bool:
     x, y = tape.values[step.inputs[0]], tape.values[step.outputs[0]]
-    if (steep := infinite_slopes(step.kernel.name, x, y)) is not None and steep.any():
+    if (singular := infinite_slopes(step.kernel.name, x, y)) is not None and singular.any():
         return True
     if step.kernel.name == "Pow" and step.inputs[1] in moving and (x < 0).any():
         return True

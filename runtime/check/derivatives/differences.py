@@ -37,8 +37,8 @@ class Stencil:
 class _Method:
     run: Callable[[Operands], list[Any]]
     dtype: type | None  # What float operands become; None leaves them as they are.
-    step: float  # No element moves by more than this share of its size,
-    floor: float  # or, if it is smaller, of this share of its tensor's typical size.
+    step: float  # No element moves by more than this fraction of its size,
+    floor: float  # or, if it is smaller, of this fraction of its tensor's typical size.
 
 
 def _in_float64(run: Callable[[Operands], list[Any]]) -> _Method:
@@ -65,7 +65,10 @@ class Differences:
 
 
 def _near_zero(logits: Array, axis: int) -> Array:
-    """Logits with the same probabilities and slopes. Those of 1e12, or masked to -3e38, swallow any step."""
+    """Return logits with the same probabilities and slopes.
+
+    Those of 1e12, or masked to -3e38, swallow any step.
+    """
     shifted = logits - logits.max(axis, keepdims=True, initial=-np.inf)
     return np.asarray(np.where(np.isfinite(shifted), np.maximum(shifted, _NO_CHANCE), shifted))
 
@@ -88,7 +91,10 @@ def _best_method(kernel: Kernel, operands: Operands, tangents: Tangents) -> _Met
 
 
 def _is_precise(method: _Method, operands: Operands, tangents: Tangents) -> bool:
-    """Many float64 kernels are missing, and some round to float32 inside, which shows as noise."""
+    """Return whether `method` is free of noise.
+
+    Many float64 kernels are missing, or round to float32 inside.
+    """
     random = np.random.default_rng(0)
     trial = [None if tangent is None else noise(random, tangent) for tangent in tangents]
     try:
@@ -99,7 +105,7 @@ def _is_precise(method: _Method, operands: Operands, tangents: Tangents) -> bool
 
 
 def _mostly_equal(a: Array, b: Array) -> bool:
-    """A few elements may have crossed a kink."""
+    """Return whether all but a few elements, which may have crossed a kink, are equal."""
     typical = np.abs(np.nan_to_num(b)).sum() / max(b.size, 1)
     unequal = np.abs(a - b) > 1e-4 * np.abs(b) + 1e-6 * typical
     return bool(unequal.sum() <= 0.05 * np.count_nonzero(b))

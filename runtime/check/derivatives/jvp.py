@@ -1,6 +1,6 @@
-"""How fast the results of one node change, given how fast its operands do.
+"""Numerical Jacobian-vector products (JVPs): the tangents of a node's results, from its operands'.
 
-Nothing here knows a derivative. A linear node is run on the changes themselves, which is its exact
+Nothing here knows a derivative. A linear node is run on the tangents themselves, which is its exact
 difference; a node that selects keeps its selection; any other gets a finite difference.
 """
 
@@ -38,7 +38,7 @@ _SCATTERS = _names("ScatterElements ScatterND")
 
 
 class TangentPropagator:
-    """Carries changes through nodes, keeping to the conventions where the derivative is not unique."""
+    """Pushes tangents through nodes, keeping to the conventions where the derivative is not unique."""
 
     def __init__(self, ties: str) -> None:
         self._differences = Differences()
@@ -71,7 +71,7 @@ class TangentPropagator:
 
 
 def _filled(operands: Operands, tangents: Tangents) -> list[Any]:
-    """Changes in place of the float operands; indices, axes and conditions stay."""
+    """Return the operands with tangents in place of the floats. Indices, axes and conditions stay."""
     return [
         tangent if tangent is not None else each(np.zeros_like, x) if is_float(x) else x
         for x, tangent in zip(operands, tangents, strict=True)
@@ -91,7 +91,7 @@ def _product(kernel: Kernel, operands: Operands, tangents: Tangents) -> Any:
 
 
 def _scatter(kernel: Kernel, operands: Operands, tangents: Tangents) -> Any:
-    """Every update counts, also one that a duplicate index overwrites."""
+    """Return a scatter's tangent. Every update counts, also one that a duplicate index overwrites."""
     data, indices, updates = _filled(operands, tangents)
     [kept] = kernel([data, indices, np.zeros_like(updates)])
     return kernel.variant(reduction="add")([kept, indices, updates])[0]
@@ -131,7 +131,7 @@ def _reduced_extremum(best: Any, ties: str, kernel: Kernel, operands: Operands, 
 
 
 def _of_winners(best: Any, ties: str, x: Any, dx: Any) -> Any:
-    """The change in the extremum along the last axis."""
+    """Return the tangent of the extremum along the last axis."""
     wins = x == best(x, -1, keepdims=True)
     if ties == "first":
         wins &= wins.cumsum(-1) == 1

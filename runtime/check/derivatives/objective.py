@@ -1,4 +1,4 @@
-"""The number whose gradient a training model claims to give, and its measured rate of change."""
+"""The scalar that a training model differentiates, and its directional derivatives by chained JVPs."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _LEAST_SEED = 1 / 32  # Further down, an output that moves only by rounding woul
 
 
 def terms(manifest: Manifest) -> list[str]:
-    """The tensors that the objective is a weighted sum of."""
+    """Return the tensors that the objective is a weighted sum of."""
     return [manifest.loss] if manifest.loss else list(manifest.seeds)
 
 
@@ -83,7 +83,7 @@ class Objective:
             self._weights[name] = each(functools.partial(operator.mul, factor), self._weights[name])
 
     def derivatives(self, direction: Mapping[str, Array], stencil: Stencil = _CENTRAL) -> Array:
-        """How fast each summand changes as tensors move in `direction`. NaN where that cannot be measured."""
+        """Return the directional derivative of each summand, or NaN where that cannot be measured."""
         return np.concatenate([np.zeros(0), *self._derivatives_by_term(direction, stencil).values()])
 
     def _derivatives_by_term(self, direction: Mapping[str, Array], stencil: Stencil) -> dict[str, Array]:
@@ -102,7 +102,7 @@ class Objective:
         return derivatives
 
     def sensitivity(self, direction: Mapping[str, Array]) -> float:
-        """How far the rate moves for a relative error of 1 at every node: the scale of its rounding error."""
+        """Return the scale of rounding errors: the derivative's change for a relative error of 1 per node."""
         exact = self.derivatives(direction)
         blurred = (
             self.derivatives(direction, Stencil(blur=np.random.default_rng(seed))) for seed in range(2)
@@ -113,11 +113,11 @@ class Objective:
         return all(is_finite(self._tape.values[slot]) for slot in self._ends)
 
     def is_singular(self, name: str) -> bool:
-        """Whether an infinite slope or an overflow lies on the way, so the gradient need not be finite."""
+        """Return whether an infinite slope or an overflow on the way excuses a non-finite gradient."""
         return bool(self._not_finite) or has_singularity(self._tape, self._steps, [self._tape.slots[name]])
 
     def bypassed(self, names: Collection[str]) -> dict[ir.Graph, tuple[ir.Node, frozenset[str]]]:
-        """Each body that did not run, with its node and those of `names` whose gradients it would carry."""
+        """Return each body that did not run, with its node and the `names` whose gradients it would carry."""
         tape = self._tape
         live = self._ends.union(self._last_reader) - self._stopped
         read: dict[tuple[ir.Node, ir.Graph], set[Slot]] = defaultdict(set)
@@ -147,8 +147,8 @@ class Objective:
                 if stencil.blur:
                     spread = rounding_scale(step.kernel.name, operands, tangents, value, tangent)
                     tangent = stencil.blurred(tangent, spread)
-                if (steep := infinite_slopes(step.kernel.name, operands[0], value)) is not None:
-                    tangent = np.where(steep & ~np.isfinite(tangent), 0, tangent)
+                if (singular := infinite_slopes(step.kernel.name, operands[0], value)) is not None:
+                    tangent = np.where(singular & ~np.isfinite(tangent), 0, tangent)
                 if slot in self._not_finite:
                     tangent = np.where(np.isfinite(value), tangent, 0)
                 tangent = np.asarray(tangent + moving[slot] if slot in moving else tangent, value.dtype)
@@ -159,7 +159,7 @@ class Objective:
 
 
 def _seed(random: np.random.Generator, output: Array) -> Array:
-    """Random weights, none of them near 0, and exactly 0 for an element that is not finite.
+    """Return random weights, none of them near 0, and exactly 0 for an element that is not finite.
 
     They lean towards 1 and towards the output, or the sums in a normalisation's gradient would average out.
     """

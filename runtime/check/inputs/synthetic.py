@@ -1,4 +1,4 @@
-"""Making up inputs that a model accepts, the same ones every time."""
+"""Synthetic inputs that a model accepts, the same ones every time."""
 
 from __future__ import annotations
 
@@ -62,11 +62,11 @@ class Recipe:
     shapes: Shapes
     integers: tuple[int, int] | None = None
     floats: tuple[float, float] | None = None
-    variant: int = 0  # An odd draw flips the signs and booleans of the one before; later pairs spread wider.
+    variant: int = 0  # An odd one flips the signs and booleans of the one before; later pairs spread wider.
 
 
 def recipes(ports: Sequence[ir.Value]) -> Iterator[Recipe]:
-    """Sizes and ranges to try until the model runs, likeliest first."""
+    """Yield sizes and ranges to try until the model runs, likeliest first."""
     plans = _plans(ports, MAX_MADE_UP_BYTES)
     if not plans:
         raise RunError(f"they would pass the limit of {MAX_MADE_UP_BYTES >> 20} MiB")
@@ -78,7 +78,7 @@ def recipes(ports: Sequence[ir.Value]) -> Iterator[Recipe]:
 
 
 def variations(ports: Sequence[ir.Value], recipe: Recipe) -> Iterator[Recipe]:
-    """Recipes that may take other branches than `recipe`: other draws, then other modest sizes."""
+    """Yield recipes that may take other branches than `recipe`: other values, then other modest sizes."""
     yield from (replace(recipe, variant=variant) for variant in range(1, _VARIANTS))
     for shapes in _plans(ports, min(4 * _bytes(ports, recipe.shapes), MAX_MADE_UP_BYTES)):
         if shapes != recipe.shapes:
@@ -166,7 +166,7 @@ def _array(port: ir.Value, recipe: Recipe, random: np.random.Generator) -> Array
 
 
 def _mask(shape: tuple[int, ...]) -> Array:
-    """Ones, but for padding at the end of the last example."""
+    """Return ones, but for padding at the end of the last example."""
     mask = np.ones(shape)
     if mask.size and shape[-1] > 2:
         mask[(-1,) * len(shape)] = 0
@@ -197,7 +197,7 @@ def _integers(port: ir.Value, recipe: Recipe, random: np.random.Generator) -> An
 
 
 def is_lookup(port: ir.Value) -> bool:
-    """Whether `port` holds indices that may repeat, as they may not in a scatter that overwrites."""
+    """Return whether `port` holds indices that may repeat, as they may not in a scatter that overwrites."""
     if port.dtype is None or not port.dtype.is_integer() or not isinstance(port.type, ir.TensorType):
         return False
     indexed = [
@@ -209,7 +209,7 @@ def is_lookup(port: ir.Value) -> bool:
 
 
 def repeated(indices: Array) -> Array:
-    """A copy in which every third entry is the first again, and the middle row is the first row."""
+    """Return a copy in which every third entry is the first again, and the middle row is the first row."""
     copy = np.array(indices)
     copy.flat[1::3] = copy.flat[:1]
     if copy.ndim > 1 and len(copy) > 2:
@@ -218,7 +218,7 @@ def repeated(indices: Array) -> Array:
 
 
 def _readers(port: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-    """Who reads the entries of `port`, however they were reshaped on the way, and as which operand."""
+    """Yield each node that reads the entries of `port`, however they were reshaped, and as which operand."""
     pending, seen = [port], {port}
     while pending:
         for node, index in pending.pop().uses():
@@ -231,7 +231,7 @@ def _readers(port: ir.Value) -> Iterator[tuple[ir.Node, int]]:
 
 
 def _indexed_size(node: ir.Node, index: int, recipe: Recipe) -> int | None:
-    """The size of the axis that an operand indexes, if it does and the size is known."""
+    """Return the size of the axis that an operand indexes, if it does and the size is known."""
     if index != 1 or not is_op(node, "Gather", "GatherElements", "ScatterElements", "GatherND", "ScatterND"):
         return None
     table = node.inputs[0]

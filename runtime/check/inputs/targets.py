@@ -1,4 +1,4 @@
-"""Making up targets that fit their predictions: labels in range, probabilities that add up to 1."""
+"""Synthetic targets that fit their predictions: labels in range, probabilities that add up to 1."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LONGEST_SEQUENCE = 3
 
 
 def synthesise(losses: Mapping[str, Entry], feeds: Values, predictions: Values) -> Values:
-    """Replacements for those of `feeds` that the manifest's `losses` describe."""
+    """Return replacements for those of `feeds` that the manifest's `losses` describe."""
     random = np.random.default_rng(0)
     return {
         name: np.asarray(_target(entry, np.shape(predictions[entry["of"]]), random), feeds[name].dtype)
@@ -44,7 +44,7 @@ def _target(entry: Entry, sizes: tuple[int, ...], random: np.random.Generator) -
 
 
 def _sequences(sizes: tuple[int, ...], blank: int, random: np.random.Generator) -> Array:
-    """Padded rows of labels, short enough for a blank after each."""
+    """Return padded rows of labels, short enough for a blank after each."""
     batch, frames, classes = sizes
     longest = min(max(frames // 3, 1), _LONGEST_SEQUENCE)
     labels = (blank + random.integers(1, max(classes, 2), (batch, longest))) % max(classes, 1)

@@ -26,7 +26,10 @@ def read_inputs(inputs: Inputs) -> Values:
 
 
 def conform(given: Values, ports: Sequence[ir.Value], required: Collection[str]) -> Values:
-    """`given` in the types of the model's inputs. float64 may stand for float32, and int32 for int64."""
+    """Return `given` in the types of the model's inputs.
+
+    float64 may stand for float32, and int32 for int64.
+    """
     by_name = {str(port.name): port for port in ports}
     for name in given:
         if name not in by_name:

@@ -1,4 +1,4 @@
-"""Turning a training model into its twin for the check: no calls, repeatable draws, no half precision."""
+"""The instrumented copy of a training model: no calls, seeded random operators, no half precision."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def is_random(node: ir.Node) -> bool:
 
 
 def random_tensors(graph: ir.Graph) -> set[str]:
-    """The names of the tensors of `graph` that depend on a random draw."""
+    """Return the names of the tensors of `graph` that depend on a random operator."""
     found: set[ir.Value] = set()
     for node in graph:
         inner = (n for subgraph in graphs.subgraphs(node) for g in graphs.nested(subgraph) for n in g)
@@ -46,7 +46,7 @@ def inline_calls(model: ir.Model) -> None:
 
 
 def seed_random_operators(model: ir.Model, first_seed: int) -> bool:
-    """Give each random node a seed: it then draws the same in every new session. True if there is one."""
+    """Seed each random operator, so that every new session repeats it. Return whether there is one."""
     nodes = list(filter(is_random, graphs.all_nodes(model)))
     for seed, node in enumerate(nodes, first_seed):
         takes_integer = node.op_type == "Dropout"
@@ -74,7 +74,10 @@ def round_to_float16(model: ir.Model) -> None:
 
 
 def widen_float16(model: ir.Model) -> bool:
-    """Make every half-precision tensor float32, whose rounding hides no error. True if there was one."""
+    """Make every half-precision tensor float32, whose rounding hides no error.
+
+    Return whether there was one.
+    """
     widened = False
     for graph in graphs.all_graphs(model):
         for value in graphs.defined(graph):

@@ -52,7 +52,7 @@ class Kernel:
         return list(self._session(operands).run(feeds(operands)).values())
 
     def _session(self, operands: Operands) -> Session:
-        """One session serves all sizes, unless onnxruntime must know them to load the node."""
+        """Return a session. One serves all sizes, unless onnxruntime must know them to load the node."""
         general = tuple(map(_signature, operands))
         if general in self._sessions:
             return self._sessions[general]
@@ -65,11 +65,11 @@ class Kernel:
         return self._sessions[exact]
 
     def variant(self, outputs: int = 1, **attributes: Any) -> Kernel:
-        """The same operator with other attributes, or more outputs."""
+        """Return the same operator with other attributes, or more outputs."""
         return self.library.standard(self.name, outputs, **(self.attributes | attributes))
 
     def model(self, operands: Operands, *, sized: bool) -> onnx.ModelProto:
-        """A model of this node alone, whose inputs are named as `feeds` names them."""
+        """Return a model of this node alone, whose inputs are named as `feeds` names them."""
         graph = onnx.GraphProto(name="kernel", node=[self.node])
         graph.node[0].input.extend("" if value is None else str(i) for i, value in enumerate(operands))
         for name, value in feeds(operands).items():
@@ -93,7 +93,7 @@ class Library:
         return self._intern(_anonymous(node), operator_name(node))
 
     def private(self, node: ir.Node) -> Kernel:
-        """A kernel with new sessions, whose random draws therefore start from the beginning."""
+        """Return a kernel with new sessions, whose random numbers therefore start from the beginning."""
         return Kernel(_anonymous(node), operator_name(node), self)
 
     def standard(self, op_type: str, outputs: int = 1, **attributes: Any) -> Kernel:
@@ -125,7 +125,10 @@ def _anonymous(node: ir.Node) -> onnx.NodeProto:
 
 
 def _is_exotic(value: Any) -> bool:
-    """4-bit and 8-bit float tensors cannot be fed from NumPy, so they are built into the model."""
+    """Return whether it is a 4-bit or 8-bit float tensor.
+
+    NumPy cannot feed those, so they are built into the model.
+    """
     return isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2
 
 

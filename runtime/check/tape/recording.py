@@ -61,7 +61,7 @@ class Tape:
 
 
 def record(graph: ir.Graph, wanted: Iterable[ir.Value], feeds: Values, library: Library) -> Tape:
-    """Run the nodes that `wanted` needs. The graph calls no functions."""
+    """Run the nodes that `wanted` needs, and return the tape. The graph calls no functions."""
     recorder = _Recorder(library)
     fed = (value for value in graph.inputs if value.name in feeds)
     scope = Scope({value: recorder.store(feeds[str(value.name)]) for value in fed})
@@ -165,7 +165,7 @@ class _Recorder:
         return [self._standard("Where", self.store(on_axis), near, angle)]
 
     def _dequantize(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:
-        """After a QuantizeLinear, it keeps its rounded value, and moves with what lay inside the range."""
+        """Record a quantize and dequantize pair as a straight-through estimator, with slope 1 in range."""
         [result], source = self._plain(node, inputs, scope), graphs.operands(node)[0].producer()
         if source is None or not graphs.is_op(source, "QuantizeLinear"):
             return [result]
@@ -178,7 +178,7 @@ class _Recorder:
         return [self._standard("Where", inside, self._standard("Add", result, offset), result)]
 
     def _dropout(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:
-        """Draws once, on ones, so that the tape holds a product that can be repeated."""
+        """Sample the mask once, on ones, so that the tape holds a product that can be repeated."""
         ones = self.store(np.ones_like(self.tape.values[inputs[0]]))
         scale, *mask = self._plain(node, [ones, *inputs[1:]], scope)
         self.tape.steps.pop()
@@ -191,7 +191,10 @@ class _Recorder:
         return self._copies(self.read(value, scope) for value in body.outputs)
 
     def _copies(self, slots: Iterable[Slot]) -> list[Slot]:
-        """Two tensors must not share a slot, since either may be moved or held without the other."""
+        """Return copies of `slots`.
+
+        Two tensors must not share one, since either may be perturbed or stopped alone.
+        """
         return [self._apply(self._identity, [slot])[0] for slot in slots]
 
     def _if(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:

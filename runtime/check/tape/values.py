@@ -13,7 +13,7 @@ Values = dict[str, Any]
 
 
 def is_float(value: Any) -> bool:
-    """Whether `value` is a float tensor, or a sequence of them."""
+    """Return whether `value` is a float tensor, or a sequence of them."""
     if isinstance(value, list):
         return bool(value) and is_float(value[0])
     return isinstance(value, np.ndarray) and value.dtype.type in (np.float32, np.float64, np.float16)
@@ -31,7 +31,7 @@ def each(function: Callable[[Array], Array], value: Any) -> Any:
 
 
 def converted(value: Any, dtype: Any) -> Any:
-    """`value` in another float type, if it is float."""
+    """Return `value` in another float type, if it is float."""
     return each(lambda array: array.astype(dtype, copy=False), value) if is_float(value) else value
 
 
@@ -40,7 +40,7 @@ def is_finite(value: Any) -> bool:
 
 
 def dot(a: Array, b: Array) -> float:
-    """Summed in float64, without a float64 copy of either."""
+    """Return the dot product, summed in float64 without a float64 copy of either."""
     return float(np.einsum("i,i->", a.ravel(), b.ravel(), dtype=np.float64))
 
 
@@ -49,7 +49,10 @@ def norm(array: Array) -> float:
 
 
 def noise(random: np.random.Generator, like: Array) -> Array:
-    """Random entries of mean 0 and variance 1. Uniform ones take a third of the time of normal ones."""
+    """Return random entries of mean 0 and variance 1.
+
+    Uniform ones take a third of the time of normal ones.
+    """
     entries = random.random(like.shape, np.float32)
     entries -= np.float32(0.5)
     entries *= np.float32(np.sqrt(12))

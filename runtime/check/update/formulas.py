@@ -26,7 +26,7 @@ def sgd(w: Array, g: Array, state: State, t: int, s: Settings) -> Any:
 
 
 def _average(state: State, key: str, beta: float, value: Array) -> Array:
-    """A moving average, which the model stores divided by 1 - beta."""
+    """Return a moving average, which the model stores divided by 1 - beta."""
     average = beta * (state[key] * (1 - beta)) + (1 - beta) * value
     state[key] = average / (1 - beta)
     return average

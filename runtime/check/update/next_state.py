@@ -20,7 +20,7 @@ Entries = Any  # An index into a flattened tensor.
 
 
 def windows(manifest: Manifest) -> Iterator[tuple[str, str, str]]:
-    """For each counted part of the loss: its count, and the inputs that weigh the runs of a window."""
+    """Yield the count of each counted part of the loss, and the inputs that weigh the runs of a window."""
     for number, count in enumerate(manifest.update.get("counts", ())):
         if count is not None:
             suffix, scalars = f"_{number}" if number else "", manifest.update["scalars"]
@@ -30,7 +30,7 @@ def windows(manifest: Manifest) -> Iterator[tuple[str, str, str]]:
 class NextState:
     """The state after one run, from the state before it (`fed`) and the run's own gradients (in `outputs`).
 
-    The parts of a loss must have equal shares in their window, since only their sum can be read.
+    The parts of a loss must have equal weights in their window, since only their sum can be read.
     """
 
     def __init__(self, manifest: Manifest, fed: Callable[[str], Array], outputs: Values) -> None:
@@ -52,7 +52,7 @@ class NextState:
         self.scalars = self._counters() | {x: 0 if self._is_due else y for x, y in weighing.items()}
 
     def of_weight(self, weight: str, at: Entries, gain: float = 1) -> dict[tuple[str, ...], Array]:
-        """Some entries of a weight and its state, by the inputs whose next values add up to each.
+        """Return some entries of a weight and its state, by the inputs whose next values add up to each.
 
         `gain` multiplies the gradient, to show what its rounding can do.
         """
@@ -103,12 +103,12 @@ class NextState:
         return {self._recipe["scalars"][role]: value for role, value in after.items()}
 
     def _norm(self) -> float:
-        """That of the mean gradient of all weights."""
+        """Return the norm of the mean gradient of all weights."""
         totals = (self._total(weight, slice(None), dtype=None) for weight in self._manifest.applied)
         return float(np.sqrt(sum(dot(total, total) for total in totals))) / self._window_weight
 
     def _total(self, weight: str, at: Entries, gain: float = 1, dtype: Any = np.float64) -> Array:
-        """The weighted sum of the window's gradients, this run's included."""
+        """Return the weighted sum of the window's gradients, this run's included."""
         total = np.asarray(self._outputs[self._manifest.applied[weight]].ravel()[at], dtype)
         total = total if gain * self._run_weight == 1 else total * (gain * self._run_weight)
         for role, name in self._recipe["slots"].get(weight, {}).items():
