@@ -17,8 +17,8 @@ from onnx_autodiff.compiler.graph.graphs import UnionFind, is_op, operands, prep
 def schedule_rematerialisation(context: Context, backward: Backward, clones: Sequence[ir.Node]) -> None:
     """Put each connected segment of `clones` before its first reader, behind a barrier.
 
-    It waits for all that was computed since the segment before it, weight gradients included, because only then
-    are the values of that segment released.
+    It waits for all that was computed since the segment before it, weight gradients included, because only
+    then are the values of that segment released.
     """
     nodes = list(backward.graph)
     first_read: dict[ir.Value, int] = {}
