@@ -52,6 +52,11 @@ def count(model, op_type):
     return sum(node.op_type == op_type for node in nodes(model))
 
 
+def served_nodes(model):
+    """The names of the forward nodes and tensors for which backward nodes were added."""
+    return {node.name.split("/grad/")[0] for node in nodes(model) if "/grad/" in node.name}
+
+
 def manifest(model):
     return json.loads(next(entry.value for entry in model.metadata_props if entry.key == "autodiff"))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph.graphs import is_op
@@ -14,15 +16,21 @@ CHANGED_MEANING = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 # A runtime need not copy anything for these.
 VIEWS = ("Identity", *RESHAPES)
+# Every entry once and in its order, in any type.
+IN_ORDER = (*VIEWS, "Cast")
 # Every entry once, in any order and type.
-REARRANGING = (*VIEWS, "Cast", "Transpose")
+REARRANGING = (*IN_ORDER, "Transpose")
+# Every entry any number of times.
+BROADCASTS = ("Expand", "Tile")
 # Each entry of the result is one of the first operand's, which may be dropped or repeated.
-COPYING = (*REARRANGING, "Expand", "Gather", "Slice", "Split", "Tile")
+COPYING = (*REARRANGING, *BROADCASTS, "Gather", "Slice", "Split")
 
 
-def source_through(value: ir.Value, *op_types: str) -> ir.Value:
+def source_through(
+    value: ir.Value, *op_types: str, when: Callable[[ir.Node], bool] = lambda _: True
+) -> ir.Value:
     """Return what `value` comes from, through the first operands of these operators, or else of Identity."""
-    while (node := value.producer()) is not None and is_op(node, *op_types or ["Identity"]):
+    while (node := value.producer()) is not None and is_op(node, *op_types or ["Identity"]) and when(node):
         if (operand := node.inputs[0]) is None:
             break
         value = operand

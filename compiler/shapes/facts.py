@@ -53,6 +53,12 @@ class Facts:
         return None if self.data is None or self.data.dtype == object else self.data
 
     @property
+    def number(self) -> float | None:
+        """The entry of a constant that has only one."""
+        constant = self.constant
+        return float(constant.item()) if constant is not None and constant.size == 1 else None
+
+    @property
     def entries(self) -> list[Size] | None:
         """The contents of an integer tensor, flattened."""
         return None if self.data is None else list(self.data.ravel().tolist())

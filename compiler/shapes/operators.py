@@ -11,9 +11,10 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.graph.graphs import is_op, operands
 from onnx_autodiff.compiler.shapes import sizes
 from onnx_autodiff.compiler.shapes.axes import broadcast_shapes, quotient
-from onnx_autodiff.compiler.shapes.facts import Facts, as_data
+from onnx_autodiff.compiler.shapes.facts import Facts, as_data, facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, Symbol, product, unknown
 
 Inferred: TypeAlias = Sizes | list[Facts] | None
@@ -44,6 +45,20 @@ def shape_rule(names: str) -> Callable[[ShapeRule], ShapeRule]:
 def numbers(facts: Facts | None) -> list[int] | None:
     """Return the contents of a constant integer tensor."""
     return None if facts is None or facts.constant is None else list(facts.constant.ravel().tolist())
+
+
+def reduced_axes(node: ir.Node) -> list[int] | None:
+    """Return the axes of a reduction, sorted and counted from the end, if they are known."""
+    x, *listed = operands(node)
+    rank = facts_of(x).rank
+    if not rank:
+        return None
+    if is_op(node, "GlobalAveragePool"):
+        return list(range(2 - rank, 0))
+    axes = numbers(facts_of(listed[0])) if listed else []
+    if axes == [] and not node.attributes.get_int("noop_with_empty_axes", 0):
+        axes = list(range(rank))
+    return None if axes is None else sorted(axis % rank - rank for axis in axes)
 
 
 def as_dimension(size: Size) -> Size:

@@ -19,8 +19,8 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.autodiff.registry import Composite, Grads, Rule, composite
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import Builder, Expr
+from onnx_autodiff.compiler.build.pattern import Tensor, ops
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.rules.composites.layers import Trace
 
 _MARK = "im2col"
 # An offset that stays negative whatever is added to it.
@@ -145,24 +145,21 @@ def _window_max_gradient(s: Site, g: Expr, x: Expr, *, down: TapTable, across: T
     yield x, _col2im([*parts, g], down, across)
 
 
-def _from_images(
-    gradient: Callable[..., Grads], gathers: Sequence[ir.Value | None], node: ir.Node
-) -> Composite | None:
+def _from_images(gradient: Callable[..., Grads], node: ir.Node) -> Composite | None:
+    """Return the composite that ends in a marked Gather, or in a marked Max of several."""
     if (axes := node.meta.get(_MARK)) is None:
         return None
-    trace = Trace(node)
-    x, *others = (trace.input(value, "Gather") for value in gathers)
-    if any(other is not x for other in others):
-        return None
-    x = trace.input(x, "Concat") if _reads_padding(*axes.values()) else x
-    return None if x is None else Composite(Rule(gradient), [x], trace.nodes, axes)
+    x = Tensor("x")
+    tap = ops.Gather(ops.Concat(x, ...) if _reads_padding(*axes.values()) else x, ...)
+    found = (tap | ops.Max(*[tap] * len(node.inputs))).match(node.outputs[0])
+    return None if found is None else Composite(Rule(gradient), [found["x"]], found.nodes, axes)
 
 
 @composite("Gather")
 def im2col_composite(node: ir.Node) -> Composite | None:
-    return _from_images(_im2col_gradient, node.outputs, node)
+    return _from_images(_im2col_gradient, node)
 
 
 @composite("Max")
 def max_pool_composite(node: ir.Node) -> Composite | None:
-    return _from_images(_window_max_gradient, node.inputs, node)
+    return _from_images(_window_max_gradient, node)

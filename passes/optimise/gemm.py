@@ -5,11 +5,13 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.build.expr import Builder, Expr
+from onnx_autodiff.compiler.build.match import Reader
+from onnx_autodiff.compiler.build.pattern import Pattern, Tensor, formula, ops
 from onnx_autodiff.compiler.graph.graphs import operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.passes.base.results import TrainingModel
-from onnx_autodiff.passes.optimise.rewriting import rewrite, sole_producer
+from onnx_autodiff.passes.optimise.rewriting import rewrite
 
 # From this width on, a transposed copy costs less than what Gemm loses by reading its left side transposed.
 _NARROWEST_COPIED = 300
@@ -21,28 +23,26 @@ def optimise_products(training: TrainingModel) -> None:
         rewrite(training, _transposed_copy, "Gemm")
 
 
+@formula
+def _gemm_times_factor(a: Tensor, b: Tensor, shape: Tensor, factor: Tensor) -> Pattern:
+    return (ops.Gemm(a, b) | ops.Reshape(ops.Gemm(a, b), shape)) * factor
+
+
 def _scaled_product(op: Builder, node: ir.Node) -> Expr | None:
-    """A number times a Gemm is a Gemm, which saves a pass over memory."""
-    for value, factor in node.inputs, node.inputs[::-1]:
-        number = None if factor is None or not op.context.is_generated(factor) else facts_of(factor).constant
-        view = sole_producer(value, node, "Reshape")
-        gemm = (
-            sole_producer(value, node, "Gemm")
-            if view is None
-            else sole_producer(view.inputs[0], view, "Gemm")
-        )
-        if number is None or number.ndim or number.dtype != "float32" or gemm is None or len(gemm.inputs) > 2:
-            continue
-        if any(not op.context.is_generated(x) for x in (gemm, view or gemm)):
-            continue
-        alpha = gemm.attributes.get_float("alpha", 1.0) * number.item()
-        product = op.Gemm(*map(op.wrap, operands(gemm)), **attribute_values(gemm) | {"alpha": alpha})
-        return (
-            product
-            if view is None
-            else op.Reshape(product, op.wrap(operands(view)[1]), **attribute_values(view))
-        )
-    return None
+    """Fold a number into the `alpha` of the Gemm that it multiplies, which saves a pass over memory."""
+    # A copy marks a gradient that is wanted as it is.
+    found = _gemm_times_factor.match(node.outputs[0], Reader(node.graph, copies=()))
+    if found is None or not found.is_self_contained():
+        return None
+    _, *views, gemm = found.nodes
+    number = facts_of(found["factor"]).constant
+    if number is None or number.ndim or number.dtype != "float32":
+        return None
+    if not all(map(op.context.is_generated, (found["factor"], gemm, *views))):
+        return None
+    alpha = gemm.attributes.get_float("alpha", 1.0) * number.item()
+    product = op.Gemm(op.wrap(found["a"]), op.wrap(found["b"]), **attribute_values(gemm) | {"alpha": alpha})
+    return op.Reshape(product, op.wrap(found["shape"]), **attribute_values(views[0])) if views else product
 
 
 def _transposed_copy(op: Builder, node: ir.Node) -> Expr | None:

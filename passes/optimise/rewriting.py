@@ -36,11 +36,3 @@ def rewrite(training: TrainingModel, rule: Rewrite, *op_types: str) -> None:
                     node.prepend(op.release())
                     redirect(old, result.value)
                     remove(node)
-
-
-def sole_producer(value: ir.Value | None, reader: ir.Node, *op_types: str) -> ir.Node | None:
-    """The node that computes `value` for `reader` alone, if it is one of these operators."""
-    node = None if value is None else value.producer()
-    if value is None or node is None or not is_op(node, *op_types) or node.graph is not reader.graph:
-        return None
-    return node if value.consumers() == (reader,) and not value.is_graph_output() else None

@@ -9,11 +9,10 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.build.expr import FLOAT, INT64, Builder, Expr
 from onnx_autodiff.compiler.graph.graphs import is_op, operands
-from onnx_autodiff.compiler.graph.op_sets import VIEWS
+from onnx_autodiff.compiler.graph.op_sets import IN_ORDER
 from onnx_autodiff.compiler.shapes.axes import nominal
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Symbol
-from onnx_autodiff.rules.composites.layers import number_in
 
 _SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL1")
 _OF_LABELS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
@@ -80,14 +79,14 @@ class Reductions:
         if node is None or not is_op(node, *_GUARDS) or len(operands(node)) != 2:
             return count
         inner, guard = sorted(operands(node), key=lambda x: x not in self.differing)
-        number = number_in(guard)
+        number = facts_of(guard).number
         is_guard = guard in node.inputs[:2] and number is not None and 0 <= number <= _GUARDS[node.op_type]
         return inner if is_guard else count
 
 
 def _passes_on(node: ir.Node) -> bool:
     of_scalar = facts_of(operands(node)[0]).shape == ()
-    return is_op(node, *VIEWS, "Cast", "Neg") or (of_scalar and is_op(node, "ReduceMean", "ReduceSum"))
+    return is_op(node, *IN_ORDER, "Neg") or (of_scalar and is_op(node, "ReduceMean", "ReduceSum"))
 
 
 def _counted_labels(node: ir.Node, labels: Expr, weights: Expr | None = None) -> Expr:

@@ -8,46 +8,42 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.guards import without_nan
-from onnx_autodiff.compiler.autodiff.registry import RULES, Composite, Grads, Rule, composite
+from onnx_autodiff.compiler.autodiff.registry import Composite, Grads, Rule, composite
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import Expr, widened
-from onnx_autodiff.compiler.graph.graphs import is_op
+from onnx_autodiff.compiler.build.match import Reader
+from onnx_autodiff.compiler.build.pattern import Axis, Pattern, Scalar, Tensor, formula, ops
+from onnx_autodiff.compiler.graph.graphs import is_op, operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.rules.composites.layers import Trace, Value, either_way, is_number, keeps_shape, number_in
+from onnx_autodiff.rules.composites.formulas import formula_of, keeps_shape
 from onnx_autodiff.rules.elementwise.unary import over_norm
 
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 
+@formula
+def _quotient(a: Tensor, b: Tensor) -> Pattern:
+    return a / b
+
+
+@formula
+def _multiple(x: Tensor, factor: Scalar) -> Pattern:
+    scaled = (x * factor).where(lambda y, found: found["factor"] != 0 and keeps_shape(y, found))
+    return -x | scaled | ops.Cast(x).where(lambda _, found: facts_of(found["x"]).dtype in _FLOATS)
+
+
 @composite("Atan")
 def arctangent_of_quotient(node: ir.Node) -> Composite | None:
-    """atan(factor * a / b), the core of atan2."""
-    trace = Trace(node)
-    quotient, factor = _without_factor(trace, node.inputs[0])
-    a, b = trace.inputs(quotient, "Div")
-    for dividend, inverse in either_way(trace.inputs(quotient, "Mul")):
-        is_power = is_number(Trace(node).inputs(inverse, "Pow")[1], -1)
-        if (divisor := trace.input(inverse, "Pow" if is_power else "Reciprocal")) is not None:
-            a, b = dividend, divisor
-            break
-    if a is None:
-        return None
-    return Composite(Rule(_atan2, elementwise=True), [a, b], trace.nodes, {"factor": factor})
-
-
-def _without_factor(trace: Trace, value: Value) -> tuple[Value, float]:
-    """`x` and a fixed number, where `value` is their product."""
-    if (x := trace.input(value, "Neg")) is not None:
-        x, factor = _without_factor(trace, x)
-        return x, -factor
-    for x, other in either_way(trace.inputs(value, "Mul")):
-        is_inverse = x is not None and is_op(x.producer(), "Reciprocal", "Pow")
-        if (number := number_in(other)) and keeps_shape(x, trace.nodes[0]) and not is_inverse:
-            x, factor = _without_factor(trace, x)
-            return x, number * factor
-    x = trace.input(value, "Identity") or trace.input(value, "Cast")
-    is_copy = x is not None and facts_of(x).dtype in _FLOATS
-    return _without_factor(trace, x) if is_copy else (value, 1.0)
+    """atan(factor * a / b), the core of atan2. The factor may come in several steps."""
+    (value,), nodes, factor = operands(node), [node], 1.0
+    reader = Reader(node.graph)
+    while (found := _quotient.match(value, reader)) is None:
+        if (step := _multiple.match(value, reader)) is None:
+            return None
+        value, nodes = step["x"], nodes + step.nodes
+        factor *= -1 if is_op(nodes[-1], "Neg") else step.get("factor") or 1
+    rule = Rule(_atan2, elementwise=True)
+    return Composite(rule, [found["a"], found["b"]], nodes + found.nodes, {"factor": factor})
 
 
 def _atan2(s: Site, g: Expr, a: Expr, b: Expr, *, factor: float) -> Grads:
@@ -57,44 +53,23 @@ def _atan2(s: Site, g: Expr, a: Expr, b: Expr, *, factor: float) -> Grads:
     yield b, (-scaled * y).cast(b.dtype)
 
 
-@composite("Log")
-def softplus(node: ir.Node) -> Composite | None:
-    """log(1 + exp(x))"""
-    trace = Trace(node)
-    x = trace.input(trace.beside(node.inputs[0], "Add", 1), "Exp")
-    return Composite(RULES["Softplus"], [x], trace.nodes) if keeps_shape(x, node) else None
-
-
-@composite("Log")
-def log_of_sigmoid(node: ir.Node) -> Composite | None:
-    trace = Trace(node)
-    x = trace.input(node.inputs[0], "Sigmoid")
-    return None if x is None else Composite(Rule(_log_sigmoid, elementwise=True), [x], trace.nodes)
+@formula_of("Softplus", when=keeps_shape)
+def softplus(x: Tensor) -> Pattern:
+    return ops.Log(1 + ops.Exp(x))
 
 
 def _log_sigmoid(s: Site, g: Expr, x: Expr) -> Grads:
     yield x, g * s.op.Sigmoid(-x)
 
 
-@composite("Log")
-def log_of_softmax(node: ir.Node) -> Composite | None:
-    trace = Trace(node)
-    if (x := trace.input(node.inputs[0], "Softmax")) is None:
-        return None
-    axis = trace.nodes[-1].attributes.get_int("axis", -1)
-    return Composite(RULES["LogSoftmax"], [x], trace.nodes, {"axis": axis})
+@formula_of(Rule(_log_sigmoid, elementwise=True))
+def log_of_sigmoid(x: Tensor) -> Pattern:
+    return ops.Log(ops.Sigmoid(x))
 
 
-@composite("Softmax")
-def softmax_of_log(node: ir.Node) -> Composite | None:
-    """softmax(log(x) + bias), which is x exp(bias) over its sum, and so smooth where an entry of x is 0."""
-    scores, axis = node.inputs[0], node.attributes.get_int("axis", -1)
-    outer = Trace(node)
-    for logarithm, bias in [(scores, None), *either_way(outer.inputs(scores, "Add"))]:
-        trace = Trace(*outer.nodes)
-        if (x := trace.input(logarithm, "Log")) is not None and facts_of(x).shape is not None:
-            return Composite(Rule(_normalising, reduces=True), [x, bias], trace.nodes, {"axis": axis})
-    return None
+@formula_of("LogSoftmax")
+def log_of_softmax(x: Tensor, axis: Axis) -> Pattern:
+    return ops.Log(ops.Softmax(x, axis=axis))
 
 
 def _normalising(s: Site, g: Expr, x: Expr, bias: Expr | None = None, *, axis: int) -> Grads:
@@ -110,3 +85,9 @@ def _normalising(s: Site, g: Expr, x: Expr, bias: Expr | None = None, *, axis: i
         slope = centred * without_nan(s.op.Exp(widened(bias) - top) * largest)
         yield bias, (centred * y).cast(g.dtype).sum_to(bias)
     yield x, slope.cast(g.dtype).sum_to(x)
+
+
+@formula_of(Rule(_normalising, reduces=True), when=lambda _, found: facts_of(found["x"]).shape is not None)
+def softmax_of_log(x: Tensor, bias: Tensor, axis: Axis) -> Pattern:
+    """This is x exp(bias) over its sum, and so smooth where an entry of x is 0."""
+    return ops.Softmax(ops.Log(x) | ops.Log(x) + bias, axis=axis)

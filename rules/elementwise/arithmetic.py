@@ -17,7 +17,7 @@ from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import Expr, widened
 from onnx_autodiff.compiler.graph.graphs import operands
 from onnx_autodiff.compiler.shapes.facts import Array, facts_of
-from onnx_autodiff.rules.common.ranges import (
+from onnx_autodiff.rules.common.signs import (
     at_zero,
     below_zero,
     is_cubic,

@@ -11,7 +11,7 @@ from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import Expr, widened
 from onnx_autodiff.compiler.options import ROUNDING_OPERATORS
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.rules.common.ranges import (
+from onnx_autodiff.rules.common.signs import (
     above_zero,
     at_zero,
     below_zero,

@@ -12,7 +12,7 @@ from onnx_autodiff.compiler.autodiff.registry import Grads, vjp
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import INT64, Expr, prod, widened
 from onnx_autodiff.rules.common.products import product_gradient
-from onnx_autodiff.rules.common.ranges import at_zero
+from onnx_autodiff.rules.common.signs import at_zero
 from onnx_autodiff.rules.elementwise.unary import over_norm
 from onnx_autodiff.rules.tensor.index import count_of, positions
 

@@ -7,10 +7,10 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.autodiff.registry import Composite, Grads, Rule, composite, decomposition, vjp
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import Builder, Expr, prod, widened
+from onnx_autodiff.compiler.build.pattern import Part, Pattern, Tensor, formula, ops
 from onnx_autodiff.compiler.graph.graphs import is_op
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.rules.common.blocked_sums import block_length
-from onnx_autodiff.rules.composites.layers import Trace
 from onnx_autodiff.rules.nn.norm import channel_sum, per_channel
 
 _MARK = "scales a centred batch"
@@ -113,17 +113,18 @@ def _through_the_batch(
         yield x, (g - centred * slope - level) * gain
 
 
+@formula
+def _scaled(x: Tensor, mean: Tensor, scale: Tensor, deviation: Tensor, centred: Part, gain: Part) -> Pattern:
+    return centred(x - mean) * gain(ops.Div(scale, deviation))
+
+
 @composite("Mul")
 def scaled_batch(node: ir.Node) -> Composite | None:
     """The product that `training_batch_norm` marked, with the statistics that went into it."""
-    if _MARK not in node.meta:
+    if _MARK not in node.meta or (found := _scaled.match(node.outputs[0])) is None:
         return None
-    trace, (centred, gain) = Trace(node), node.inputs
-    x, (scale, deviation) = trace.input(centred, "Sub"), trace.inputs(gain, "Div")
-    if x is None or scale is None:
-        return None
-    inputs = [x, scale, centred, gain, deviation]
-    return Composite(Rule(_through_the_batch, reduces=True), inputs, _nodes_between([x, scale], node))
+    inputs = [found[name] for name in ("x", "scale", "centred", "gain", "deviation")]
+    return Composite(Rule(_through_the_batch, reduces=True), inputs, _nodes_between(inputs[:2], node))
 
 
 def _nodes_between(inputs: list[ir.Value], last: ir.Node) -> list[ir.Node]:

@@ -9,10 +9,10 @@ import pytest
 from docs.elsewhere import is_run_elsewhere
 from docs.manual import PAGES, ROOT, Block, Page
 from docs.terminal import require, run_line, run_program, words_of
-from support import assert_gradients_match, compile_model
+from support import assert_gradients_match, compile_model, served_nodes
 
 from docs import stand_ins
-from onnx_autodiff.compiler.autodiff.registry import RULES
+from onnx_autodiff.compiler.autodiff.registry import MATCHERS, RULES
 
 pytestmark = pytest.mark.usefixtures("checkout")
 
@@ -83,11 +83,16 @@ def test_the_blocks_run(page):
 
 def test_the_example_of_a_rule_passes_its_sample(monkeypatch):
     monkeypatch.delitem(RULES, "LogSoftmax")  # The page's own takes its place.
+    for name in "Div", "Mul":
+        monkeypatch.setitem(MATCHERS, name, list(MATCHERS[name]))
     names = run_page(RULE_PAGE)
     assert RULES["LogSoftmax"].function is names["log_softmax"]
     (sample,) = names["SAMPLES"]
     source = sample.model(dynamic=True)
     assert_gradients_match(source, compile_model(source, wrt=sample.wrt), sample.values, sample.step)
+    softsign = """g (float[3] x) => (float[3] y) <float one = {1}>
+        { a = Abs(x)  d = Add(a, one)  [end] y = Div(x, d) }"""
+    assert served_nodes(compile_model(softsign)) == {"end"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=str)

@@ -7,8 +7,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.build.pattern import ops, through
 from onnx_autodiff.compiler.graph.graphs import is_op, operands
+from onnx_autodiff.compiler.graph.op_sets import BROADCASTS, RESHAPES
 from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.compiler.shapes.operators import reduced_axes
 from onnx_autodiff.compiler.shapes.sizes import product as product_of_sizes
 from onnx_autodiff.training.probabilities import written_out
 from onnx_autodiff.training.probabilities.analysis import Analysis, rule
@@ -146,9 +149,7 @@ def _product(a: Analysis, y: ir.Value) -> Found:
 
 def _is_mask(a: Analysis, value: ir.Value) -> bool:
     """Whether it is cast from booleans or integers. The trace passes over casts between floats."""
-    while (viewed := a.trace.operand(value, "Unsqueeze", "Expand", "Reshape")) is not None:
-        value = viewed
-    return a.trace.node(value, "Cast") is not None
+    return a.trace.match(through(ops.Cast(...), *RESHAPES, *BROADCASTS), value) is not None
 
 
 @rule("MatMul")
@@ -221,7 +222,7 @@ def _bounds(a: Analysis, node: ir.Node) -> tuple[ir.Value | None, float | None, 
 
 @rule("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "GlobalAveragePool")
 def _reduced(a: Analysis, y: ir.Value, node: ir.Node) -> Found:
-    if not (parts := a.plain(node.inputs[:1])) or not (axes := written_out.reduced_axes(node)):
+    if not (parts := a.plain(node.inputs[:1])) or not (axes := reduced_axes(node)):
         return None
     (x,), keepdims = parts, bool(node.attributes.get_int("keepdims", 1))
     if x.axis is not None:

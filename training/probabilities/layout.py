@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.expr import Builder, Expr
 from onnx_autodiff.compiler.graph.graphs import is_op, operands
-from onnx_autodiff.compiler.graph.op_sets import RESHAPES
+from onnx_autodiff.compiler.graph.op_sets import BROADCASTS, RESHAPES
 from onnx_autodiff.compiler.graph.ports import bodies
 from onnx_autodiff.compiler.shapes.facts import facts_of, record
 from onnx_autodiff.compiler.shapes.inference import attribute_values
@@ -26,7 +26,7 @@ from onnx_autodiff.training.probabilities.forms import (
 )
 
 Found = Probabilities | None
-PICKS = ("Slice", "Split", "Gather", "GatherElements", "GatherND", "Compress", "Expand", "Tile")
+PICKS = ("Slice", "Split", "Gather", "GatherElements", "GatherND", "Compress", *BROADCASTS)
 # Their results lie within the range of their first input.
 BLENDS = ("Resize", "GridSample", "AveragePool", "MaxPool", "GlobalMaxPool")
 
@@ -64,7 +64,7 @@ def _moved_axis(node: ir.Node, y: ir.Value, axis: int | None) -> int | None:
             len(after) - len(before),
         )
         axis = None if axis == taken and added else axis - added if axis < taken else axis
-    elif not is_op(node, "Slice", "Split", "Expand", "Tile", "ReverseSequence"):
+    elif not is_op(node, "Slice", "Split", *BROADCASTS, "ReverseSequence"):
         return None
     return None if axis is None or after[axis] == 1 else axis
 

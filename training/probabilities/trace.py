@@ -11,6 +11,8 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.build.cloning import Cloner
+from onnx_autodiff.compiler.build.match import Match, Reader
+from onnx_autodiff.compiler.build.pattern import Pattern
 from onnx_autodiff.compiler.graph.graphs import is_op, operands, operator_name, remove_all
 from onnx_autodiff.compiler.shapes.facts import Array, facts_of, input_facts, record
 from onnx_autodiff.compiler.shapes.inference import attribute_values
@@ -18,17 +20,18 @@ from onnx_autodiff.compiler.shapes.inference import attribute_values
 _COMPARED_DEPTH = 4
 
 
-class Trace:
+class Trace(Reader):
     """It reads a function from a copy that is wired to the call's arguments. `close` drops the copies."""
 
     def __init__(self, context: Context) -> None:
+        super().__init__(graph=None)
         self._context = context
-        self._copies: list[ir.Node] = []
+        self._clones: list[ir.Node] = []
         self._results: dict[ir.Node, list[ir.Value | None]] = {}
         self._passed: list[ir.Value] = []
 
     def close(self) -> None:
-        remove_all(None, self._copies)
+        remove_all(None, self._clones)
 
     @contextmanager
     def recording(self) -> Iterator[list[ir.Value]]:
@@ -39,14 +42,22 @@ class Trace:
         finally:
             self._passed = outer
 
+    def match(self, pattern: Pattern, value: ir.Value | None) -> Match | None:
+        """Return how `value` is `pattern`. Nothing is recorded if it is not."""
+        with self.recording() as read:
+            found = None if value is None else pattern.match(value, self)
+        if found is not None:
+            self._passed += [*found.passed, *read]
+        return found
+
     def source(self, value: ir.Value) -> ir.Value:
         """The tensor that `value` is a copy of, perhaps in another float type."""
-        self._passed += (path := self._path(value))
+        self._passed += (path := self.path(value))
         return path[-1]
 
     def node(self, value: ir.Value | None, *operators: str) -> ir.Node | None:
         """The node that computes `value`, if it is one of `operators`."""
-        node = None if value is None else self._path(value)[-1].producer()
+        node = None if value is None else self.path(value)[-1].producer()
         if value is None or node is None or operator_name(node) not in operators:
             return None
         self.source(value)
@@ -71,7 +82,7 @@ class Trace:
         if (filled := self.node(value, "ConstantOfShape")) is not None:
             tensor = filled.attributes.get_tensor("value")
             return np.zeros(1) if tensor is None else tensor.numpy()
-        path = self._path(self.operand(value, "Expand") or value)
+        path = self.path(self.operand(value, "Expand") or value)
         found = next((x for x in (facts_of(step).constant for step in path) if x is not None), None)
         if found is not None:  # It may be computed from a weight that is about to be trained.
             self._passed += _float_ancestors(path)
@@ -99,13 +110,14 @@ class Trace:
             and all(self.same(x, y, depth - 1) for x, y in zip(first.inputs, second.inputs, strict=True))
         )
 
-    def _path(self, value: ir.Value) -> list[ir.Value]:
-        path = [value]
-        while (original := self._original(path[-1])) is not None:
-            path.append(original)
-        return path
+    def common(self, a: ir.Value, b: ir.Value) -> tuple[ir.Value, list[ir.Value]] | None:
+        return (a, []) if self.same(a, b) else None
 
-    def _original(self, value: ir.Value) -> ir.Value | None:
+    def producer(self, value: ir.Value) -> ir.Node | None:
+        node = value.producer()
+        return None if node is None or node.domain else node
+
+    def original(self, value: ir.Value) -> ir.Value | None:
         if (node := value.producer()) is None:
             return None
         if node.op_identifier() in self._context.model.functions:
@@ -122,7 +134,7 @@ class Trace:
             arguments = dict(itertools.zip_longest(function.inputs, call.inputs))
             cloner = Cloner(outer=lambda value: arguments.get(value, value))
             for node in map(cloner.node, function):
-                self._copies.append(node)
+                self._clones.append(node)
                 inferred = self._context.inference.node(node, input_facts(node))
                 for output, facts in zip(node.outputs, inferred, strict=True):
                     record(output, facts)

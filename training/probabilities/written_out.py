@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.graph.graphs import is_op, operands
+from onnx_autodiff.compiler.build.pattern import Pattern, Scalar, Tensor, formula, ops, through
+from onnx_autodiff.compiler.graph.graphs import operands
+from onnx_autodiff.compiler.graph.op_sets import BROADCASTS, RESHAPES
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.compiler.shapes.operators import numbers
+from onnx_autodiff.compiler.shapes.operators import reduced_axes
 from onnx_autodiff.training.probabilities.forms import Probabilities, given, sigmoid
 from onnx_autodiff.training.probabilities.trace import Trace
 
 # A number up to this, added to a probability or bounding it, only guards against 0 and is ignored.
 EPSILON = 1.01e-4
+_SPREADING = (*RESHAPES, *BROADCASTS)
 
 
 class Affine(NamedTuple):
@@ -38,46 +41,43 @@ def affine(trace: Trace, value: ir.Value) -> Affine:
     return found
 
 
+@formula
+def _arithmetic(
+    x: Tensor, added: Scalar, subtracted: Scalar, minuend: Scalar, factor: Scalar, divisor: Scalar
+) -> Pattern:
+    divided = ops.Div(x, divisor).where(lambda _, found: found["divisor"] != 0)
+    return (x + added | x - subtracted | minuend - x | x * factor | divided).where(
+        lambda _, found: facts_of(found["x"]).shape == facts_of(found.passed[-1]).shape
+    )
+
+
 def _affine_step(trace: Trace, value: ir.Value) -> Affine | None:
     if (negated := trace.operand(value, "Neg")) is not None:
         return Affine(negated, -1)
-    with trace.recording():  # Only a look: a sum or product of two tensors is not skipped.
-        node = trace.node(value, "Add", "Sub", "Mul", "Div")
-        fixed = [i for i, x in enumerate(node.inputs if node else ()) if trace.number(x) is not None]
-    if node is None or not fixed:
-        return None
-    trace.source(value)
-    x, number = operands(node)[1 - fixed[-1]], trace.number(node.inputs[fixed[-1]]) or 0.0
-    if facts_of(x).shape != facts_of(node.outputs[0]).shape:
-        return None
-    match node.op_type, fixed[-1]:
-        case "Add", _:
+    found = trace.match(_arithmetic, value)
+    match found and found.captured:
+        case {"x": x, "added": number}:
             return Affine(x, 1, number)
-        case "Sub", side:
-            return Affine(x, 1, -number) if side else Affine(x, -1, number)
-        case "Mul", _:
+        case {"x": x, "subtracted": number}:
+            return Affine(x, 1, -number)
+        case {"x": x, "minuend": number}:
+            return Affine(x, -1, number)
+        case {"x": x, "factor": number}:
             return Affine(x, number)
-    return Affine(x, 1 / number) if fixed[-1] and number else None
-
-
-def quotient(trace: Trace, value: ir.Value) -> tuple[ir.Value | None, ir.Value] | None:
-    """The dividend, which is None for 1, and the divisor."""
-    if (divisor := _inverted(trace, value)) is not None:
-        return None, divisor
-    if (node := trace.node(value, "Div")) is not None:
-        return node.inputs[0], operands(node)[1]
-    for dividend, inverse in trace.pairs(value, "Mul"):
-        if (divisor := _inverted(trace, _unbroadcast(trace, inverse, "Expand"))) is not None:
-            return dividend, divisor
+        case {"x": x, "divisor": number}:
+            return Affine(x, 1 / number)
     return None
 
 
-def _inverted(trace: Trace, value: ir.Value) -> ir.Value | None:
-    if (node := trace.node(value, "Div")) is not None and trace.number(node.inputs[0]) == 1:
-        return node.inputs[1]
-    if (node := trace.node(value, "Pow")) is not None and trace.number(node.inputs[1]) == -1:
-        return node.inputs[0]
-    return trace.operand(value, "Reciprocal")
+@formula
+def _fraction(dividend: Tensor, divisor: Tensor) -> Pattern:
+    return 1 / divisor | ops.Div(dividend, divisor) | dividend * through(1 / divisor, "Expand")
+
+
+def quotient(trace: Trace, value: ir.Value) -> tuple[ir.Value | None, ir.Value] | None:
+    """Return the dividend, which is None for 1, and the divisor."""
+    found = trace.match(_fraction, value)
+    return None if found is None else (found.get("dividend"), found["divisor"])
 
 
 def logistic(trace: Trace, dividend: ir.Value | None, divisor: ir.Value) -> Probabilities | None:
@@ -104,14 +104,19 @@ def share_of_norm(trace: Trace, dividend: ir.Value | None, divisor: ir.Value) ->
         return total if trace.same(total.operand, dividend) else None
     if dividend is None or (total := reduction(trace, divisor, "ReduceSum")) is None:
         return None
-    x = trace.operand(_without_first_power(trace, total.operand), "Abs")
-    return Reduction(dividend, total.axes) if trace.same(x, dividend) else None
+    found = trace.match(_magnitude, total.operand)
+    return Reduction(dividend, total.axes) if found and trace.same(found["x"], dividend) else None
 
 
-def _without_first_power(trace: Trace, value: ir.Value) -> ir.Value:
+@formula
+def _magnitude(x: Tensor) -> Pattern:
     """PyTorch exports a 1-norm by the general formula."""
-    node = trace.node(value, "Pow")
-    return operands(node)[0] if node is not None and trace.number(node.inputs[1]) == 1 else value
+    return ops.Abs(x) | ops.Abs(x) ** 1
+
+
+@formula
+def _first_power(x: Tensor) -> Pattern:
+    return x**1
 
 
 def log_softmax(trace: Trace, value: ir.Value) -> Reduction | None:
@@ -123,7 +128,7 @@ def log_softmax(trace: Trace, value: ir.Value) -> Reduction | None:
         return total if trace.same(total.operand, x) else None
     for shift, rest in trace.pairs(_unbroadcast(trace, subtracted, "Expand"), "Add"):
         if (total := _log_sum_exp(trace, rest)) and (shifted := trace.node(total.operand, "Sub")):
-            added, taken = (_unbroadcast(trace, m, *_VIEWS) for m in (shift, operands(shifted)[1]))
+            added, taken = (_unbroadcast(trace, m, *_SPREADING) for m in (shift, operands(shifted)[1]))
             return total if trace.same(shifted.inputs[0], x) and trace.same(added, taken) else None
     return None
 
@@ -136,18 +141,16 @@ def _log_sum_exp(trace: Trace, value: ir.Value) -> Reduction | None:
     return None if total is None or exponent is None else Reduction(exponent, total.axes)
 
 
-_VIEWS = ("Expand", "Tile", "Reshape", "Unsqueeze", "Squeeze")
-
-
 def reduction(trace: Trace, value: ir.Value, *operators: str, logarithm: bool = False) -> Reduction | None:
     """Where `value` is such a reduction, or its `logarithm`, and broadcasts back along the reduced axes."""
-    value = _unbroadcast(trace, unguarded(trace, _unbroadcast(trace, value, "Expand", "Tile")), "Expand")
-    inner = _unbroadcast(trace, value, *_VIEWS)
+    value = _unbroadcast(trace, unguarded(trace, _unbroadcast(trace, value, *BROADCASTS)), "Expand")
+    inner = _unbroadcast(trace, value, *_SPREADING)
     if logarithm:
         if (argument := trace.operand(inner, "Log")) is None:
             return None
-        inner = _unbroadcast(trace, argument, *_VIEWS)
-    node = trace.node(_without_first_power(trace, unguarded(trace, inner)), *operators)
+        inner = _unbroadcast(trace, argument, *_SPREADING)
+    inner = unguarded(trace, inner)
+    node = trace.node(power["x"] if (power := trace.match(_first_power, inner)) else inner, *operators)
     if node is None or not (axes := reduced_axes(node)):
         return None
     whole, kept = facts_of(operands(node)[0]).shape or (), facts_of(value).shape
@@ -158,43 +161,30 @@ def reduction(trace: Trace, value: ir.Value, *operators: str, logarithm: bool = 
     return Reduction(operands(node)[0], axes) if ones == [a for a in axes if whole[a] != 1] else None
 
 
-def reduced_axes(node: ir.Node) -> list[int] | None:
-    """Counted from the end, if they are known."""
-    x, *listed = operands(node)
-    rank = facts_of(x).rank
-    if not rank:
-        return None
-    if is_op(node, "GlobalAveragePool"):
-        return list(range(2 - rank, 0))
-    axes = numbers(facts_of(listed[0])) if listed else []
-    if axes == [] and not node.attributes.get_int("noop_with_empty_axes", 0):
-        axes = list(range(rank))
-    return None if axes is None else sorted(axis % rank - rank for axis in axes)
-
-
 def _unbroadcast(trace: Trace, value: ir.Value, *operators: str) -> ir.Value:
     while (operand := trace.operand(value, *operators)) is not None:
         value = operand
     return value
 
 
+_TOTAL = ops.ReduceSum(...) | ops.ReduceL1(...)
+_TOTAL_IS_ZERO = ops.Equal(_TOTAL, 0) | ops.Not(ops.Cast(_TOTAL))
+
+
+@formula
+def _guarded(x: Tensor, epsilon: Scalar, stand_in: Tensor) -> Pattern:
+    bounded = x + epsilon | ops.Max(x, epsilon) | ops.Clip(x, epsilon) | ops.Clip(epsilon, x)
+    is_small = bounded.where(lambda _, found: 0 <= found["epsilon"] <= EPSILON)
+    return is_small | ops.Where(_TOTAL_IS_ZERO, stand_in, x)
+
+
 def unguarded(trace: Trace, total: ir.Value) -> ir.Value:
     """A tensor without what keeps a sum from 0: an epsilon, or a number that steps in where the sum is 0."""
-    for operator in "Add", "Max", "Clip":
-        for x, guard in trace.pairs(total, operator):
-            if (number := trace.number(guard)) is not None and 0 <= number <= EPSILON:
-                return x
+    if (found := trace.match(_guarded, total)) is not None:
+        x: ir.Value = found["x"]
+        return x
     for x, guard in trace.pairs(total, "Add"):
         indicator = affine(trace, guard)
-        if not indicator.offset and _tests_sum(trace, trace.operand(indicator.base, "Cast")):
+        if not indicator.offset and trace.match(ops.Cast(_TOTAL_IS_ZERO), indicator.base):
             return x
-    if (choice := trace.node(total, "Where")) is not None and _tests_sum(trace, choice.inputs[0]):
-        return operands(choice)[2]
     return total
-
-
-def _tests_sum(trace: Trace, condition: ir.Value | None) -> bool:
-    """Whether it is `sum == 0` or `not sum`."""
-    tested = [x for x, zero in trace.pairs(condition, "Equal") if trace.number(zero) == 0]
-    negated = trace.operand(trace.operand(condition, "Not"), "Cast")
-    return any(trace.node(x, "ReduceSum", "ReduceL1") for x in (*tested, negated))

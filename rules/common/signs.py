@@ -1,4 +1,4 @@
-"""What is provable about the range of a forward value, so that guards are paid for only where needed."""
+"""What is provable about the sign of a forward value, so that guards are paid for only where needed."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.build.pattern import Pattern, Tensor, formula, ops
 from onnx_autodiff.compiler.graph.graphs import is_op, operands
 from onnx_autodiff.compiler.graph.op_sets import COPYING
 from onnx_autodiff.compiler.shapes.facts import Array, facts_of
@@ -53,8 +54,8 @@ def positive(value: ir.Value | None, strictly: bool = True, depth: int = _DEPTH)
         case "Pow" if second is not None:
             exponent = facts_of(second).constant
             return holds(first) or (not strictly and exponent is not None and bool((exponent % 2 == 0).all()))
-        case "Where" if not strictly and _is_softplus_with_threshold(node, depth - 1):
-            return True
+        case "Where" if not strictly and (found := _linear_above.match(value)):
+            return holds(found["below"])
         case "Sqrt" | "Reciprocal":
             return holds(first)
         case "Shape" | "Size":  # Where a size is 0, there is nothing to divide by it.
@@ -62,17 +63,17 @@ def positive(value: ir.Value | None, strictly: bool = True, depth: int = _DEPTH)
     return holds(first) if node.op_type in _COPY_OR_SUM else node.op_type in _NEVER_NEGATIVE and not strictly
 
 
-def _is_softplus_with_threshold(where: ir.Node, depth: int) -> bool:
-    """where(beta * x > 20, x, softplus(beta * x) / beta), as PyTorch exports it."""
-    condition, x, below = operands(where)
-    test = condition.producer()
-    if test is None or not is_op(test, "Greater"):
-        return False
-    tested, threshold = operands(test)
-    scaling = tested.producer()
-    is_scaled = scaling is not None and is_op(scaling, "Mul") and scaling.inputs[0] is x
-    is_x = tested is x or (scaling is not None and is_scaled and positive(scaling.inputs[1], depth=0))
-    return is_x and positive(threshold, depth=0) and positive(below, strictly=False, depth=depth)
+@formula
+def _linear_above(x: Tensor, beta: Tensor, threshold: Tensor, below: Tensor) -> Pattern:
+    """where(beta * x > 20, x, softplus(beta * x) / beta), as PyTorch exports a softplus."""
+    scaled = x * beta.where(lambda value, _: positive(value, depth=0))
+    limit = threshold.where(lambda value, _: positive(value, depth=0))
+    return ops.Where(ops.Greater(x | scaled, limit), x, below)
+
+
+@formula
+def _below_maximum(x: Tensor) -> Pattern:
+    return x - ops.ReduceMax(x, ...)
 
 
 def _contents(value: ir.Value) -> Array | None:
@@ -147,9 +148,8 @@ def _never_positive(value: ir.Value, depth: int = _DEPTH) -> bool:
     match node.op_type, operands(node):
         case "Neg", [x]:
             return positive(x, strictly=False)
-        case "Sub", [x, top]:
-            reduction = top.producer()
-            return reduction is not None and is_op(reduction, "ReduceMax") and reduction.inputs[0] is x
+        case "Sub", _:
+            return _below_maximum.match(value) is not None
         case "Mul", [a, b]:
             return any(
                 positive(x, strictly=False) and _never_positive(y, depth - 1) for x, y in ((a, b), (b, a))
