@@ -31,12 +31,9 @@ class Match:
 
     def is_self_contained(self, *ignored: str) -> bool:
         """Return whether no other node, but for these operators, and no output reads a tensor inside."""
-        nodes = set(self.nodes)
-        return not any(
-            value.is_graph_output()
-            or any(x not in nodes and not is_op(x, *ignored) for x in value.consumers())
-            for value in self.passed[1:]
-        )
+        inside = self.passed[1:]
+        others = {node for value in inside for node in value.consumers()}.difference(self.nodes)
+        return all(is_op(node, *ignored) for node in others) and not any(x.is_graph_output() for x in inside)
 
     def agreeing(self, name: str, found: object) -> Match | None:
         """Return this match with `found` captured, unless that is None or differs from an earlier one."""

@@ -241,11 +241,8 @@ class _Tested(Pattern):
 
 class _Through(Pattern):
     def __init__(self, pattern: Pattern, op_types: Sequence[str]) -> None:
-        self.ends, self._pattern, self._op_types = (
-            pattern.ends and pattern.ends.union(op_types),
-            pattern,
-            op_types,
-        )
+        self.ends = pattern.ends and pattern.ends.union(op_types)
+        self._pattern, self._op_types = pattern, op_types
 
     def extend(self, found: Match, value: ir.Value, reader: Reader) -> Iterator[Match]:
         while True:

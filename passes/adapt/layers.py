@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph.graphs import is_op, operator_name
-from onnx_autodiff.compiler.graph.op_sets import source_through
+from onnx_autodiff.compiler.graph.op_sets import IN_ORDER, source_through
 from onnx_autodiff.compiler.graph.ports import Functions
 from onnx_autodiff.compiler.shapes.inference import constant_tensor
 from onnx_autodiff.passes.weights.roles import reads_only_shape
@@ -147,8 +147,7 @@ def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 def stored_source(value: ir.Value | None) -> ir.Value | None:
     """What `value` was before it was cast, dequantized or reshaped."""
-    passing = ("Identity", "Cast", "DequantizeLinear", "Reshape", "Unsqueeze")
-    return None if value is None else source_through(value, *passing)
+    return None if value is None else source_through(value, *IN_ORDER, "DequantizeLinear")
 
 
 def _ends(

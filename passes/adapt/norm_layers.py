@@ -13,6 +13,7 @@ from itertools import takewhile
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph.graphs import UnionFind, is_op, operands, subgraphs
+from onnx_autodiff.compiler.graph.op_sets import source_through
 from onnx_autodiff.passes.normalise.storage import values_of
 from onnx_autodiff.passes.weights.aliases import is_generated, name_for_input
 
@@ -32,7 +33,7 @@ class Norm:
 
     @property
     def statistics(self) -> list[ir.Value]:
-        return [origin(x) for node, index in self.uses[2:] if (x := node.inputs[index]) is not None]
+        return [source_through(x) for node, index in self.uses[2:] if (x := node.inputs[index]) is not None]
 
     @property
     def is_training(self) -> bool:
@@ -47,7 +48,7 @@ def norms_of(model: ir.Model) -> list[Norm]:
     def visit(graph: ir.Graph, given: Mapping[ir.Value, Use], within: tuple[ir.Node, ...]) -> Iterator[Norm]:
         def outermost(node: ir.Node, index: int) -> Use:
             value = node.inputs[index]
-            return (node, index) if value is None else given.get(origin(value), (node, index))
+            return (node, index) if value is None else given.get(source_through(value), (node, index))
 
         for node in graph:
             if is_op(node, "BatchNormalization"):
@@ -59,13 +60,6 @@ def norms_of(model: ir.Model) -> list[Norm]:
                 yield from visit(subgraph, given, (*within, node))
 
     return list(visit(model.graph, {}, ()))
-
-
-def origin(value: ir.Value, passes: Callable[[ir.Value], bool] = lambda _: True) -> ir.Value:
-    """What `value` is a copy of, through the Identity nodes whose result `passes`."""
-    while (node := value.producer()) is not None and is_op(node, "Identity") and passes(value):
-        (value,) = operands(node)
-    return value
 
 
 def layers_of(model: ir.Model) -> list[list[Norm]]:
@@ -83,6 +77,10 @@ def layers_of(model: ir.Model) -> list[list[Norm]]:
     return list(layers.values())
 
 
+def _is_unnamed(copy: ir.Node) -> bool:
+    return is_generated(copy.outputs[0].name or "")
+
+
 def _signs(norm: Norm) -> dict[Hashable, Hashable]:
     """The file's best evidence of which layer `norm` is, each piece with what marks this run of it.
 
@@ -91,8 +89,8 @@ def _signs(norm: Norm) -> dict[Hashable, Hashable]:
     run = norm.within, norm.node.inputs[0]
     given = [node.inputs[index] for node, index in norm.uses]
     # TorchScript's exporter leaves an Identity for each parameter that it merged, under that one's name.
-    named = [x and origin(x, lambda copy: is_generated(copy.name or "")) for x in given]
-    stored = [x if x is not None and origin(x).is_initializer() else None for x in named]
+    named = [x and source_through(x, when=_is_unnamed) for x in given]
+    stored = [x if x is not None and source_through(x).is_initializer() else None for x in named]
     if len(stored) != 4 or None in stored[2:]:
         return {}
     scale, bias, mean, variance = stored
@@ -124,7 +122,7 @@ def _module(node: ir.Node) -> tuple[str, ...]:
 
 def _uniform_value(parameter: ir.Value | None) -> float | None:
     assert parameter is not None
-    values = values_of(origin(parameter))
+    values = values_of(source_through(parameter))
     return float(values.flat[0]) if values.size and (values == values.flat[0]).all() else None
 
 
@@ -138,7 +136,7 @@ def _nearest_kernel(
     """The first weight of two axes or more on a breadth-first walk, its reader, and how far away that is."""
     level, seen, distance = [start], {start}, 0
     while level:
-        for reader, value in ((node, origin(x)) for node in level for x in operands(node)):
+        for reader, value in ((node, source_through(x)) for node in level for x in operands(node)):
             tensor = value.const_value if value.is_initializer() else None
             if tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) > 1:
                 return value, reader, distance

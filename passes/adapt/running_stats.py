@@ -11,8 +11,9 @@ from onnx_autodiff.compiler.build.expr import Builder, Expr, prod
 from onnx_autodiff.compiler.build.replace import substitute
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
 from onnx_autodiff.compiler.graph.graphs import describe, is_op, operands
+from onnx_autodiff.compiler.graph.op_sets import source_through
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.adapt.norm_layers import Norm, Use, layers_of, norms_of, origin
+from onnx_autodiff.passes.adapt.norm_layers import Norm, Use, layers_of, norms_of
 from onnx_autodiff.passes.adapt.tying import tie_and_untie
 from onnx_autodiff.passes.base.infer_shapes import annotate
 from onnx_autodiff.passes.base.inlining import inline_call
@@ -75,7 +76,7 @@ def _followers(model: ir.Model) -> dict[Use, Use]:
 
     def parameter(use: Use) -> ir.Value | None:
         value = use[0].inputs[use[1]]
-        return value and origin(value)
+        return value and source_through(value)
 
     layers = layers_of(model)
     leading = {use for first, *_ in layers for use in first.uses}

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.graph.graphs import Names, is_op, prepend, release_outputs, remove
+from onnx_autodiff.compiler.graph.graphs import Names, UnionFind, is_op, prepend, release_outputs, remove
 from onnx_autodiff.passes.adapt.copies import find_copies, float_initializers, is_table, orientation
 from onnx_autodiff.passes.base.compiled import TyingCandidates
 from onnx_autodiff.passes.base.results import Origin, Sharing
@@ -68,19 +68,15 @@ def _chosen_ties(
 ) -> dict[ir.Value, tuple[ir.Value, bool]]:
     pairs = [_pair(entry, weights) for entry in entries if entry != "auto"]
     found = find_copies(model) if "auto" in entries else {}
-    parents: dict[ir.Value, ir.Value] = {}
-
-    def root(value: ir.Value) -> ir.Value:
-        while value in parents:
-            value = parents[value]
-        return value
-
+    groups, copies = UnionFind[ir.Value](), []
+    root = groups.find
     for original, copy in [*pairs, *((original, copy) for copy, (original, _) in found.items())]:
         if root(original) is not root(copy):
-            parents[root(copy)] = root(original)
+            copies.append(root(copy))
+            groups.join(copy, original)
     return {
         copy: found[copy] if copy in found and found[copy][0] is root(copy) else _verified(root(copy), copy)
-        for copy in parents
+        for copy in copies
     }
 
 

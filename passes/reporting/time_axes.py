@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph.graphs import is_op, subgraphs
-from onnx_autodiff.compiler.graph.op_sets import COPYING, RESHAPES, source_through
+from onnx_autodiff.compiler.graph.op_sets import COPYING, IN_ORDER, RESHAPES, source_through
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, product
 
@@ -84,10 +84,7 @@ def _weighs_values(weights: ir.Value) -> bool:
     """Return whether the result of a softmax is that of an attention."""
     return any(
         position == 0
-        and (
-            is_op(node, "MatMul")
-            or (is_op(node, "Cast", "Dropout", "Identity", "Reshape") and _weighs_values(node.outputs[0]))
-        )
+        and (is_op(node, "MatMul") or (is_op(node, *IN_ORDER, "Dropout") and _weighs_values(node.outputs[0])))
         for node, position in weights.uses()
     )
 

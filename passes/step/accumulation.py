@@ -16,7 +16,8 @@ from onnx_autodiff.compiler.autodiff.residuals import splice, stitch
 from onnx_autodiff.compiler.autodiff.reverse import Backward, grow
 from onnx_autodiff.compiler.build.expr import Builder, Expr
 from onnx_autodiff.compiler.build.extract import extract
-from onnx_autodiff.compiler.graph.graphs import is_op, operands
+from onnx_autodiff.compiler.graph.graphs import operands
+from onnx_autodiff.compiler.graph.op_sets import source_through
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import dynamic_part
 from onnx_autodiff.passes.base.results import Closing, LossPart, LossTerm, Objective
@@ -44,13 +45,13 @@ def loss_parts(context: Context, objective: Objective) -> list[LossPart]:
     ]
 
 
+def _has_fixed_bounds(node: ir.Node) -> bool:
+    return all(facts_of(x).constant is not None for x in operands(node)[1:])
+
+
 def _proportion(count: ir.Value) -> Hashable:
     """The same for counts that are provably in a fixed proportion. A Max only keeps a count from 0."""
-    while (node := count.producer()) is not None and is_op(node, "Max", "Cast", "Identity"):
-        first, *guards = operands(node)
-        if any(facts_of(x).constant is None for x in guards):
-            break
-        count = first
+    count = source_through(count, "Max", "Cast", "Identity", when=_has_fixed_bounds)
     facts = facts_of(count)
     if facts.constant is not None:
         return dynamic_part(1)

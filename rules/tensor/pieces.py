@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.build.expr import INT64, Builder, Dim, Expr, prod, widened
 from onnx_autodiff.compiler.graph.graphs import is_op, operands
-from onnx_autodiff.compiler.graph.op_sets import source_through
+from onnx_autodiff.compiler.graph.op_sets import IN_ORDER, source_through
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Sizes
 from onnx_autodiff.rules.tensor.index import scatter_elements
@@ -38,7 +38,7 @@ def placing(gradient: ir.Value) -> ir.Node | None:
 
 
 def source_of(value: ir.Value) -> ir.Value:
-    return source_through(value, "Cast", "Identity", "Reshape")
+    return source_through(value, *IN_ORDER)
 
 
 def _pads_with_zeros(node: ir.Node) -> bool:

@@ -12,12 +12,14 @@ from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.containers import zero_container
 from onnx_autodiff.compiler.build.expr import INT64, Builder, Dim, Expr
-from onnx_autodiff.compiler.graph.graphs import is_op, operands
+from onnx_autodiff.compiler.build.pattern import ops
+from onnx_autodiff.compiler.graph.graphs import operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sequences import by_position
 
 # Beyond this, one value for each part would swell the graph.
 _MOST_PARTS = 256
+_UNPACKED = ops.SequenceAt(ops.SequenceConstruct(...), ...)
 
 
 @vjp("Optional", "OptionalGetElement")
@@ -40,16 +42,12 @@ def at(s: Site, g: Expr, sequence: Expr, position: Expr) -> Grads:
 @composite("SequenceAt")
 def at_known_position(node: ir.Node) -> Composite | None:
     """Match a tensor that goes into a sequence and straight out again, which needs no sequence of zeros."""
-    nodes, position = [node], facts_of(operands(node)[1]).constant
-    while (producer := operands(nodes[-1])[0].producer()) is not None and producer.graph is node.graph:
-        nodes.append(producer)
-        if not is_op(producer, "Identity"):
-            break
-    if position is None or not is_op(nodes[-1], "SequenceConstruct"):
+    found, position = _UNPACKED.match(node.outputs[0]), facts_of(operands(node)[1]).constant
+    if found is None or position is None:
         return None
-    tensors, index = nodes[-1].inputs, int(position.flat[0])
+    tensors, index = found.nodes[-1].inputs, int(position.flat[0])
     valid = -len(tensors) <= index < len(tensors)
-    return Composite(Rule(_pass_to_one), tensors, nodes, {"index": index}) if valid else None
+    return Composite(Rule(_pass_to_one), tensors, found.nodes, {"index": index}) if valid else None
 
 
 def _pass_to_one(s: Site, g: Expr, *tensors: Expr, index: int) -> Grads:

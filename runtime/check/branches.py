@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph import graphs
+from onnx_autodiff.compiler.graph.op_sets import REARRANGING
 from onnx_autodiff.runtime.check.report import Omission
 from onnx_autodiff.runtime.check.tape.values import Values
 
@@ -21,7 +22,7 @@ _ADDED_BRANCH = re.compile(r"/(then|else)_branch(_\d+)?$")
 _ORIGINAL_NAME = "autodiff.check.name"
 _SWITCH = f"{graphs.OWN_PREFIX}force/"
 _FORCED_TRIPS = 2
-_ONLY_MOVE = "Cast Concat Constant Flatten Gather Identity Reshape Shape Slice Squeeze Transpose Unsqueeze"
+_ONLY_MOVE = (*REARRANGING, "Concat", "Constant", "Gather", "Shape", "Slice")
 
 
 def remember_names(model: ir.Model) -> None:
@@ -131,7 +132,7 @@ class Coverage:
         computing = (
             missed
             for body, missed in self.missed.items()
-            if not all(graphs.is_op(node, *_ONLY_MOVE.split()) for node in body)
+            if not all(graphs.is_op(node, *_ONLY_MOVE) for node in body)
         )
         return {name for missed in computing for name in missed.tensors}
 

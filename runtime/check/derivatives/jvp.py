@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx_autodiff.compiler.graph.op_sets import COPYING
 from onnx_autodiff.runtime.check.derivatives.differences import Differences, Stencil, Tangents
 from onnx_autodiff.runtime.check.tape.kernels import Kernel, Operands
 from onnx_autodiff.runtime.check.tape.values import each, is_float
@@ -26,12 +27,11 @@ _FLAT = _names(
     RandomUniformLike Round Sign ai.onnx.ml::Binarizer ai.onnx.ml::LabelEncoder ai.onnx.ml::OneHotEncoder
     ai.onnx.ml::TreeEnsemble ai.onnx.ml::TreeEnsembleClassifier ai.onnx.ml::TreeEnsembleRegressor"""
 )
-_LINEAR = _names(
-    """Add AveragePool Cast CenterCropPad Col2Im Compress Concat ConcatFromSequence CumSum
-    DepthToSpace Expand Flatten Gather GatherElements GatherND GlobalAveragePool Identity Mean Neg Optional
-    OptionalGetElement Pad ReduceMean ReduceSum Reshape ReverseSequence SequenceAt SequenceConstruct
-    SequenceErase SequenceInsert Slice SpaceToDepth Split SplitToSequence Squeeze Sub Sum Tile Transpose
-    Trilu Unsqueeze Where"""
+_LINEAR = frozenset(COPYING) | _names(
+    """Add AveragePool CenterCropPad Col2Im Compress Concat ConcatFromSequence CumSum DepthToSpace
+    GatherElements GatherND GlobalAveragePool Mean Neg Optional OptionalGetElement Pad ReduceMean ReduceSum
+    ReverseSequence SequenceAt SequenceConstruct SequenceErase SequenceInsert SpaceToDepth SplitToSequence
+    Sub Sum Trilu Where"""
 )
 _PRODUCTS = _names("Conv ConvTranspose Gemm MatMul Mul")  # Linear in each of two factors; then a bias.
 _SCATTERS = _names("ScatterElements ScatterND")

@@ -13,13 +13,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph.graphs import is_op
+from onnx_autodiff.compiler.graph.op_sets import COPYING
 from onnx_autodiff.compiler.limits import MAX_MADE_UP_BYTES
 from onnx_autodiff.runtime.check.tape.values import Array, Values
 from onnx_autodiff.runtime.engine.ort import RunError
 
-_KEEP_VALUES = (
-    "Cast Concat Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze"
-)
 _SEQUENCE_LENGTH = 3
 _VARIANTS = 4
 _MEAN = 0.5  # At 0, the terms of a gradient that hold a mean of the inputs would vanish.
@@ -225,7 +223,7 @@ def _readers(port: ir.Value) -> Iterator[tuple[ir.Node, int]]:
             if node.meta.get(BACKWARD):
                 continue
             yield node, index
-            if is_op(node, *_KEEP_VALUES.split()) and (index == 0 or node.op_type == "Concat"):
+            if is_op(node, *COPYING, "Concat") and (index == 0 or node.op_type == "Concat"):
                 pending.extend(output for output in node.outputs if output not in seen)
                 seen.update(node.outputs)
 
