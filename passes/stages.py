@@ -14,7 +14,7 @@ from onnx_autodiff.passes.adapt.head import attach_head
 from onnx_autodiff.passes.adapt.lora import attach_adapters
 from onnx_autodiff.passes.adapt.modes import set_modes
 from onnx_autodiff.passes.adapt.running_stats import carry_statistics, separate_statistics, spell_out_norms
-from onnx_autodiff.passes.adapt.tying import tie_and_untie
+from onnx_autodiff.passes.adapt.tying import share_as_asked
 from onnx_autodiff.passes.base.infer_shapes import annotate, settle_axes
 from onnx_autodiff.passes.base.named_axes import guard_axes
 from onnx_autodiff.passes.base.results import (
@@ -52,6 +52,7 @@ from onnx_autodiff.passes.replicate.split_step import split_step
 from onnx_autodiff.passes.step.accumulation import loss_parts
 from onnx_autodiff.passes.step.decay import undecayed_weights
 from onnx_autodiff.passes.step.interface import expose_state, finish_interface
+from onnx_autodiff.passes.step.lr_scales import learning_rate_scales
 from onnx_autodiff.passes.step.optimizer import attach_optimizer
 from onnx_autodiff.passes.step.reached import reached_weights
 from onnx_autodiff.passes.targets.onnxruntime_kernels import fill_kernel_gaps
@@ -65,9 +66,9 @@ def check_modifying_ops(model: ir.Model, options: Options) -> None:
 
 def adapt(model: ir.Model, options: Options) -> Adapted:
     """Change the weights as the flags ask. It works at the source's opset, because `export` does the same."""
-    sharing = tie_and_untie(model, options.tie, options.untie)
+    sharing = share_as_asked(model, options)
     separated = separate_statistics(model, options)
-    head = attach_head(model, options)
+    head = attach_head(model, options, options.resumed_state)
     adapters = attach_adapters(model, options, head)
     return Adapted(replace(sharing, untied=sharing.untied | separated), head, adapters)
 
@@ -127,7 +128,8 @@ def build_step(
     program: Program, objective: Objective, gradients: Gradients, training: TrainingModel
 ) -> TrainingModel:
     """Turn the gradient outputs into an update of state, which replicas run as a model of its own."""
-    training, update = attach_optimizer(training, objective, gradients)
+    scales = learning_rate_scales(program, objective.selection)
+    training, update = attach_optimizer(training, objective, gradients, scales)
     state = {**update.state, **program.statistics}
     training = expose_state(training, state)
     return split_step(training, objective, update, program.statistics)

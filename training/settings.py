@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,13 +16,13 @@ _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no
 
 
 def defaults_of(*functions: Callable[..., Any]) -> dict[str, Any]:
-    """The keyword-only parameters of `functions`, with their defaults."""
+    """Return the keyword-only parameters of `functions`, with their defaults."""
     parameters = (x for function in functions for x in inspect.signature(function).parameters.values())
     return {x.name: x.default for x in parameters if x.kind == x.KEYWORD_ONLY}
 
 
 def split_name(flag: str, text: str, names: Iterable[str]) -> tuple[str, str]:
-    """The name in front, which must be one of `names`, and the settings after it."""
+    """Return the name in front, which must be one of `names`, and the settings after it."""
     name, _, settings = text.partition(",")
     name = name.strip().lower().replace("_", "-")
     if name not in (known := list(names)):
@@ -28,8 +30,14 @@ def split_name(flag: str, text: str, names: Iterable[str]) -> tuple[str, str]:
     return name, settings
 
 
+def split_path(text: str) -> tuple[str, str] | None:
+    """Return the path and the settings of `FILE[,key=value...]`, or None if a name stands in front."""
+    path, *settings = re.split(r",(?=\s*\w+\s*=)", text, maxsplit=1)
+    return (path, "".join(settings)) if "." in path or os.sep in path else None
+
+
 def parse_settings(flag: str, text: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """`defaults`, updated from `key=value,...`. A value takes its default's type, or stays text for None."""
+    """Return `defaults`, updated from `key=value,...`. A value takes its default's type, or stays text."""
     settings = dict(defaults)
     for entry in filter(str.strip, text.split(",")):
         key, equals, value = (part.strip() for part in entry.partition("="))

@@ -11,20 +11,22 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph.graphs import is_op
 from onnx_autodiff.compiler.shapes.facts import Array
+from onnx_autodiff.passes.adapt.layers import is_looked_up, layers_of
 from onnx_autodiff.passes.weights.aliases import is_generated
 
 _TILE = 1024
 _SAMPLES = 8
+
+# From each copy to its original, and whether it is transposed.
+Copies = dict[ir.Value, tuple[ir.Value, bool]]
 
 
 def float_initializers(model: ir.Model) -> list[ir.Value]:
     return [value for value in model.graph.initializers.values() if _tensor(value).dtype.is_floating_point()]
 
 
-def find_copies(
-    model: ir.Model, matters: Callable[[ir.Value], bool] = lambda _: True
-) -> dict[ir.Value, tuple[ir.Value, bool]]:
-    """Each matrix that an exporter copied from another: the original, and whether the copy is transposed.
+def find_copies(model: ir.Model, matters: Callable[[ir.Value], bool] = lambda _: True) -> Copies:
+    """Return the matrices that an exporter copied from others.
 
     Matrices are read only where one of their shape `matters`.
     """
@@ -38,6 +40,20 @@ def find_copies(
         for value in alike if len(alike) > 1 and any(map(matters, alike)) else ():
             by_sample[shape, _sample(_tensor(value))].append(value)
     return dict(copy for alike in by_sample.values() if len(alike) > 1 for copy in _confirmed(alike))
+
+
+def embedding_copies(model: ir.Model) -> Copies:
+    """Return the copies of the embedding table that an output layer has too, in whichever branch."""
+    matrices = [x for x in float_initializers(model) if len(_tensor(x).shape) == 2 and _tensor(x).size]
+    for table in (x for x in matrices if is_looked_up(x, model.functions)):
+        sizes, sample = sorted(_tensor(table).shape.numpy()), _sample(_tensor(table))
+        alike = [x for x in matrices if x is not table and sorted(_tensor(x).shape.numpy()) == sizes]
+        orientations = {x: orientation(table, x) for x in alike if _sample(_tensor(x)) == sample}
+        copies = {x: (table, transposed) for x, transposed in orientations.items() if transposed is not None}
+        is_layer = any(layers_of(x, model.functions) for x in (table, *copies))
+        if copies and is_layer and not _is_fresh(_tensor(table)):
+            return copies
+    return {}
 
 
 def orientation(original: ir.Value, copy: ir.Value) -> bool | None:
@@ -58,8 +74,8 @@ def _confirmed(alike: list[ir.Value]) -> Iterator[tuple[ir.Value, tuple[ir.Value
             # Layers that were cloned from one prototype are equal too, so equality counts for tables alone.
             if is_table(originals[straight]):
                 yield value, (originals[straight], False)
-        elif (turned := _digest(tensor, transposed=True)) in originals:
-            yield value, (originals[turned], True)
+        elif (flipped := _digest(tensor, transposed=True)) in originals:
+            yield value, (originals[flipped], True)
         else:
             originals[straight] = value
 

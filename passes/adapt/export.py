@@ -14,11 +14,11 @@ from onnx_autodiff.compiler.files.repair import FIRST_IR_WITH_CONSTANT_INITIALIZ
 from onnx_autodiff.compiler.graph.graphs import nested, release_outputs, remove
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapt.head import replace_head
+from onnx_autodiff.passes.adapt.head import attach_head
 from onnx_autodiff.passes.adapt.lora import Adapter, add_side_branches, can_merge, merge, plan_adapters
 from onnx_autodiff.passes.adapt.modes import set_for_inference
 from onnx_autodiff.passes.adapt.running_stats import separate_as_in
-from onnx_autodiff.passes.adapt.tying import tie_and_untie
+from onnx_autodiff.passes.adapt.tying import share_as_asked
 from onnx_autodiff.passes.base.results import Origin
 from onnx_autodiff.passes.normalise.attributes import attribute_weights, store_attributes
 from onnx_autodiff.passes.normalise.normal_form import gather_weights
@@ -33,9 +33,9 @@ def export_model(source: Source, options: Options, state: State) -> ir.Model:
     model = source.model
     locations = ConstantLocations(model)
     gather_weights(model)
-    ties = tie_and_untie(model, options.tie, options.untie).tied
+    ties = share_as_asked(model, options).tied
     separate_as_in(state, model)
-    head = [] if options.new_head is None else replace_head(Context(model, options), options.new_head)
+    head = attach_head(model, options, state)
     lora = None if options.lora is None else Lora.parse(options.lora)
     planned = [] if lora is None else plan_adapters(model, lora, head, state)
     # An adapter that is left out of the state was frozen, and so still adds nothing.

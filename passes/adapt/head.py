@@ -1,151 +1,170 @@
-"""Replaces a model's last linear layer by a fresh one with another number of outputs, at any opset."""
+"""Tells whether a model has a head, and gives it the new one of `--new-head`: in its place, or added."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+import fnmatch
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.graph.graphs import describe, is_op, rewire
+from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.graph.graphs import describe, is_op, subgraphs
+from onnx_autodiff.compiler.graph.op_sets import source_through
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapt.layers import Layer, layers_of, stored_source, stored_tensor
-from onnx_autodiff.passes.adapt.tail import Tail, resize_tail, tail_of
-from onnx_autodiff.passes.base.inlining import inline_call
+from onnx_autodiff.passes.adapt.added_head import LOGITS, add_head, added_weight_name
+from onnx_autodiff.passes.adapt.last_layer import LastLayer, inline_last_calls, last_layers, replace_layer
+from onnx_autodiff.passes.adapt.outputs import (
+    EMBEDDINGS,
+    TOKEN_STATES,
+    holds_hidden_units,
+    holds_scores,
+    layout_of,
+    main_output,
+)
 from onnx_autodiff.passes.normalise.normal_form import gather_weights
-from onnx_autodiff.passes.normalise.storage import discard, new_weight
-from onnx_autodiff.passes.weights.aliases import name_for_input
-from onnx_autodiff.training.lora import initial_values
-
-_REPLACEABLE = ("MatMul", "Gemm", "Conv", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul")
+from onnx_autodiff.passes.normalise.storage import discard
+from onnx_autodiff.training.settings import split_path
 
 
 @dataclass(frozen=True)
-class _Head:
-    weight: ir.Value
-    layer: Layer
-    # The Add of a bias that follows the layer, and the input that takes the bias.
-    addition: tuple[ir.Node, int] | None
-    tail: Tail
+class HeadKind:
+    """What a model ends in."""
+
+    # False where it gives hidden units.
+    has_head: bool
+    # The output with the scores or the hidden units. None where several could be meant.
+    output: str | None = None
+    # Its number of classes or units, if that is fixed.
+    size: int | None = None
+    # Whether it has a vector for each token, or one for each example. A map of pixels has neither.
+    per_token: bool = False
+    is_pooled: bool = False
 
 
-def attach_head(model: ir.Model, options: Options) -> list[ir.Value]:
-    """Return the weights of the head that `--new-head` asks for."""
+def describe_head(model: ir.Model) -> HeadKind:
+    """Return what `model` ends in. It is left as it is, and no weight is copied."""
+    copy = model.clone()
+    gather_weights(copy)
+    context, functions = Context(copy, Options()), copy.functions
+    with suppress(AutodiffError):  # Such a call is judged by its function's last nodes.
+        inline_last_calls(context)
+    context.inference.top()
+    scores = _score_outputs(copy)
+    output = main_output(scores or copy.graph.outputs, [LOGITS] if scores else EMBEDDINGS, functions)
+    if output is None or (layout := layout_of(output, functions)) is None:
+        return HeadKind(bool(scores), output.name if output else None, is_pooled=output is not None)
+    return HeadKind(bool(scores), output.name, layout.width, layout.per_token, layout.is_pooled)
+
+
+def attach_head(model: ir.Model, options: Options, state: Collection[str]) -> list[ir.Value]:
+    """Return the weights of the head that `--new-head` asks for. `state` names any that were trained."""
     if options.new_head is None:
         return []
     gather_weights(model)
-    return replace_head(Context(model, options), options.new_head)
+    context, classes, pool = Context(model, options), options.new_head, options.head_pool
+    inline_last_calls(context)
+    scores, layers = _score_outputs(model), last_layers(model, model.graph)
+    heads = [x for x in layers if any(value in scores for value in x.tail.values)]
+    if pool is None and (chosen := heads or [x for x in layers if _is_asked_for(x, context, state)]):
+        return replace_layer(context, _only(chosen), classes)
+    if pool is None and scores:
+        raise _no_last_layer()
+    context.inference.top()
+    hidden = _before_head(context, heads, scores) if scores else _hidden_output(model)
+    return add_head(context, hidden, classes, pool)
 
 
-def replace_head(context: Context, classes: int) -> list[ir.Value]:
-    """Returns the new weights. The old ones must be initializers of the top graph."""
-    head = _find_head(context)
-    layer, (inputs, old_classes) = head.layer, head.layer.sizes
-    stem = name_for_input(layer.node, 1) or "head.weight"
-    node = layer.node if is_op(layer.node, "MatMul", "Gemm", "Conv") else _as_float_layer(layer)
-    # A weight that comes through a Transpose is wired straight in.
-    is_turned = node.op_type == "Conv" or bool(node.attributes.get_int("transB", 0))
-    shape = (classes, inputs, *layer.window) if is_turned else (inputs, classes)
-    values = initial_values("head", shape, inputs)
-    weights = [_put(context, (node, 1), head.weight, stem, values, layer.route.dtype)]
-    own_bias = [(node, 2)] if len(node.inputs) > 2 and node.inputs[2] is not None else []
-    for reader, index in own_bias + ([head.addition] if head.addition else []):
-        old = stored_source(reader.inputs[index])
-        assert old is not None
-        places = len(layer.window) if is_op(reader, "Add") else 0
-        zeros = np.zeros((classes, *[1] * places))
-        name = stem.removesuffix("weight") + "bias"
-        weights.append(_put(context, (reader, index), old, name, zeros, layer.route.dtype))
-    resize_tail(context, node, head.tail, old_classes, classes)
-    return weights
+def _score_outputs(model: ir.Model) -> list[ir.Value]:
+    functions = model.functions
+    after_layers = {value for layer in last_layers(model, model.graph) for value in layer.tail.values}
+    return [
+        x
+        for x in model.graph.outputs
+        if (not holds_hidden_units(x, functions) if x in after_layers else holds_scores(x, functions))
+    ]
 
 
-def _find_head(context: Context) -> _Head:
-    model = context.model
-    while True:
-        layers = [
-            (x, layer) for x in model.graph.initializers.values() for layer in layers_of(x, model.functions)
-        ]
-        heads = [head for weight, layer in layers if (head := _as_head(model, weight, layer))]
-        calls = _last_calls(model, (layer.route.calls[0] for _, layer in layers if layer.route.calls))
-        if not calls:
-            break
-        inline_call(context, calls[0], "replace the last layer")
-    if len(heads) > 1:
+def _is_asked_for(layer: LastLayer, context: Context, state: Collection[str]) -> bool:
+    """Whether to replace a pooler or a projection: a flag names its result, or training replaced it."""
+    if state:
+        return added_weight_name(context.model) not in state
+    patterns = list(_named_tensors(context.options))
+    return any(fnmatch.fnmatchcase(x.name or "", pattern) for x in layer.tail.values for pattern in patterns)
+
+
+def _named_tensors(options: Options) -> Iterator[str]:
+    yield from options.of
+    for text in options.loss:
+        if (file := split_path(text)) is not None:
+            yield from (str(x.name) for x in load_model(file[0]).model.graph.inputs)
+        else:
+            yield from map(str.strip, re.findall(r",\s*of\s*=([^,]*)", text))
+
+
+def _only(layers: list[LastLayer]) -> LastLayer:
+    if not layers:
+        raise _no_last_layer()
+    if len(layers) > 1:
         raise AutodiffError(
-            f"--new-head needs one last linear layer, and the model has {len(heads)}:\n"
-            + "".join(f"  {describe(head.layer.node)}\n" for head in heads)
+            f"--new-head needs one last linear layer, and the model has {len(layers)}:\n"
+            + "".join(f"  {describe(x.layer.node)}\n" for x in layers)
             + "Export it with only the output that you train."
         )
-    if not heads:
-        raise AutodiffError(
-            "--new-head finds no last linear layer: a Gemm, a MatMul or a 1x1 Conv whose result reaches "
-            "the outputs through nothing but activations, pooling and reshaping. Export the model with one."
-        )
-    return heads[0]
+    return layers[0]
 
 
-def _last_calls(model: ir.Model, calls: Iterable[ir.Node]) -> list[ir.Node]:
-    return [call for call in calls if call.graph is model.graph and tail_of(model.graph, call.outputs[:1])]
-
-
-def _as_head(model: ir.Model, weight: ir.Value, layer: Layer) -> _Head | None:
-    node = layer.node
-    is_plain = (
-        layer.index == 1 and math.prod(layer.window) == 1 and layer.groups == 1 and not layer.route.cuts
+def _no_last_layer() -> AutodiffError:
+    return AutodiffError(
+        "--new-head finds no last linear layer: a Gemm, a MatMul or a 1x1 Conv whose result reaches "
+        "the outputs through nothing but activations, pooling and reshaping. Export the model with one."
     )
-    if node.graph is not model.graph or node.op_type not in _REPLACEABLE or not is_plain:
-        return None
-    # What a Gemm adds may be another layer's result.
-    if is_op(node, "Gemm") and any(x and stored_tensor(stored_source(x)) is None for x in node.inputs[2:]):
-        return None
-    result, addition = layer.last.outputs[0], None
-    if len(result.uses()) == 1 and not result.is_graph_output():
-        ((reader, index),) = result.uses()
-        if is_op(reader, "Add") and _is_bias(stored_source(reader.inputs[1 - index]), layer):
-            result, addition = reader.outputs[0], (reader, 1 - index)
-    tail = tail_of(model.graph, [result])
-    return None if tail is None else _Head(weight, layer, addition, tail)
 
 
-def _is_bias(value: ir.Value | None, layer: Layer) -> bool:
-    tensor = stored_tensor(value)
-    return tensor is not None and tensor.size == layer.sizes[1]
+def _hidden_output(model: ir.Model) -> ir.Value:
+    output = main_output(model.graph.outputs, [*TOKEN_STATES, *EMBEDDINGS], model.functions)
+    if output is None:
+        raise AutodiffError(
+            f"--new-head needs one float output to add a head to, and the model has "
+            f"{quoted(x.name for x in model.graph.outputs)}. Export it with only the output that you train."
+        )
+    return output
 
 
-def _as_float_layer(layer: Layer) -> ir.Node:
-    """Turn a quantized layer into a MatMul that still reads the quantized weight."""
-    last, unused = layer.last, layer.last.inputs
-    node = rewire(last, [layer.operand, layer.node.inputs[1]], last.outputs)
-    node.domain, node.op_type = "", "MatMul"
-    node.attributes.clear()
-    for value in unused:
-        discard(value)
-    return node
+def _before_head(context: Context, heads: list[LastLayer], scores: list[ir.Value]) -> ir.Value:
+    """The hidden states that a language model's or a tagger's head reads."""
+    if not heads and is_op(scores[0].producer(), "If") and not scores[0].uses():
+        return _cut_off_in_branches(context, scores[0])
+    return _token_states(context.model, _only(heads))
 
 
-def _put(
-    context: Context,
-    place: tuple[ir.Node, int],
-    old: ir.Value,
-    spare_name: str,
-    values: Array,
-    dtype: ir.DataType,
-) -> ir.Value:
-    """Feed a new weight to `place`. It takes the name of `old`, unless something else reads that."""
-    graph, (node, index) = context.model.graph, place
-    read, was_input = node.inputs[index], old.is_graph_input()
-    node.replace_input_with(index, None)
-    discard(read)
-    is_free = old.graph is None and old.dtype is not None and old.dtype.is_floating_point()
-    weight = new_weight((is_free and old.name) or context.names.fresh(spare_name), values, dtype)
-    graph.register_initializer(weight)
-    if is_free and was_input:
-        graph.inputs.append(weight)
-    node.replace_input_with(index, weight)
-    return weight
+def _token_states(model: ir.Model, head: LastLayer) -> ir.Value:
+    operand = head.layer.operand
+    # Some exporters fold the tokens into the batch for a Gemm.
+    unfolded = source_through(operand, "Reshape")
+    layout = layout_of(unfolded, model.functions)
+    return unfolded if layout and layout.per_token and layout.width == head.layer.sizes[0] else operand
+
+
+def _cut_off_in_branches(context: Context, output: ir.Value) -> ir.Value:
+    """Make an If, as in a decoder with `use_cache_branch`, return hidden states in place of `output`."""
+    model, node, index = context.model, output.producer(), output.index() or 0
+    assert node is not None
+    for branch in subgraphs(node):
+        old = branch.outputs[index]
+        head = _only([x for x in last_layers(model, branch) if old in x.tail.values])
+        output.type = ir.TensorType(head.layer.route.dtype)
+        states = ir.Value(name=context.names.fresh("hidden_states"), type=output.type)
+        name = context.node_names.fresh("classifier/Identity")
+        branch.append(ir.Node("", "Identity", [_token_states(model, head)], outputs=[states], name=name))
+        branch.outputs[index] = states
+        discard(old)
+    model.graph.outputs.remove(output)
+    output.name, output.shape = context.names.fresh("hidden_states"), None
+    context.inference.top()
+    return output

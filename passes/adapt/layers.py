@@ -138,6 +138,12 @@ def layers_of(weight: ir.Value, functions: Functions) -> list[Layer]:
     return [layer for readers in readers_of(weight, functions).values() for layer in readers.layers]
 
 
+def is_looked_up(weight: ir.Value, functions: Functions) -> bool:
+    """Return whether it is an embedding table."""
+    others = (node for readers in readers_of(weight, functions).values() for node in readers.others)
+    return any(node.op_type.startswith(("Gather", "Embed")) for node in others)
+
+
 def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """What an initializer or a Constant node holds."""
     if value is None:

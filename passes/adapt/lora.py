@@ -14,7 +14,7 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graph.graphs import Names
 from onnx_autodiff.compiler.graph.ports import Functions
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.adapt.layers import Layer, Readers, layers_of, readers_of
+from onnx_autodiff.passes.adapt.layers import Layer, Readers, is_looked_up, layers_of, readers_of
 from onnx_autodiff.passes.adapt.side_branch import add_side_branch
 from onnx_autodiff.passes.base.inlining import inline_call
 from onnx_autodiff.passes.normalise.normal_form import gather_weights
@@ -103,13 +103,8 @@ def _defaults(model: ir.Model, layers: dict[ir.Value, Layer], wanted: set[ir.Val
         weight
         for weight, layer in layers.items()
         if (weight in wanted or layer.route.quantized or objections[weight] is None)
-        and not _is_table(weight, model.functions)
+        and not is_looked_up(weight, model.functions)
     }
-
-
-def _is_table(weight: ir.Value, functions: Functions) -> bool:
-    others = (node for readers in readers_of(weight, functions).values() for node in readers.others)
-    return any(node.op_type.startswith(("Gather", "Embed")) for node in others)
 
 
 def _fresh_adapter(weight: ir.Value, layer: Layer, stem: str, lora: Lora, names: Names) -> Adapter:

@@ -9,12 +9,20 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graph.graphs import Names, UnionFind, is_op, prepend, release_outputs, remove
-from onnx_autodiff.passes.adapt.copies import find_copies, float_initializers, is_table, orientation
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.adapt.copies import (
+    Copies,
+    embedding_copies,
+    find_copies,
+    float_initializers,
+    is_table,
+    orientation,
+)
 from onnx_autodiff.passes.base.compiled import TyingCandidates
 from onnx_autodiff.passes.base.results import Origin, Sharing
 from onnx_autodiff.passes.normalise.normal_form import gather_weights
 from onnx_autodiff.passes.weights.aliases import find_aliases, name_for_input
-from onnx_autodiff.passes.weights.names import Matcher
+from onnx_autodiff.passes.weights.names import Matcher, NoMatch
 from onnx_autodiff.passes.weights.roles import KERNEL, reads_only_shape, roles_of
 
 Layer = list[tuple[ir.Node, int]]
@@ -42,14 +50,27 @@ def find_tying_candidates(model: ir.Model, wrt: Sequence[ir.Value], sharing: Sha
     )
 
 
-def tie_and_untie(model: ir.Model, tie: Sequence[str] = (), untie: Sequence[str] = ()) -> Sharing:
-    """Apply `--tie` and `--untie` to a model of any opset. It computes what it did, and keeps its names."""
+def share_as_asked(model: ir.Model, options: Options) -> Sharing:
+    """Tie and untie the weights that `options` name, and return what was done."""
+    # A new head takes the place of the table's copy.
+    embeddings = options.tie_embeddings and options.new_head is None
+    return tie_and_untie(model, options.tie, options.untie, embeddings=embeddings)
+
+
+def tie_and_untie(
+    model: ir.Model, tie: Sequence[str] = (), untie: Sequence[str] = (), *, embeddings: bool = False
+) -> Sharing:
+    """Return what was tied and split, at any opset. The model keeps its results and its names."""
     done = Sharing()
-    if not (tie or untie):
+    if not (tie or untie or embeddings):
         return done
     gather_weights(model)
     aliases, names, node_names = find_aliases(model), Names.of_values(model), Names.of_nodes(model)
-    ties = _chosen_ties(model, tie, Matcher(float_initializers(model), aliases))
+    weights = Matcher(float_initializers(model), aliases)
+    copies = embedding_copies(model) if embeddings else {}
+    if declined := [pattern for pattern in untie if _names_only(pattern, weights, copies)]:
+        copies, untie = {}, [pattern for pattern in untie if pattern not in declined]
+    ties = _chosen_ties(model, tie, weights, copies)
     tied = {*ties, *(original for original, _ in ties.values())}
     # Names are read from a layer's other weights, so all are chosen before any weight changes.
     splits = {weight: _split(weight, names) for weight in _chosen_splits(model, untie, aliases, tied)}
@@ -63,11 +84,17 @@ def tie_and_untie(model: ir.Model, tie: Sequence[str] = (), untie: Sequence[str]
     return done
 
 
-def _chosen_ties(
-    model: ir.Model, entries: Sequence[str], weights: Matcher
-) -> dict[ir.Value, tuple[ir.Value, bool]]:
+def _names_only(pattern: str, weights: Matcher, copies: Copies) -> bool:
+    """Whether `pattern` stands for these copies or their originals, and for nothing else."""
+    try:
+        return {*copies, *(x for x, _ in copies.values())}.issuperset(weights.match("--untie", pattern))
+    except NoMatch:
+        return False
+
+
+def _chosen_ties(model: ir.Model, entries: Sequence[str], weights: Matcher, known: Copies) -> Copies:
     pairs = [_pair(entry, weights) for entry in entries if entry != "auto"]
-    found = find_copies(model) if "auto" in entries else {}
+    found = (find_copies(model) if "auto" in entries else {}) | known
     groups, copies = UnionFind[ir.Value](), []
     root = groups.find
     for original, copy in [*pairs, *((original, copy) for copy, (original, _) in found.items())]:
@@ -137,7 +164,7 @@ def _is_tied_table(model: ir.Model, weight: ir.Value) -> bool:
 
 
 def _layers(weight: ir.Value) -> list[Layer]:
-    """The places that read a weight, grouped by layer."""
+    """The uses of a weight, grouped by layer."""
     layers: dict[Hashable, Layer] = defaultdict(list)
     for node, index in weight.uses():
         if is_op(node, "Slice", "Split") or _picks_a_fixed_part(node):

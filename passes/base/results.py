@@ -105,6 +105,8 @@ class Loss:
     targets: dict[str, str] = field(default_factory=dict)
     expectations: dict[str, dict[str, Any]] = field(default_factory=dict)
     files: Sequence[Path] = ()
+    # What each built-in loss judged in the end, and dropped likewise: log-probabilities, values or cosines.
+    scores: Sequence[ir.Value] = ()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,31 +11,32 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.build.expr import DOUBLE, FLOAT, Builder, Expr
 from onnx_autodiff.compiler.build.fixed_rank import with_fixed_rank
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.graph.graphs import defined
+from onnx_autodiff.compiler.options import POOLINGS
 from onnx_autodiff.compiler.shapes.facts import Facts, declare, facts_of
 from onnx_autodiff.passes.base.infer_shapes import annotate
 from onnx_autodiff.passes.base.results import Loss, LossTerm, Program
 from onnx_autodiff.passes.normalise.user_graphs import load_user_graph
-from onnx_autodiff.passes.objective.class_labels import declared_labels, unzipped
+from onnx_autodiff.passes.objective.class_labels import declared_labels
 from onnx_autodiff.passes.objective.custom_loss import inline_loss
+from onnx_autodiff.passes.objective.judged import embedding_pool, judged_tensor, warn_of_hidden_units
 from onnx_autodiff.passes.objective.probabilities import Reader
 from onnx_autodiff.passes.objective.selection import float_outputs
 from onnx_autodiff.passes.weights.aliases import find_aliases
 from onnx_autodiff.passes.weights.names import Matcher
 from onnx_autodiff.training.losses.catalogue import LOG_LOSSES, LOSSES
 from onnx_autodiff.training.losses.masks import Mask, laid_over, matching_axes
+from onnx_autodiff.training.losses.pooling import is_attention_mask, mask_inputs
 from onnx_autodiff.training.losses.prediction import LEAST_COUNT, Prediction
 from onnx_autodiff.training.losses.targets import Targets
 from onnx_autodiff.training.probabilities.forms import Probabilities, rounded
-from onnx_autodiff.training.settings import defaults_of, parse_settings, split_name
+from onnx_autodiff.training.settings import defaults_of, parse_settings, split_name, split_path
 
 # The keys that every built-in loss takes.
 _SHARED = {"of": None, "scale": 1.0, "reduction": "mean", "pool": None, "mask": None}
-_ATTENTION_MASK = re.compile(r"((attention|attn|input)_)?mask", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,12 @@ class _Request:
 
 
 def attach_losses(program: Program) -> Loss:
+    """Return what `--loss` added to the top graph."""
     context = program.context
     if not context.options.loss:
         return Loss()
     graph, aliases = context.model.graph, find_aliases(context.model)
-    requests = [_parsed(context, aliases, text) for text in context.options.loss]
+    requests = [_parsed(program, aliases, text) for text in context.options.loss]
     patterns = {x.settings.get("of", "") for x in requests}
     if None not in patterns and not patterns.issuperset(context.options.of):
         context.warn("--of has no effect, because each loss names its own tensors")
@@ -86,6 +87,7 @@ def attach_losses(program: Program) -> Loss:
         targets.names,
         targets.expectations,
         losses.files,
+        losses.scores,
     )
 
 
@@ -97,10 +99,10 @@ def _blaming(name: str) -> Iterator[None]:
         raise type(error)(f"--loss {name}: {error}") from error
 
 
-def _parsed(context: Context, aliases: Mapping[str, str], text: str) -> _Request:
-    path, *rest = re.split(r",(?=\s*\w+\s*=)", text, maxsplit=1)
-    if "." in path or os.sep in path:
-        return _Request(path, parse_settings(f"--loss {path}", "".join(rest), {"scale": _SHARED["scale"]}))
+def _parsed(program: Program, aliases: Mapping[str, str], text: str) -> _Request:
+    if (file := split_path(text)) is not None:
+        path, given = file
+        return _Request(path, parse_settings(f"--loss {path}", given, {"scale": _SHARED["scale"]}))
     name, given = split_name("--loss", text, LOSSES)
     keys = _SHARED | defaults_of(LOSSES[name])
     if name in LOG_LOSSES:  # True or false if it is given, and otherwise for the model to show.
@@ -110,22 +112,14 @@ def _parsed(context: Context, aliases: Mapping[str, str], text: str) -> _Request
         reductions = ("mean", "sum", "batchmean") if name == "kl-div" else ("mean", "sum")
         if settings["reduction"] not in reductions:
             raise UsageError(f"reduction is {' or '.join(reductions)}, not '{settings['reduction']}'.")
-        return _Request(name, settings, _judged(context, aliases, settings["of"]))
-
-
-def _judged(context: Context, aliases: Mapping[str, str], pattern: str | None) -> ir.Value:
-    graph, patterns = context.model.graph, context.options.of if pattern is None else [pattern]
-    outputs = float_outputs(graph)
-    found = Matcher(defined(graph), aliases).match_all("of", patterns, outputs) if patterns else outputs
-    found = list(map(unzipped, found))
-    if len(found) != 1:
-        listed = ", ".join(f"'{value.name}'" for value in found[:5])
-        problem = f"it could be about any of {listed}" if found else "the model has no float output"
-        raise AutodiffError(f"{problem}. Name one tensor with of=NAME.")
-    facts = facts_of(found[0])
-    if facts.containers or facts.dtype is None or not facts.dtype.is_floating_point():
-        raise AutodiffError(f"'{found[0].name}' is {facts}. Name a float tensor with of=NAME.")
-    return found[0]
+        if settings["pool"] not in (None, "", *POOLINGS):
+            raise UsageError(f"pool is one of {', '.join(POOLINGS)}, not '{settings['pool']}'.")
+        tensor = judged_tensor(program, aliases, name, settings["of"])
+    if name in LOG_LOSSES:
+        warn_of_hidden_units(program, name, tensor)
+    if name == "contrastive":
+        settings["pool"] = embedding_pool(program.context, tensor, settings["pool"])
+    return _Request(name, settings, tensor)
 
 
 class _Losses:
@@ -136,6 +130,7 @@ class _Losses:
         self.targets = Targets(self.op)
         self.predictions: list[ir.Value] = []
         self.accuracy: list[tuple[ir.Value, ir.Value]] = []
+        self.scores: list[ir.Value] = []
         self.files: list[Path] = []
         self.tensors = {value.name or "": value for value in defined(self.graph)}
         self.matcher = Matcher(self.tensors.values(), aliases)
@@ -167,6 +162,7 @@ class _Losses:
             name, str(judged.name), tensor, self.targets, self.tensors, found, settings["pool"], mask
         )
         term = LOSSES[name](p, **{key: settings[key] for key in defaults_of(LOSSES[name])})
+        self.scores.append(term.scores.value)
         entry = self.targets.latest
         if request.seeks_logits and found is None and not self.reader.is_from_layer(judged):
             entry.setdefault("assumed_logits", []).append(position)
@@ -206,9 +202,7 @@ class _Losses:
         return laid_over(mask, tensor, matching_axes(mask, tensor, class_axis))
 
     def _pooling_mask(self, tensor: Expr, settings: dict[str, Any]) -> Mask | None:
-        pool, name = settings["pool"], settings["mask"]
-        if pool not in ("mean", "first"):
-            raise UsageError(f"pool is mean or first, not '{pool}'.")
+        name = settings["mask"]
         if tensor.rank < 2:
             raise AutodiffError(
                 f"pool needs [batch, tokens, ...], and '{tensor.value.name}' is {tensor.facts}."
@@ -225,8 +219,8 @@ class _Losses:
         return laid_over(self.op.wrap(masks[0]), tensor, [0, 1], broadcasts=False) if masks else None
 
     def _attention_masks(self) -> list[ir.Value]:
-        masks = [x for x in self.graph.inputs if "mask" in str(x.name).lower() and not x.is_initializer()]
-        usual = [x for x in masks if _ATTENTION_MASK.fullmatch(str(x.name))]
+        masks = mask_inputs(self.graph)
+        usual = list(filter(is_attention_mask, masks))
         if masks and not usual:  # A padding mask, say, marks the tokens that do not count.
             raise AutodiffError(
                 f"'{masks[0].name}' may be the attention mask. If it is nonzero at the tokens that count, "

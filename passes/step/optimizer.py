@@ -15,7 +15,7 @@ from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.base.results import Gradients, Objective, TrainingModel
 from onnx_autodiff.passes.step.accumulation import closing_model, stitch_part
 from onnx_autodiff.training.losses.prediction import LEAST_COUNT
-from onnx_autodiff.training.optimizers.update import Flags, Part, Recipe, Update, add_up
+from onnx_autodiff.training.optimizers.update import Flags, Part, Recipe, Update, summed
 
 
 @dataclass(frozen=True)
@@ -28,20 +28,17 @@ class AttachedUpdate:
 
 
 def attach_optimizer(
-    training: TrainingModel, objective: Objective, plan: Gradients
+    training: TrainingModel, objective: Objective, plan: Gradients, lr_scales: Mapping[ir.Value, float]
 ) -> tuple[TrainingModel, AttachedUpdate]:
-    context, options, graph, backward = (
-        training.context,
-        training.options,
-        training.model.graph,
-        plan.backward,
-    )
+    """Return the model with the update in place of its gradient outputs, and what that update reads."""
+    context, options, graph = training.context, training.options, training.model.graph
+    backward = plan.backward
     if options.optimizer is None:
         return training, AttachedUpdate()
     op = Builder(context, graph, prefix="optimizer")
     recipe = Recipe.parse(options.optimizer, options.clip_norm, options.accumulate)
-    halves = any(facts_of(value).dtype == ir.DataType.FLOAT16 for value in backward.gradients)
-    update = Update(op, recipe, halves, set(objective.undecayed))
+    has_float16 = any(facts_of(value).dtype == ir.DataType.FLOAT16 for value in backward.gradients)
+    update = Update(op, recipe, has_float16, set(objective.undecayed), lr_scales)
     if update.loss_scale is not None:
         _scale_seed(context, backward.seeds[0], update.loss_scale)
     exposed = set(backward.gradients.values())
@@ -68,7 +65,7 @@ def attach_optimizer(
         for w, flag in plan.reached.items()
     }
     updates = update(list(weights.values()), parts, {w: count > 0 for w, count in uses.items()})
-    applied = {w: add_up([x.gradients[w] for x in parts if w in x.gradients]) for w in weights.values()}
+    applied = {w: summed([x.gradients[w] for x in parts if w in x.gradients]) for w in weights.values()}
     for node in list(graph)[existing:]:
         node.meta["update"] = True
     counts = [x.value for x in (*(part.count for part in parts), *uses.values()) if x is not None]
@@ -107,7 +104,7 @@ def _count(context: Context, x: Expr, name: str) -> Expr:
 def _description(
     update: Update, undecayed: Sequence[ir.Value], parts: list[Part], uses: Flags
 ) -> dict[str, Any]:
-    recipe = update.recipe
+    recipe, scales = update.recipe, {w.name: factor for w, factor in update.lr_scales.items()}
     slots: dict[str, dict[str, str]] = {}
     for (w, role), slot in update.slots.items():
         slots.setdefault(_name(w), {})[role] = _name(slot)
@@ -121,7 +118,7 @@ def _description(
         "undecayed": [w.name for w in undecayed],
         "counts": [None if part.count is None else _name(part.count) for part in parts],
         "reached": {_name(w): _name(count) for w, count in uses.items()},
-    }
+    } | ({"lr_scales": scales} if scales else {})
 
 
 def _scale_seed(context: Context, seed: ir.Value, scale: Expr) -> None:

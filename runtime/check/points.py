@@ -46,7 +46,8 @@ def other_feeds(
     if recipe is None:
         recipe = synthetic_point(tested)[0]
         yield 0, functools.partial(_feeds, tested, recipe)
-    for variation in synthetic.variations(tested.required, recipe):
+    multiple = targets.batch_multiple(tested.manifest.losses)
+    for variation in synthetic.variations(tested.required, recipe, multiple):
         yield variation.variant, functools.partial(_feeds, tested, variation)
 
 
@@ -107,7 +108,7 @@ def _point(tested: ModelUnderTest, recipe: synthetic.Recipe) -> Point:
 
 def _first_that_runs(tested: ModelUnderTest) -> tuple[synthetic.Recipe, Point]:
     errors: list[RunError] = []
-    for recipe in synthetic.recipes(tested.required):
+    for recipe in synthetic.recipes(tested.required, targets.batch_multiple(tested.manifest.losses)):
         try:
             return recipe, _point(tested, recipe)
         except RunError as error:

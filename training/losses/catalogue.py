@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnx_autodiff.compiler.build.expr import INT64, Expr
+from onnx_autodiff.compiler.build.expr import INT64, Expr, prod
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.training.losses.ctc import ctc
 from onnx_autodiff.training.losses.masks import count_kept
@@ -17,14 +17,15 @@ from onnx_autodiff.training.losses.targets import spoiled
 from onnx_autodiff.training.probabilities.forms import softplus
 
 _COSINE_EPSILON = 1e-12
+_MOST_NEGATIVES = 1024
 
 
 def mse(p: Prediction) -> Term:
-    return _of_entries(p, _error(p) ** 2)
+    return _of_entries(p, _error(p) ** 2, p.values())
 
 
 def l1(p: Prediction) -> Term:
-    return _of_entries(p, p.tensor.op.Abs(_error(p)))
+    return _of_entries(p, p.tensor.op.Abs(_error(p)), p.values())
 
 
 def huber(p: Prediction, *, delta: float = 1.0) -> Term:
@@ -32,13 +33,35 @@ def huber(p: Prediction, *, delta: float = 1.0) -> Term:
         raise UsageError(f"delta must be above 0, not {delta:g}.")
     error = _error(p)
     capped = error.op.Clip(error, -delta, delta)
-    return _of_entries(p, capped * (error - 0.5 * capped))
+    return _of_entries(p, capped * (error - 0.5 * capped), p.values())
 
 
 def cosine(p: Prediction, *, axis: int = -1) -> Term:
     axis, x, target = p.axis(axis), p.masked(p.values()), p.target(holds="vectors")
     norms = [x.op.Sqrt(v.reduce("ReduceSumSquare", axis, True) + _COSINE_EPSILON) for v in (x, target)]
-    return _of_entries(p, 1 - (x * target).sum(axis, keepdims=True) / norms[0] / norms[1])
+    return _of_entries(p, 1 - (x * target).sum(axis, keepdims=True) / norms[0] / norms[1], p.values())
+
+
+def contrastive(p: Prediction, *, temperature: float = 0.05, negatives: int = 0) -> Term:
+    """InfoNCE with in-batch negatives: B anchors, their B positives, then `negatives` groups of B others."""
+    if temperature <= 0:
+        raise UsageError(f"temperature must be above 0, not {temperature:g}.")
+    if not 0 <= negatives <= _MOST_NEGATIVES:
+        raise UsageError(f"negatives is from 0 to {_MOST_NEGATIVES}, not {negatives}.")
+    op, x, groups = p.tensor.op, _embeddings(p), 2 + negatives
+    rows, width = x.shape
+    if isinstance(rows, int) and rows % groups:
+        raise AutodiffError(
+            f"it needs a batch of {groups} equal groups, and '{p.name}' is {p.tensor.facts}. "
+            "Export the model with a dynamic batch size."
+        )
+    p.targets.note({"loss": p.loss, "of": p.tensor.value.name, "groups": groups})
+    unit, batch = x / op.Sqrt(x.reduce("ReduceSumSquare", 1, True) + _COSINE_EPSILON), rows // groups
+    with op.serving(f"contrastive/batch_is_no_multiple_of_{groups}"):
+        anchors = op.Reshape(unit, [groups, batch, width], allowzero=1).take(0)
+    cosines = anchors @ unit.slice(0, batch).mT
+    log_p = op.LogSoftmax(cosines * (1 / temperature), axis=1)
+    return replace(_of_labels(log_p, op.arange(batch).unsqueeze(1), 1, -100, None), scores=cosines)
 
 
 def bce_with_logits(p: Prediction, *, weight: str | None = None, pos_weight: str | None = None) -> Term:
@@ -47,7 +70,11 @@ def bce_with_logits(p: Prediction, *, weight: str | None = None, pos_weight: str
     if pos_weight is not None:
         positive = positive * _per_class("pos_weight", pos_weight, x, -1)
     entries = positive + negative
-    term = _of_entries(p, entries if weight is None else entries * _per_class("weight", weight, x, -1))
+    if weight is not None:
+        entries = entries * _per_class("weight", weight, x, -1)
+    with x.op.serving("scores"):
+        log_p = -softplus(-x)
+    term = _of_entries(p, entries, log_p)
     return replace(term, accuracy=(p.masked((x > 0).equals(target > 0.5).cast(x.dtype)).sum(), term.count))
 
 
@@ -61,8 +88,8 @@ def kl_div(p: Prediction, *, log_target: bool = False, logits: bool = False, axi
         target = p.target(holds=holds, axis=p.axes[axis], any_axis=True)
     log_q = p.masked(log_q)
     if log_target:
-        return _of_entries(p, _times(op.Exp(target), target - log_q))
-    return _of_entries(p, _times(target, op.Log(op.where(target.equals(0), 1, target)) - log_q))
+        return _of_entries(p, _times(op.Exp(target), target - log_q), log_q)
+    return _of_entries(p, _times(target, op.Log(op.where(target.equals(0), 1, target)) - log_q), log_q)
 
 
 def nll(
@@ -104,7 +131,7 @@ def cross_entropy(
 
 LOSSES: dict[str, Callable[..., Term]] = {
     function.__name__.replace("_", "-"): function
-    for function in (mse, l1, huber, cross_entropy, nll, bce_with_logits, kl_div, cosine, ctc)
+    for function in (mse, l1, huber, cross_entropy, nll, bce_with_logits, kl_div, cosine, ctc, contrastive)
 }
 # Those that read their tensor as logits or as log-probabilities.
 LOG_LOSSES = ("cross-entropy", "nll", "bce-with-logits", "kl-div", "ctc")
@@ -117,10 +144,23 @@ def _error(p: Prediction) -> Expr:
     return p.masked(p.values()) - p.target(**{"bounded": True} if is_bounded else {})
 
 
-def _of_entries(p: Prediction, entries: Expr) -> Term:
+def _embeddings(p: Prediction) -> Expr:
+    """[batch, width], less any axes of size 1."""
+    x = p.values()
+    if x.rank < 2 or sum(size != 1 for size in x.shape[1:]) > 1 or (p.pool and x.rank > 2):
+        raise AutodiffError(
+            f"it needs [batch, width] or [batch, tokens, width], and '{p.name}' is {p.tensor.facts}. "
+            "Name such a tensor with of=NAME."
+        )
+    if p.kept is not None:
+        raise AutodiffError(f"mask chooses the tokens to pool, and '{p.name}' is pooled already.")
+    return x.reshape([x.shape[0], prod(x.shape[1:])])
+
+
+def _of_entries(p: Prediction, entries: Expr, scores: Expr) -> Term:
     """`entries` has the rank of the prediction."""
     count = entries.op.Size(entries) if p.kept is None else count_kept(p.kept, entries)
-    return Term(p.masked(entries).sum(), count.cast(entries.dtype))
+    return Term(p.masked(entries).sum(), count.cast(entries.dtype), scores)
 
 
 def _times(factor: Expr, logarithm: Expr) -> Expr:
@@ -152,28 +192,29 @@ def _of_labels(
     op, counts = log_p.op, ~labels.equals(ignore_index)
     counted, indices = counts.cast(log_p.dtype), spoiled(labels, labels < 0) * counts.cast(INT64)
     weights = None if weight is None else _per_class("weight", weight, log_p, axis)
-    shares = counted if weights is None else counted * weights.reshape([-1]).take(indices)
+    label_weights = counted if weights is None else counted * weights.reshape([-1]).take(indices)
     with op.serving(f"{labels.value.name}/label_out_of_range"):
         picked = op.GatherElements(log_p, indices, axis=axis)
-    total = _times(shares, picked).sum()
+    total = _times(label_weights, picked).sum()
     if smoothing:
         spread = (log_p if weights is None else _times(weights, log_p)).mean(axis, keepdims=True)
         total = (1 - smoothing) * total + smoothing * _times(counted, spread).sum()
     right = op.ArgMax(log_p, axis=axis).equals(labels).cast(log_p.dtype) * counted
     # Negating would print a loss of 0 as -0.
-    return Term(0 - total, shares.sum(), (right.sum(), counted.sum()))
+    return Term(0 - total, label_weights.sum(), log_p, (right.sum(), counted.sum()))
 
 
 def _of_soft_labels(
     p: Prediction, log_p: Expr, target: Expr, axis: int, weight: str | None, smoothing: float
 ) -> Term:
-    op, shares = log_p.op, target
+    op, mass = log_p.op, target
     if smoothing:
-        shares = p.masked((1 - smoothing) * shares + smoothing / op.tensor(log_p.shape[axis], log_p.dtype))
+        mass = p.masked((1 - smoothing) * mass + smoothing / op.tensor(log_p.shape[axis], log_p.dtype))
     if weight is not None:
-        shares = shares * _per_class("weight", weight, log_p, axis)
-    right = _of_entries(p, op.ArgMax(log_p, axis=axis).equals(op.ArgMax(target, axis=axis)).cast(log_p.dtype))
-    return Term(-_times(shares, log_p).sum(), right.count, (right.total, right.count))
+        mass = mass * _per_class("weight", weight, log_p, axis)
+    is_right = op.ArgMax(log_p, axis=axis).equals(op.ArgMax(target, axis=axis))
+    right = _of_entries(p, is_right.cast(log_p.dtype), log_p)
+    return Term(-_times(mass, log_p).sum(), right.count, log_p, (right.total, right.count))
 
 
 def _per_class(key: str, text: str, x: Expr, axis: int) -> Expr:

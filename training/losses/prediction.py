@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.build.expr import INT64, Expr, widened
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.training.losses.masks import Mask
+from onnx_autodiff.training.losses.pooling import pooled
 from onnx_autodiff.training.losses.targets import Targets
 from onnx_autodiff.training.probabilities.forms import Formula, Probabilities
 
@@ -20,11 +21,13 @@ LEAST_COUNT = 1e-12
 
 @dataclass(frozen=True)
 class Term:
-    """One loss before its reduction. All of these are float scalars."""
+    """One loss before its reduction. Apart from `scores`, these are float scalars."""
 
     total: Expr
     # What the mean divides by.
     count: Expr
+    # What was judged in the end: log-probabilities, values or similarities.
+    scores: Expr
     # The number of right predictions, and of counted labels.
     accuracy: tuple[Expr, Expr] | None = None
 
@@ -40,7 +43,7 @@ class Prediction:
     tensors: Mapping[str, ir.Value]
     # None where the tensor is not known to hold probabilities or their logarithms.
     probabilities: Probabilities | None = None
-    # "mean" or "first" takes axis 1 away.
+    # "mean", "first" or "last" takes axis 1 away.
     pool: str | None = None
     # The tokens to pool or, without pooling, the positions to judge.
     mask: Mask | None = None
@@ -161,13 +164,5 @@ class Prediction:
             )
 
     def _pooled(self, x: Expr) -> Expr:
-        if self.pool is None:
-            return x
-        if self.mask is None:
-            return x.mean(1) if self.pool == "mean" else x.take(0, axis=1)
-        shares = self.mask.kept.cast(x.dtype)
-        if self.pool == "first":
-            shares = shares * x.op.CumSum(shares, 1).equals(1).cast(x.dtype)
-        else:
-            shares = shares / x.op.Max(shares.sum(1, keepdims=True), 1)
-        return (x * shares).sum(1)
+        kept = None if self.mask is None else self.mask.kept
+        return x if self.pool is None else pooled(x, kept, self.pool)

@@ -55,6 +55,10 @@ class Targets:
         # The manifest's entry for the target that was asked for last.
         self.latest: dict[str, Any] = {}
 
+    def note(self, entry: dict[str, Any]) -> None:
+        """List a loss that has no target, under a name that no input has."""
+        self.latest = self.expectations[self._op.context.names.fresh(entry["loss"])] = entry
+
     def get(
         self,
         owner: str,

@@ -71,8 +71,14 @@ class Update:
     """
 
     def __init__(
-        self, op: Builder, recipe: Recipe, halves: bool, undecayed: Collection[ir.Value] = ()
+        self,
+        op: Builder,
+        recipe: Recipe,
+        has_float16: bool,
+        undecayed: Collection[ir.Value],
+        lr_scales: Mapping[ir.Value, float],
     ) -> None:
+        self.lr_scales = lr_scales
         self.op, self.recipe, self._graph, self._undecayed = op, recipe, op.graph, undecayed
         # The inputs that it has made, by role.
         self.scalars: dict[str, Expr] = {}
@@ -83,7 +89,9 @@ class Update:
         self.learning_rate = self._scalar("learning_rate", FLOAT, recipe.settings["lr"])
         self.step = self._scalar("step", INT64)
         # Small gradients underflow in half precision, so the loss is scaled up on the way back.
-        self.loss_scale = self._scalar("loss_scale", FLOAT, recipe.settings["loss_scale"]) if halves else None
+        self.loss_scale = (
+            self._scalar("loss_scale", FLOAT, recipe.settings["loss_scale"]) if has_float16 else None
+        )
 
     def unscaled(self, gradient: Expr) -> Expr:
         wide = widened(gradient)
@@ -92,23 +100,23 @@ class Update:
     def __call__(self, weights: Sequence[Expr], parts: Sequence[Part], reached: Flags) -> Updates:
         """`reached` says, of the weights that a run may not use, whether this one did."""
         if self.recipe.accumulate == 1:
-            (whole,) = parts
-            return self._if_finite(whole.gradients, reached)
+            (part,) = parts
+            return self._if_finite(part.gradients, reached)
         runs = self._scalar("accumulated", INT64)
         self.window[runs] = length = runs + 1
         sums: dict[Expr, list[tuple[Expr, Expr]]] = {w: [] for w in weights}
         for number, part in enumerate(parts):
             suffix = f"_{number}" if number else ""
-            share, divisor = self._weigh(part.count, length, suffix)
+            run_weight, divisor = self._weigh(part.count, length, suffix)
             for w, g in part.gradients.items():
                 slot = self._slot(w, f"accumulated{suffix if sums[w] else ''}")
-                self.window[slot] = slot + (g if share is None else g * share.cast(g.dtype))
+                self.window[slot] = slot + (g if run_weight is None else g * run_weight.cast(g.dtype))
                 sums[w].append((self.window[slot], divisor))
         idle = {w: self._counter(w, "idle") for w in reached}
         self.window |= {idle[w]: idle[w] + (~flag).cast(INT64) for w, flag in reached.items()}
 
         def apply() -> Updates:
-            means = {w: add_up([x / n.cast(x.dtype) for x, n in terms]) for w, terms in sums.items()}
+            means = {w: summed([x / n.cast(x.dtype) for x, n in terms]) for w, terms in sums.items()}
             emptied = {state: self.op.zeros_like(total) for state, total in self.window.items()}
             return self._if_finite(means, {w: self.window[idle[w]] < length for w in reached}) | emptied
 
@@ -125,9 +133,9 @@ class Update:
             return None, length
         unit, surplus = (self._scalar(f"accumulated_{x}{suffix}", count.dtype) for x in ("unit", "surplus"))
         self.window[unit] = self.op.where(unit > 0, unit, count)
-        share = count / self.window[unit]
-        self.window[surplus] = surplus + (share - 1)
-        return share, length.cast(count.dtype) + self.window[surplus]
+        run_weight = count / self.window[unit]
+        self.window[surplus] = surplus + (run_weight - 1)
+        return run_weight, length.cast(count.dtype) + self.window[surplus]
 
     def _if_finite(self, gradients: Mapping[Expr, Expr], reached: Flags) -> Updates:
         """With a loss scale, an overflow skips the update and halves the scale."""
@@ -182,9 +190,8 @@ class Update:
         recipe = self.recipe
         settings = {key: value for key, value in recipe.settings.items() if key not in _SHARED}
         settings |= {"weight_decay": 0.0} if w.value in self._undecayed else {}
-        step = Step(
-            self.learning_rate.cast(DOUBLE), count.cast(DOUBLE), g.dtype, functools.partial(self._slot, w)
-        )
+        lr = self.learning_rate.cast(DOUBLE) * self.lr_scales.get(w.value, 1)
+        step = Step(lr, count.cast(DOUBLE), g.dtype, functools.partial(self._slot, w))
         with self.op.serving(f"{w.value.name}/{recipe.name}"):
             master = self._master(w)
             new = OPTIMIZERS[recipe.name](step, master, -g if recipe.settings["maximize"] else g, **settings)
@@ -227,7 +234,7 @@ class Update:
         return x
 
 
-def add_up(terms: Sequence[Expr]) -> Expr:
+def summed(terms: Sequence[Expr]) -> Expr:
     return sum(terms[1:], terms[0])
 
 

@@ -37,6 +37,7 @@ class _Sizes:
     distinct: bool = False  # Whether different names get different sizes, which shows mixed-up axes.
     channels: int = 3
     rank: int = 2  # Of an input that declares none.
+    batch_multiple: int = 1
 
 
 _SIZES = (
@@ -63,9 +64,9 @@ class Recipe:
     variant: int = 0  # An odd one flips the signs and booleans of the one before; later pairs spread wider.
 
 
-def recipes(ports: Sequence[ir.Value]) -> Iterator[Recipe]:
+def recipes(ports: Sequence[ir.Value], batch_multiple: int = 1) -> Iterator[Recipe]:
     """Yield sizes and ranges to try until the model runs, likeliest first."""
-    plans = _plans(ports, MAX_MADE_UP_BYTES)
+    plans = _plans(ports, MAX_MADE_UP_BYTES, batch_multiple)
     if not plans:
         raise RunError(f"they would pass the limit of {MAX_MADE_UP_BYTES >> 20} MiB")
     types = [port.dtype for port in ports if port.dtype is not None]
@@ -75,18 +76,18 @@ def recipes(ports: Sequence[ir.Value]) -> Iterator[Recipe]:
     return itertools.starmap(Recipe, itertools.product(plans, integers, floats))
 
 
-def variations(ports: Sequence[ir.Value], recipe: Recipe) -> Iterator[Recipe]:
+def variations(ports: Sequence[ir.Value], recipe: Recipe, batch_multiple: int = 1) -> Iterator[Recipe]:
     """Yield recipes that may take other branches than `recipe`: other values, then other modest sizes."""
     yield from (replace(recipe, variant=variant) for variant in range(1, _VARIANTS))
-    for shapes in _plans(ports, min(4 * _bytes(ports, recipe.shapes), MAX_MADE_UP_BYTES)):
+    for shapes in _plans(ports, min(4 * _bytes(ports, recipe.shapes), MAX_MADE_UP_BYTES), batch_multiple):
         if shapes != recipe.shapes:
             yield replace(recipe, shapes=shapes)
 
 
-def _plans(ports: Sequence[ir.Value], most_bytes: int) -> list[Shapes]:
+def _plans(ports: Sequence[ir.Value], most_bytes: int, batch_multiple: int) -> list[Shapes]:
     plans: list[Shapes] = []
     for sizes in _SIZES:
-        shapes = _shapes(ports, sizes)
+        shapes = _shapes(ports, replace(sizes, batch_multiple=batch_multiple))
         if shapes not in plans and _bytes(ports, shapes) <= most_bytes:
             plans.append(shapes)
     return plans
@@ -133,6 +134,8 @@ def _size(port: ir.Value, symbol: str, axis: int, rank: int, sizes: _Sizes, earl
         return 0  # An empty cache fits any mask.
     if "channel" in symbol:
         return sizes.channels
+    if sizes.batch_multiple > 1 and (axis == 0 or "batch" in symbol):
+        return min(sizes.batch, 2) * sizes.batch_multiple
     if axis == 0 and rank >= 4:
         return min(sizes.batch, 2)
     if axis == 0 or "batch" in symbol:

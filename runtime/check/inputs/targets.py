@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,11 @@ def synthesise(losses: Mapping[str, Entry], feeds: Values, predictions: Values) 
         for name, entry in losses.items()
         if name in feeds
     }
+
+
+def batch_multiple(losses: Mapping[str, Entry]) -> int:
+    """Return the number that must divide the size of a batch."""
+    return math.lcm(*(entry.get("groups", 1) for entry in losses.values()))
 
 
 def _target(entry: Entry, sizes: tuple[int, ...], random: np.random.Generator) -> Any:

@@ -74,9 +74,8 @@ class NextState:
 
     def _moved(self, weight: str, w: Array, g: Array, state: dict[str, Array]) -> Array:
         exempt = {"weight_decay": 0.0} if weight in self._recipe["undecayed"] else {}
-        settings = SimpleNamespace(
-            **self._recipe["settings"] | {"lr": self._before["learning_rate"]} | exempt
-        )
+        lr = self._before["learning_rate"] * self._recipe.get("lr_scales", {}).get(weight, 1.0)
+        settings = SimpleNamespace(**self._recipe["settings"] | {"lr": lr} | exempt)
         if "master" in state:  # It counts where the weight is its rounding, and otherwise starts afresh.
             rounded = state["master"].astype(np.float32).astype(self._fed(weight).dtype)
             w = np.where(rounded == w, state["master"], w)

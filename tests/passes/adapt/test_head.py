@@ -1,132 +1,72 @@
-import numpy as np
+"""What a model ends in, and the warning for a class loss on hidden units."""
+
+import warnings
+
 import pytest
-from support import LOCAL, compile_model, manifest, normal, run
-from weights import assert_export_matches, export, operators, stored, with_weights
+from support import LOCAL
+from weights import with_weights
 
-from onnx_autodiff import AutodiffError
+from onnx_autodiff import differentiate
+from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.files.save import to_proto
+from onnx_autodiff.passes.adapt.head import HeadKind, describe_head
 
-X = {"x": normal(4, 3)}
-BODY = "p = MatMul(x, first)  h = Relu(p)"
-CLASSIFIERS = {
-    "Gemm": ("float[N, 4] y", "y = Gemm <transB = 1> (h, w, b)", (4, 5)),
-    "MatMul and Add": ("float[N, 4] y", "m = MatMul(h, w)  a = Add(b, m)  y = Softmax(a)", (5, 4)),
-    "Transpose": ("float[N, 4] y", "t = Transpose(w)  m = MatMul(h, t)  y = Add(m, b)", (4, 5)),
-    "Reshape": (
-        "float[N, 1, 4] y, int64[N, 1] label",
-        """g = Gemm(h, w, b)  s = Constant <value = int64[3] {4, 1, 4}> ()  y = Reshape(g, s)
-        label = ArgMax <axis = 2, keepdims = 0> (y)""",
-        (5, 4),
+NORM = "h = LayerNormalization(x, scale)"
+FIRST = f"{NORM}  zero = Constant <value = int64 {{0}}> ()  t = Gather <axis = 1> (h, zero)"
+WRITTEN_OUT = "s = Mul(x, x)  v = ReduceMean(s)  r = Sqrt(v)  u = Div(x, r)  y = Mul(scale, u)"
+# The outputs, the nodes, and what they are.
+ENDINGS = {
+    "classifier": ("float[N, 3] y", f"{FIRST}  y = Gemm(t, w)", HeadKind(True, "y", 3, is_pooled=True)),
+    "tagger": ("float[N, T, 3] y", f"{NORM}  y = MatMul(h, w)", HeadKind(True, "y", 3, per_token=True)),
+    "head in a function": (
+        "float[N, T, 3] y",
+        f"{NORM}  y = local.Linear(h, w)",
+        HeadKind(True, "y", 3, per_token=True),
     ),
-    "computed Reshape": (
+    "logits by name": (
+        "float[N, T, 4] logits",
+        f"{NORM}  logits = Neg(h)",
+        HeadKind(True, "logits", 4, True),
+    ),
+    "policy": (
+        "float[N, T, 4] y",
+        f"{NORM}  d = MatMul(h, square)  y = Tanh(d)",
+        HeadKind(True, "y", 4, per_token=True),
+    ),
+    "norm": ("float[N, T, 4] h", NORM, HeadKind(False, "h", 4, per_token=True)),
+    "norm written out": ("float[N, T, 4] y", WRITTEN_OUT, HeadKind(False, "y", 4, per_token=True)),
+    "pooler": (
         "float[N, 4] y",
-        """g = Gemm(h, w, b)  n = Constant <value = int64[1] {-1}> ()  c = Constant <value = int64[1] {4}> ()
-        s = Concat <axis = 0> (n, c)  y = Reshape(g, s)""",
-        (5, 4),
+        f"{FIRST}  d = Gemm(t, square)  y = Tanh(d)",
+        HeadKind(False, "y", 4, is_pooled=True),
+    ),
+    "projection": (
+        "float[N, 3] sentence_embedding, float[N, T, 4] h",
+        f"{FIRST}  sentence_embedding = Gemm(t, w)",
+        HeadKind(False, "sentence_embedding", 3, is_pooled=True),
     ),
 }
 
 
-def classifier(kind, opset=18):
-    outputs, head, shape = CLASSIFIERS[kind]
-    text = f"g (float[N, 3] x) => ({outputs}) {{ {BODY}  {head} }}"
-    return with_weights(text, opset, first=(3, 5), w=shape, b=(4,))
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_head_is_told_from_hidden_units(ending):
+    outputs, body, kind = ENDINGS[ending]
+    functions = f"{LOCAL} Linear (x, w) => (y) {{ y = MatMul(x, w) }}" * ("local" in body)
+    text = f"g (float[N, T, 4] x) => ({outputs}) {{ {body} }} {functions}"
+    source = with_weights(text, scale=(4,), w=(4, 3), square=(4, 4))
+    model = load_model(source).model
+    before = to_proto(model)
+    assert describe_head(model) == kind
+    assert to_proto(model) == before
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        differentiate(source, loss=f"cross-entropy,of={kind.output}")
+    assert any("--new-head" in str(x.message) for x in caught) != kind.has_head
 
 
-def dims(output):
-    return [dim.dim_param or dim.dim_value for dim in output.type.tensor_type.shape.dim]
-
-
-@pytest.mark.parametrize("opset", [11, 18])
-@pytest.mark.parametrize("kind", CLASSIFIERS)
-def test_the_last_layer_is_replaced_under_its_names(kind, opset):
-    source = classifier(kind, opset)
-    train = compile_model(source, new_head=7)
-    assert list(manifest(train)["gradients"]) == ["first", "w", "b"]
-    assert train == compile_model(source, new_head=7)
-    assert 0 < np.abs(stored(train)["w"]).max() <= 5**-0.5
-    tuned = assert_export_matches(source, X, new_head=7)
-    assert dims(tuned.graph.output[0]) == [*dims(source.graph.output[0])[:-1], 7]
-    assert tuned.graph.output[1:] == source.graph.output[1:]
-    assert run(tuned, X)["y"].shape[-1] == 7
-
-
-def test_a_convolution_before_pooling():
-    source = with_weights(
-        """g (float[1, 3, 2, 2] x) => (float[1, 4, 1, 1] y)
-        { c = Conv(x, w, b)  r = Relu(c)  y = GlobalAveragePool(r) }""",
-        w=(4, 3, 1, 1),
-        b=(4,),
-    )
-    tuned = assert_export_matches(source, {"x": normal(1, 3, 2, 2)}, new_head=2)
-    assert (dims(tuned.graph.output[0]), operators(tuned)) == ([1, 2, 1, 1], operators(source))
-
-
-def test_a_head_that_is_an_embedding_table_gets_its_own_weight():
-    source = with_weights(
-        """g (int64[2] ids) => (float[2, 5] y)
-        { e = Gather(table, ids)  t = Transpose(table)  y = MatMul(e, t) }""",
-        table=(5, 3),
-    )
-    tuned = assert_export_matches(source, {"ids": np.array([0, 3])}, new_head=2)
-    assert {name: x.shape for name, x in stored(tuned).items()} == {"table": (5, 3), "head.weight": (3, 2)}
-
-
-def test_a_head_in_a_function_trains_whole_beside_adapters():
-    source = with_weights(
-        f"""g (float[N, 3] x) => (float[N, 4] y) {{ h = local.Linear(x, first)  y = local.Linear(h, w) }}
-        {LOCAL} Linear (x, w) => (y) {{ y = MatMul(x, w) }}""",
-        first=(3, 5),
-        w=(5, 4),
-    )
-    keywords = {"new_head": 2, "lora": "rank=2"}
-    trained = manifest(compile_model(source, **keywords))["gradients"]
-    assert list(trained) == ["w", "first.lora_A", "first.lora_B"]
-    assert operators(assert_export_matches(source, X, **keywords))[0] == "Linear"
-
-
-def test_a_quantized_head_becomes_a_float_one():
-    source = with_weights(
-        """g (float[N, 3] x) => (float[N, 4] y) {
-            q, qs, qz = DynamicQuantizeLinear(x)  i = MatMulInteger(q, w, qz)  f = Cast <to = 1> (i)
-            both = Mul(qs, s)  m = Mul(f, both)  y = Add(m, b) }""",
-        w=np.ones((3, 4), np.uint8),
-        s=np.float32(0.1),
-        b=(4,),
-    )
-    tuned = assert_export_matches(source, X, new_head=2)
-    assert (operators(tuned), sorted(stored(tuned))) == (["MatMul", "Add"], ["b", "head.weight"])
-
-
-def test_the_range_of_the_old_head_no_longer_clips():
-    source = with_weights(
-        """g (float[N, 3] x) => (float[N, 4] y) { d = DequantizeLinear(w, s)  m = Gemm(x, d)
-        q = QuantizeLinear(m, s)  y = DequantizeLinear(q, s) }""",
-        w=np.ones((3, 4), np.uint8),
-        s=np.float32(0.1),
-    )
-    tuned = assert_export_matches(source, X, new_head=2)
-    np.testing.assert_allclose(run(tuned, X)["y"], X["x"] @ stored(tuned)["head.weight"], atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("outputs", "body", "width", "message"),
-    [
-        ("float[N, 3] y", "m = MatMul(x, w)  y = Add(m, x)", 3, "finds no last linear layer"),
-        ("float[N, 3] y, float[N, 3] z", "y = MatMul(x, w)  z = Gemm(x, w)", 3, "has 2:\n.*MatMul.*\n.*Gemm"),
-        (
-            "float[N] y",
-            "m = MatMul(x, w)  a = Constant <value = int64[1] {1}> ()  y = Squeeze(m, a)",
-            1,
-            "does not fit.*Squeeze",
-        ),
-    ],
-)
-def test_refusals(outputs, body, width, message):
-    source = with_weights(f"g (float[N, 3] x) => ({outputs}) {{ {body} }}", w=(3, width))
-    with pytest.raises(AutodiffError, match=message):
-        compile_model(source, new_head=2)
-
-
-def test_export_needs_the_values_of_the_head():
-    with pytest.raises(AutodiffError, match="no values for the new head"):
-        export(classifier("Gemm"), {"first": normal(3, 5)}, new_head=2)
+def test_a_new_head_silences_the_warning_only_for_its_own_result():
+    source = with_weights(f"g (float[N, T, 4] x) => (float[N, T, 4] h) {{ {NORM} }}", scale=(4,))
+    with warnings.catch_warnings(action="error"):
+        differentiate(source, new_head=2, loss="cross-entropy")
+    with pytest.warns(UserWarning, match="'h' holds hidden units|Left out") as caught:
+        differentiate(source, new_head=2, loss="cross-entropy,of=h,pool=mean")
+    assert "hidden units" in str(caught[0].message)

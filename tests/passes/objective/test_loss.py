@@ -141,7 +141,7 @@ def test_a_model_with_a_loss_compiles_again():
         (ONE, "crossentropy", UsageError, "Did you mean 'cross-entropy'"),
         (ONE, "mse,delta=1", UsageError, "no key 'delta'"),
         (ONE, "mse,reduction=none", UsageError, "mean or sum"),
-        (ONE, "mse,pool=max", UsageError, "mean or first"),
+        (ONE, "mse,pool=max", UsageError, "mean, first, last"),
         (ONE, "mse,mask=z", AutodiffError, "matches no tensor"),
         (ONE, "huber,delta=0", UsageError, "above 0"),
         (ONE, "cross-entropy,label_smoothing=2", UsageError, "between 0 and 1"),

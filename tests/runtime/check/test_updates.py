@@ -51,6 +51,8 @@ STEPS = [
     (TABLE, "sgd", {"accumulate": 2}, {"maximize": True}),
     (HALF, "adamw", {}, {"weight_decay": 0.0}),
     (HALF, "sgd", {"accumulate": 3, "clip_norm": 1}, {"clip_norm": 2}),
+    (DENSE, "adamw", {"lr_scale": "b=0.1"}, {"lr_scales": {}}),
+    (TABLE, "adam", {"lr_scale": "w=3"}, {"lr_scales": {"w": 3.01}}),
     (BRANCHED, "adamw", {}, {"reached": {}}),
     (BRANCHED, "adam", {"accumulate": 3}, {"beta1": 0.8}),
 ]
