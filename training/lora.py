@@ -36,14 +36,14 @@ class Lora:
         return cls(rank, alpha / rank, () if target is None else tuple(map(str.strip, target.split("|"))))
 
     def shapes(self, inputs: int, outputs: int, window: Shape = (), groups: int = 1) -> tuple[Shape, Shape]:
-        """Of A and B. With a window they are kernels, whose groups share the rank and each have `inputs`."""
+        """Return those of A and B. A kernel's groups each have `inputs`, and part of the rank."""
         if not window:
             return (inputs, self.rank), (self.rank, outputs)
         each = math.ceil(self.rank / groups)
         return (groups * each, inputs, *window), (outputs, each, *[1] * len(window))
 
     def change(self, a: Array, b: Array, groups: int = 1) -> Array:
-        """What merging adds to a matrix of [inputs, outputs], or to a kernel."""
+        """Return what merging adds to a matrix of [inputs, outputs], or to a kernel."""
         a, b = (x.astype(np.result_type(x.dtype, np.float32)) for x in (a, b))
         if a.ndim == 2:
             return np.asarray(a * self.scale @ b)
@@ -53,6 +53,6 @@ class Lora:
 
 
 def initial_values(name: str, shape: Shape, fan_in: int) -> Array:
-    """Uniform within 1 / sqrt(fan_in), as in PEFT and PyTorch. The name is the seed."""
+    """Return uniform values within 1 / sqrt(fan_in), as in PEFT and PyTorch. The name is the seed."""
     # Unlike Generator, RandomState promises the same numbers in every release of NumPy.
     return np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, shape) / math.sqrt(max(fan_in, 1))

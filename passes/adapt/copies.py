@@ -57,7 +57,7 @@ def embedding_copies(model: ir.Model) -> Copies:
 
 
 def orientation(original: ir.Value, copy: ir.Value) -> bool | None:
-    """False if the two are equal, True if one is the other's transpose, and None if they differ."""
+    """Return False if the two are equal, True if one is the other's transpose, and None if they differ."""
     a, b = _tensor(original), _tensor(copy)
     wanted = _digest(a, transposed=False)
     choices = (False, True) if len(b.shape) == 2 else (False,)

@@ -29,7 +29,7 @@ State = Mapping[str, Array]
 
 
 def export_model(source: Source, options: Options, state: State) -> ir.Model:
-    """Turn the freshly loaded `source` into the tuned model. `state` is keyed by state input names."""
+    """Return the tuned model, made of the freshly loaded `source`. `state` is keyed by state input names."""
     model = source.model
     locations = ConstantLocations(model)
     gather_weights(model)

@@ -145,14 +145,14 @@ def is_looked_up(weight: ir.Value, functions: Functions) -> bool:
 
 
 def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """What an initializer or a Constant node holds."""
+    """Return what an initializer or a Constant node holds."""
     if value is None:
         return None
     return value.const_value if value.is_initializer() else constant_tensor(value.producer())
 
 
 def stored_source(value: ir.Value | None) -> ir.Value | None:
-    """What `value` was before it was cast, dequantized or reshaped."""
+    """Return what `value` was before it was cast, dequantized or reshaped."""
     return None if value is None else source_through(value, *IN_ORDER, "DequantizeLinear")
 
 

@@ -50,7 +50,7 @@ def attach_adapters(model: ir.Model, options: Options, head: list[ir.Value]) -> 
 def plan_adapters(
     model: ir.Model, lora: Lora, head: Collection[ir.Value], named: Collection[str]
 ) -> list[Adapter]:
-    """Fresh adapters for the weights that `lora` asks for. The model does not change yet.
+    """Return fresh adapters for the weights that `lora` asks for. The model does not change yet.
 
     Without targets, a fixed kernel gets one too if it is `named`, as a checkpoint may hold it.
     """

@@ -43,7 +43,7 @@ class Norm:
 
 
 def norms_of(model: ir.Model) -> list[Norm]:
-    """In the order in which they run."""
+    """Return the BatchNormalization nodes in the order in which they run."""
 
     def visit(graph: ir.Graph, given: Mapping[ir.Value, Use], within: tuple[ir.Node, ...]) -> Iterator[Norm]:
         def outermost(node: ir.Node, index: int) -> Use:
@@ -63,7 +63,7 @@ def norms_of(model: ir.Model) -> list[Norm]:
 
 
 def layers_of(model: ir.Model) -> list[list[Norm]]:
-    """The norms that are one layer, as in the towers of a Siamese network."""
+    """Return the groups of norms that are one layer, as in the towers of a Siamese network."""
     norms, same = norms_of(model), UnionFind[Norm]()
     bearers: dict[Hashable, tuple[Norm, Hashable]] = {}
     for norm in norms:
@@ -109,8 +109,8 @@ def _signs(norm: Norm) -> dict[Hashable, Hashable]:
             # One tower may go by two names, so only the part of the path beyond the kernel's counts.
             steps = zip(module, _module(reader), strict=False)
             shared = len(list(takewhile(lambda pair: pair[0] == pair[1], steps)))
-            place = neighbours, distance, module[shared:], norm.within and norm.node
-            return signs | {(*stored, kernel, *place): reader}
+            position = neighbours, distance, module[shared:], norm.within and norm.node
+            return signs | {(*stored, kernel, *position): reader}
     return signs
 
 

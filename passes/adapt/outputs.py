@@ -171,7 +171,7 @@ def _is_pooler(path: list[ir.Node]) -> bool:
 
 def _is_feature_map(path: list[ir.Node]) -> bool:
     """Rectified units of a residual block, or of a convolution with a window."""
-    rectifier = next((place for place, node in enumerate(path) if is_op(node, *_RECTIFIERS)), None)
+    rectifier = next((index for index, node in enumerate(path) if is_op(node, *_RECTIFIERS)), None)
     if rectifier is None or not is_op(path[-1], "Conv"):
         return False
     kernel = stored_tensor(stored_source(path[-1].inputs[1]))

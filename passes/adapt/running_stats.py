@@ -66,8 +66,8 @@ def _split(model: ir.Model, towers_apart: bool) -> dict[str, str]:
     untied: dict[str, str] = {}
     while shared := _shared(model):
         untied |= tie_and_untie(model, untie=shared).untied
-    for (node, index), (first, place) in followers.items():
-        node.replace_input_with(index, first.inputs[place])
+    for (node, index), (first, position) in followers.items():
+        node.replace_input_with(index, first.inputs[position])
     return untied
 
 

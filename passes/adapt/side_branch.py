@@ -78,6 +78,6 @@ def _real_operand(op: Builder, layer: Layer) -> Expr:
     return op.DequantizeLinear(x, *coding) if coding and layer.operand is layer.node.inputs[0] else x
 
 
-def _coding(op: Builder, node: ir.Node, places: dict[str, tuple[int, int]]) -> list[Expr]:
+def _coding(op: Builder, node: ir.Node, positions: dict[str, tuple[int, int]]) -> list[Expr]:
     given = dict(enumerate(node.inputs))
-    return [op.wrap(x) for index in places.get(node.op_type, ()) if (x := given.get(index)) is not None]
+    return [op.wrap(x) for index in positions.get(node.op_type, ()) if (x := given.get(index)) is not None]

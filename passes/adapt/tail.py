@@ -46,7 +46,7 @@ class Tail:
 
 
 def tail_of(graph: ir.Graph, results: Sequence[ir.Value]) -> Tail | None:
-    """None unless `results` reach an output, and only through such nodes."""
+    """Return the nodes after `results`, or None unless they reach an output, and only through such nodes."""
     nodes, values = [], list(results)
     for value in values:
         for node, index in value.uses():
@@ -92,9 +92,9 @@ def resize_tail(context: Context, layer: ir.Node, tail: Tail, old: int, new: int
     for value in declared:
         value.shape = None
     context.inference.top()
-    if misfit := next((node for node in tail.nodes if not _fits(node, new)), None):
+    if unfit := next((node for node in tail.nodes if not _fits(node, new)), None):
         raise AutodiffError(
-            f"--new-head {new} does not fit {describe(misfit)}, which relies on the old number of outputs. "
+            f"--new-head {new} does not fit {describe(unfit)}, which relies on the old number of outputs. "
             "Export the model without it."
         )
     for value, shape in declared.items():
@@ -110,10 +110,10 @@ def _replace_size(context: Context, node: ir.Node, index: int, old: int, new: in
         parts = range(len(source.inputs) if is_op(source, "Concat") else 1)
         is_own = len(source.outputs[0].uses()) == 1
         return is_own and any(_replace_size(context, source, i, old, new, False) for i in reversed(parts))
-    if (tensor := stored_tensor(sizes)) is None or not len(places := np.flatnonzero(tensor.numpy() == old)):
+    if (tensor := stored_tensor(sizes)) is None or not len(matches := np.flatnonzero(tensor.numpy() == old)):
         return False
     entries = tensor.numpy().copy()
-    entries.flat[1 if channels and 1 in places else places[-1]] = new
+    entries.flat[1 if channels and 1 in matches else matches[-1]] = new
     changed = new_weight(context.names.fresh(f"{OWN_PREFIX}head/sizes"), entries, tensor.dtype)
     context.model.graph.register_initializer(changed)
     node.replace_input_with(index, changed)

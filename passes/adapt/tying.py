@@ -214,5 +214,5 @@ def _give_own_weight(graph: ir.Graph, weight: ir.Value, layer: Layer, name: str)
 def _renamed(tensor: ir.TensorProtocol, name: str) -> ir.TensorProtocol:
     if not isinstance(tensor, ir.ExternalTensor):
         return ir.Tensor(tensor.numpy(), tensor.dtype, name=name)
-    place = tensor.location, tensor.offset, tensor.length
-    return ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name=name, base_dir=tensor.base_dir)
+    location = tensor.location, tensor.offset, tensor.length
+    return ir.ExternalTensor(*location, tensor.dtype, shape=tensor.shape, name=name, base_dir=tensor.base_dir)

@@ -14,14 +14,14 @@ _LOOKUPS = ("Gather", "ai.onnx.ml::ArrayFeatureExtractor")
 
 
 def declared_labels(graph: ir.Graph) -> list[Any]:
-    """The label of each class, or nothing."""
+    """Return the label of each class, or nothing."""
     sources = (node for output in graph.outputs if (node := _source(output).producer()) is not None)
     found: list[Any] = next(filter(None, map(_declared, sources)), [])
     return [x.decode(errors="replace") if isinstance(x, bytes) else x for x in found]
 
 
 def unzipped(value: ir.Value) -> ir.Value:
-    """The scores that a ZipMap pairs with labels in `value`, or else `value` itself."""
+    """Return the scores that a ZipMap pairs with labels in `value`, or else `value` itself."""
     node = _source(value).producer()
     return operands(node)[0] if node is not None and operator_name(node) == "ai.onnx.ml::ZipMap" else value
 

@@ -18,7 +18,7 @@ from onnx_autodiff.training.losses.targets import add_input
 
 
 def inline_loss(op: Builder, graph: ir.Graph, aliases: Mapping[str, str]) -> Expr:
-    """The file's inputs are the model's tensors of the same names, and the others become inputs."""
+    """Return the loss. It reads the model's tensors by name, and its other inputs become the model's."""
     tensors = {value.name: value for value in defined(op.graph)}
     tensors = {alias: tensors[name] for name, alias in aliases.items()} | tensors
     arguments = {x: _fitted(op.wrap(tensors[x.name]), x) for x in graph.inputs if x.name in tensors}

@@ -50,7 +50,7 @@ class Reader:
         return self._analysed(tensor)[0]
 
     def is_from_layer(self, tensor: ir.Value) -> bool:
-        """Whether it is a linear layer's result, and so free to take any value."""
+        """Return whether it is a linear layer's result, and so free to take any value."""
         with closing(Trace(self._context)) as trace:
             return any(
                 trace.node(x, *_INTEGER_LAYERS) or _has_signed_weight(trace, trace.node(x, *_LAYERS))

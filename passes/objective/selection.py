@@ -20,7 +20,7 @@ from onnx_autodiff.passes.weights.trainable import judge_weights
 
 
 def select(program: Program, loss: Loss) -> Selection:
-    """Resolve `--wrt`, `--of`, `--freeze` and `--stop-gradient`, and make the required weights inputs."""
+    """Return what `--wrt`, `--of`, `--freeze` and `--stop-gradient` select. Its weights become inputs."""
     context = program.context
     graph, options, aliases = context.model.graph, context.options, find_aliases(context.model)
     hidden = set(loss.tensors).difference(graph.inputs, graph.outputs)

@@ -25,7 +25,7 @@ from onnx_autodiff.training.optimizers.update import Update, Updates
 
 
 def loss_parts(context: Context, objective: Objective) -> list[LossPart]:
-    """The terms of the loss, grouped by what they count. Each of several groups gets a backward graph."""
+    """Return the loss's terms, grouped by what they count. Each of several groups gets a backward graph."""
     if context.options.accumulate == 1:
         return [LossPart(None)]
     graph, wrt, stopped = context.model.graph, objective.selection.wrt, set(objective.selection.stopped)
@@ -72,7 +72,7 @@ def stitch_part(context: Context, backward: Backward, loss_scale: Expr | None) -
 
 
 def closing_model(context: Context, update: Update, updates: Updates, weights: Collection[Expr]) -> Closing:
-    """The update alone, cut off where this run has joined the window, so that the state is the window."""
+    """Return the update alone, cut off where this run has joined the window, which becomes its input."""
     assert update.is_due is not None
     counters = [update.scalars[role] for role in ("step", "skipped") if role in update.scalars]
     updated = [*(x for x in updates if x in weights), *counters]

@@ -24,7 +24,7 @@ def undecayed_weights(context: Context, selection: Selection) -> list[ir.Value]:
 
 
 def is_matrix(weight: ir.Value, functions: Functions) -> bool:
-    """By the weight's role, whatever its shape. Without a telling role, two axes must be longer than 1."""
+    """Return whether its role is a matrix's. Without a telling role, two axes must be longer than 1."""
     uses = list(uses_of(weight, functions))
     if any((node.op_type, index) in _ENTRYWISE for node, index in uses):
         return False

@@ -14,7 +14,7 @@ from onnx_autodiff.passes.base.results import TrainingModel
 
 
 def expose_state(training: TrainingModel, state: Mapping[ir.Value, ir.Value]) -> TrainingModel:
-    """Give each input of `state` an output for its next value."""
+    """Return the model with an output for the next value of each input of `state`."""
     graph, names = training.model.graph, {}
     op = Builder(training.context, graph, prefix="state")
     for current, following in state.items():

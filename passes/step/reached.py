@@ -29,7 +29,7 @@ _FLAG = Facts(ir.DataType.BOOL, ())
 
 
 def reached_weights(context: Context, selection: Selection) -> dict[ir.Value, ir.Value]:
-    """For each weight that some run may leave without a gradient, a bool scalar: whether this run has one."""
+    """Return, for each weight that a run may leave without a gradient, a bool: whether this run has one."""
     if context.options.optimizer is None:
         return {}
     graph = context.model.graph
@@ -57,7 +57,7 @@ class _Analysis:
         of: Sequence[ir.Value],
         stopped: Collection[ir.Value] = (),
     ) -> dict[ir.Value, Condition]:
-        """When a gradient from `of` reaches each value."""
+        """Return when a gradient from `of` reaches each value."""
         active = self._context.activity.active(graph, wrt, of, stopped)
         found: dict[ir.Value, Condition] = defaultdict(tuple, dict.fromkeys(of, ALWAYS))
         for node in reversed(list(graph)):

@@ -42,7 +42,7 @@ class Keys:
 
 
 def use_stateless_rng(model: ir.Model, warn: Callable[[str], None]) -> Keys:
-    """Rewrite a finished model. Every node that draws gets a row of keys of its own."""
+    """Rewrite a finished model, and return its input of RNG keys: a row for each random operator."""
     effects = Effects(model.functions)
     if not effects.of_graph(model.graph).random:
         return Keys()
@@ -81,12 +81,12 @@ class _Rewriter:
             self.rows += 1
             for counter in counters:
                 key = _scramble(key + op.wrap(counter).reshape([]).cast(UINT32), op.constant(1, UINT32))
-            places = op.arange(op.ReduceProd(shape, keepdims=0)).cast(UINT32)
-            bits = _shifted(_scramble(places + key.take(0), key.take(1)), 32 - _BITS)
+            positions = op.arange(op.ReduceProd(shape, keepdims=0)).cast(UINT32)
+            bits = _shifted(_scramble(positions + key.take(0), key.take(1)), 32 - _BITS)
             return ((bits.cast(FLOAT) + 0.5) * 2.0**-_BITS).reshape(shape)
 
         inputs = [None if value is None else op.wrap(value) for value in node.inputs]
-        substitute(op, node, _REPLACEMENTS[node.op_type](_Draw(op, node, uniform), *inputs))
+        substitute(op, node, _REPLACEMENTS[node.op_type](_Sampler(op, node, uniform), *inputs))
 
     def _count_iterations(self, scan: ir.Node, body: ir.Graph) -> None:
         """Give a Scan's body what a Loop's has: the iteration number as its first input."""
@@ -115,7 +115,7 @@ def _scramble(x: Expr, salt: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class _Draw:
+class _Sampler:
     op: Builder
     node: ir.Node
     # Fresh float32 numbers of a given shape, strictly between 0 and 1.
@@ -134,29 +134,29 @@ class _Draw:
         return [x.cast(ir.DataType(self.node.attributes.get_int("dtype", default)))]
 
 
-def _dropout(d: _Draw, x: Expr, ratio: Expr | None, training: Expr) -> list[Expr]:
+def _dropout(d: _Sampler, x: Expr, ratio: Expr | None, training: Expr) -> list[Expr]:
     dropped = (training.cast(FLOAT) * (0.5 if ratio is None else ratio.cast(FLOAT))).reshape([])
     kept = d.uniform(d.shape(x)) > dropped
     return [x * d.op.CastLike(kept.cast(FLOAT) * (1 / (1 - dropped)), x), kept]
 
 
-def _uniform(d: _Draw, like: Expr | None = None) -> list[Expr]:
+def _uniform(d: _Sampler, like: Expr | None = None) -> list[Expr]:
     low, high = d.setting("low", 0.0), d.setting("high", 1.0)
     return d.typed(d.uniform(d.shape(like)) * (high - low) + low, like)
 
 
-def _normal(d: _Draw, like: Expr | None = None) -> list[Expr]:
+def _normal(d: _Sampler, like: Expr | None = None) -> list[Expr]:
     """By the Box-Muller transform."""
     radius = d.op.Sqrt(-2 * d.op.Log(d.uniform(d.shape(like))))
     standard = radius * d.op.Cos(d.uniform(d.shape(like)) * math.tau)
     return d.typed(standard * d.setting("scale", 1.0) + d.setting("mean", 0.0), like)
 
 
-def _bernoulli(d: _Draw, probability: Expr) -> list[Expr]:
+def _bernoulli(d: _Sampler, probability: Expr) -> list[Expr]:
     return d.typed(d.uniform(d.shape(probability)) < probability.cast(FLOAT), probability)
 
 
-def _multinomial(d: _Draw, logits: Expr) -> list[Expr]:
+def _multinomial(d: _Sampler, logits: Expr) -> list[Expr]:
     """By the Gumbel-max trick."""
     op, rows = d.op, logits.cast(FLOAT).unsqueeze(1)
     shape = op.Shape(rows) * op.constant([1, d.node.attributes.get_int("sample_size", 1), 1])

@@ -13,7 +13,7 @@ from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.training.losses.ctc import ctc
 from onnx_autodiff.training.losses.masks import count_kept
 from onnx_autodiff.training.losses.prediction import Prediction, Term
-from onnx_autodiff.training.losses.targets import spoiled
+from onnx_autodiff.training.losses.targets import out_of_range_where
 from onnx_autodiff.training.probabilities.forms import softplus
 
 _COSINE_EPSILON = 1e-12
@@ -190,12 +190,12 @@ def _of_labels(
     log_p: Expr, labels: Expr, axis: int, ignore_index: int, weight: str | None, smoothing: float = 0.0
 ) -> Term:
     op, counts = log_p.op, ~labels.equals(ignore_index)
-    counted, indices = counts.cast(log_p.dtype), spoiled(labels, labels < 0) * counts.cast(INT64)
+    counted, indices = counts.cast(log_p.dtype), out_of_range_where(labels, labels < 0) * counts.cast(INT64)
     weights = None if weight is None else _per_class("weight", weight, log_p, axis)
     label_weights = counted if weights is None else counted * weights.reshape([-1]).take(indices)
     with op.serving(f"{labels.value.name}/label_out_of_range"):
-        picked = op.GatherElements(log_p, indices, axis=axis)
-    total = _times(label_weights, picked).sum()
+        gathered = op.GatherElements(log_p, indices, axis=axis)
+    total = _times(label_weights, gathered).sum()
     if smoothing:
         spread = (log_p if weights is None else _times(weights, log_p)).mean(axis, keepdims=True)
         total = (1 - smoothing) * total + smoothing * _times(counted, spread).sum()

@@ -10,7 +10,7 @@ from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.expr import INT64, Expr
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.training.losses.prediction import Prediction, Term
-from onnx_autodiff.training.losses.targets import require_shape, spoiled
+from onnx_autodiff.training.losses.targets import out_of_range_where, require_shape
 from onnx_autodiff.training.probabilities.forms import NEVER
 
 
@@ -63,7 +63,7 @@ def _frames(p: Prediction, name: str) -> Expr:
 def _states(labels: Expr, lengths: Expr, blank: int) -> Expr:
     """The labels with a blank before, between and after them. Padding becomes blanks."""
     op, (batch, longest) = labels.op, labels.shape
-    checked = spoiled(labels, (labels < 0) | labels.equals(blank))
+    checked = out_of_range_where(labels, (labels < 0) | labels.equals(blank))
     column = op.where(op.arange(longest) < lengths, checked, blank).unsqueeze(2)
     pairs = op.concat([op.full([batch, longest, 1], blank, INT64), column], axis=2)
     return op.concat([pairs.reshape([batch, 2 * longest]), op.full([batch, 1], blank, INT64)], axis=1)

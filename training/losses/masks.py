@@ -23,7 +23,7 @@ class Mask:
 
 
 def laid_over(mask: Expr, x: Expr, axes: list[int | None], *, broadcasts: bool = True) -> Mask:
-    """A fixed size of 1 may broadcast. Any other must be that of `x`, or the run fails."""
+    """Return the mask along these axes of `x`. A fixed size of 1 may broadcast; any other must match."""
     is_free = [
         axis is None or (broadcasts and size == 1)
         for axis, size in zip(axes, mask.facts.shape or (), strict=True)
@@ -35,7 +35,7 @@ def laid_over(mask: Expr, x: Expr, axes: list[int | None], *, broadcasts: bool =
 
 
 def matching_axes(mask: Expr, x: Expr, class_axis: int | None) -> list[int | None]:
-    """The axes of `x` whose sizes fit those of the mask best, and the first ones in a tie."""
+    """Return the axes of `x` whose sizes fit those of the mask best, and the first ones in a tie."""
     ours, theirs = mask.facts.shape or (), x.facts.shape or ()
     spare = [axis for axis in reversed(range(mask.rank)) if ours[axis] == 1][: max(mask.rank - x.rank, 0)]
     sizes = [size for axis, size in enumerate(ours) if axis not in spare]
@@ -71,6 +71,6 @@ def _likeness(a: Size, b: Size) -> int:
 
 
 def count_kept(kept: Expr, entries: Expr) -> Expr:
-    """How many of `entries` the booleans keep, as an int64 scalar."""
+    """Return how many of `entries` the booleans keep, as an int64 scalar."""
     copies = prod(n for n, own in zip(entries.shape, kept.facts.shape or (), strict=True) if own == 1)
     return kept.cast(INT64).sum() * copies

@@ -59,13 +59,13 @@ class Prediction:
         return None if self.mask is None or self.pool else self.mask.kept
 
     def axis(self, axis: int) -> int:
-        """`axis`, counted from the front."""
+        """Return `axis`, counted from the front."""
         if not -len(self.axes) <= axis < len(self.axes):
             raise AutodiffError(f"'{self.name}' is {self.tensor.facts}, which has no axis {axis}.")
         return axis % len(self.axes)
 
     def examples(self, dtype: ir.DataType) -> Expr:
-        """How many examples have a position that counts."""
+        """Return how many examples have a position that counts."""
         batch = self.tensor.shape[0]
         if self.kept is None:
             return self.tensor.op.tensor(batch, dtype)
@@ -76,14 +76,14 @@ class Prediction:
         return self._pooled(widened(self.tensor))
 
     def logits(self) -> Expr:
-        """The log-odds of each entry."""
+        """Return the log-odds of each entry."""
         if (found := self.probabilities) is None:
             return self.values()
         self._announce(found)
         return self._pooled(self._built(found.logit))
 
     def log_probabilities(self, axis: int | None, advice: str) -> Expr:
-        """They are not normalised again. Any classes that the graph shows must lie along `axis`, if given."""
+        """Return them without normalising again. Any classes that the graph shows must lie along `axis`."""
         if (found := self.probabilities) is None:
             self.warn(
                 f"{self.loss} takes log-probabilities, and '{self.name}' does not come from a LogSoftmax. "
@@ -100,7 +100,7 @@ class Prediction:
         return self._pooled(self._built(found.log))
 
     def log_softmax(self, axis: int) -> Expr:
-        """Log-probabilities that sum to one along `axis`."""
+        """Return log-probabilities that sum to one along `axis`."""
         op, found = self.tensor.op, self.probabilities
         if found is None:
             # A masked row may be NaN or all -inf, and its gradient would then be NaN.
@@ -117,20 +117,20 @@ class Prediction:
         return log_p if found.is_normalised and not self.pool else op.LogSoftmax(log_p, axis=axis)
 
     def masked(self, x: Expr) -> Expr:
-        """`x` with 0 where the loss does not count, whatever was there."""
+        """Return `x` with 0 where the loss does not count, whatever was there."""
         return x if self.kept is None else x.op.where(self.kept, x, 0).shaped_as(x)
 
     def warn(self, message: str) -> None:
         self.tensor.op.context.warn(message)
 
     def target(self, **notes: Any) -> Expr:
-        """A float input of the prediction's shape. `notes` go into the manifest."""
+        """Return a float input of the prediction's shape. `notes` go into the manifest."""
         return self.masked(widened(self.input(self.tensor.dtype, list(range(len(self.axes))), **notes)))
 
     def input(
         self, dtype: ir.DataType, axes: list[int | None], name: str | None = None, **notes: Any
     ) -> Expr:
-        """An input with the sizes of these axes of the prediction, and a free size for None."""
+        """Return an input with the sizes of these axes of the prediction, and a free size for None."""
         sources = [None if axis is None else self.axes[axis] for axis in axes]
         shape = [None if axis is None else self.tensor.op.size(self.tensor, axis) for axis in sources]
         entry = {"loss": self.loss, "of": self.tensor.value.name, "axes": sources} | notes
@@ -139,7 +139,7 @@ class Prediction:
         return self.targets.get(self.name, dtype, shape, entry, name)
 
     def classes(self, axis: int) -> dict[str, Any]:
-        """The manifest's notes on the classes along `axis`."""
+        """Return the manifest's notes on the classes along `axis`."""
         size = (self.tensor.facts.shape or ())[self.axes[axis]]
         return {"classes": size if isinstance(size, int) else None, "axis": self.axes[axis]}
 

@@ -15,7 +15,7 @@ _OUT_OF_RANGE = 2**31 - 1
 
 
 def add_input(op: Builder, name: str, dtype: ir.DataType, shape: Sequence[Dim | str | None]) -> Expr:
-    """A new input of the graph. A string or None stands for a size that is free."""
+    """Return a new input of the graph. A string or None stands for a size that is free."""
     # Every dynamic size counts as new, or the builder would fold the comparison of the shapes away.
     sizes = [
         n if isinstance(n, int) else unknown(name_of(op.size_of(n)) if isinstance(n, Expr) else n)
@@ -30,7 +30,7 @@ def add_input(op: Builder, name: str, dtype: ir.DataType, shape: Sequence[Dim | 
 
 
 def require_shape(x: Expr, shape: Sequence[Dim]) -> Expr:
-    """`x`, or an error at run time. Runtimes do not compare named sizes, so a wrong one would broadcast."""
+    """Return `x` behind a run-time check of its shape. A wrong named size would otherwise broadcast."""
     op, wanted = x.op, x.op.pack(shape)
     with op.serving(f"{x.value.name}/has_the_wrong_shape"):
         # A size that differs becomes 0, and Reshape refuses to lose entries.
@@ -38,8 +38,8 @@ def require_shape(x: Expr, shape: Sequence[Dim]) -> Expr:
         return op.Reshape(checked, wanted, allowzero=1)
 
 
-def spoiled(indices: Expr, wrong: Expr) -> Expr:
-    """Indices that fail at run time where they are `wrong`. A negative one would count from the end."""
+def out_of_range_where(indices: Expr, wrong: Expr) -> Expr:
+    """Return indices that fail at run time where `wrong`. A negative one would count from the end."""
     return indices.op.where(wrong, _OUT_OF_RANGE, indices)
 
 
@@ -67,7 +67,7 @@ class Targets:
         entry: dict[str, Any],
         name: str | None,
     ) -> Expr:
-        """The target of the tensor `owner`. With a `name`, it is another input that the loss needs."""
+        """Return the target of the tensor `owner`. With a `name`, it is another input that the loss needs."""
         key = (owner, name, dtype, tuple(entry["axes"]))
         if key not in self._added:
             target = add_input(self._op, name or f"{owner}_target", dtype, shape)

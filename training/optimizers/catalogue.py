@@ -36,8 +36,8 @@ class Step:
     def scalar(self, value: Expr) -> Expr:
         return value.cast(self.dtype)
 
-    def warmed(self, beta: float) -> Expr:
-        """How much of its full weight an average that started at zero has gathered."""
+    def bias_correction(self, beta: float) -> Expr:
+        """Return the bias correction of a moving average that started at zero: 1 - beta ** count."""
         return 1 - self.count.op.Pow(self.count.op.constant(beta, self.count.dtype), self.count)
 
 
@@ -81,8 +81,8 @@ def _adam_ratio(s: Step, g: Expr, beta1: float, beta2: float, eps: float, amsgra
     v = latest = s.carry("v", lambda v: beta2 * v + g**2)
     if amsgrad:
         v = s.carry("v_max", lambda most: g.op.Max(most, latest))
-    root = _sqrt(s.warmed(beta2) / (1 - beta2))
-    return root * (1 - beta1) / s.warmed(beta1), m / (_sqrt(v) + s.scalar(eps * root))
+    root = _sqrt(s.bias_correction(beta2) / (1 - beta2))
+    return root * (1 - beta1) / s.bias_correction(beta1), m / (_sqrt(v) + s.scalar(eps * root))
 
 
 @optimizer
@@ -135,7 +135,7 @@ def adamax(
     g = _with_decay(g, w, weight_decay)
     m = s.carry("m", lambda m: beta1 * m + g)
     peak = s.carry("peak", lambda peak: g.op.Max(beta2 * peak, g.op.Abs(g) + eps))
-    return w - s.scalar(s.lr * (1 - beta1) / s.warmed(beta1)) * (m / peak)
+    return w - s.scalar(s.lr * (1 - beta1) / s.bias_correction(beta1)) * (m / peak)
 
 
 @optimizer
