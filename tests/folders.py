@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from onnx_autodiff.compiler.hub.companions import Companions
+
 SENTENCES = [
     "Where is my new card?",
     "The card has not arrived yet.",
@@ -93,3 +95,10 @@ def picture_folder(folder, each=4, seed=0):
                 folder / name / f"{index}.{'jpg' if index % 2 else 'png'}"
             )
     return folder
+
+
+def companions(folder, **config):
+    """The companions in `folder`, after `config` is written to its config.json."""
+    if config:
+        write_json(folder / "config.json", **config)
+    return Companions(folder, {path.name: path for path in folder.iterdir()})

@@ -50,7 +50,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "MobileViT": {**_CROPPING, "crop_size": 256, "do_flip_channel_order": True},
     "PoolFormer": {**_CROPPING, **_IMAGENET, "crop_pct": 0.9},
     "Pvt": _IMAGENET,
-    "Segformer": {**_IMAGENET, "size": 512, "resample": _RESAMPLING["bilinear"]},
     "Siglip": {"size": (224, 224), "default_to_square": False},
     "ViT": {"resample": _RESAMPLING["bilinear"]},
 }

@@ -69,18 +69,18 @@ def read_tokenizer(companions: Companions) -> TokenizerFiles:
     settings = dict(companions.json("tokenizer_config.json"))
     if "added_tokens_decoder" not in settings:  # Older folders keep their tokens in files of their own.
         settings |= companions.json("special_tokens_map.json")
-    family, rebuilt = _family(settings, companions.config)
-    settings = {
-        f"{name}_token": token for name, token in (family.tokens if family else {}).items()
-    } | settings
+    family, trusted = _family(settings, companions.config)
     added_tokens = companions.json("added_tokens.json")
+    has_file = companions.path("tokenizer.json") is not None
     try:
         backend = _open(companions, family, settings)
-        if rebuilt:
-            _rebuild(backend, family, settings)
+        if family and (trusted or not has_file) and _rebuild(backend, family, settings):
+            settings = {f"{name}_token": token for name, token in family.tokens.items()} | settings
         special_tokens = _add_tokens(backend, settings, added_tokens)
-        if companions.path("tokenizer.json") is None:
+        if not has_file:
             _frame(backend, family, settings, special_tokens)
+        elif backend.post_processor is None:
+            _frame(backend, None, {}, special_tokens)
     except AutodiffError:
         raise
     except Exception as error:  # The library raises Exception itself.
@@ -111,31 +111,30 @@ def _family(settings: Settings, config: Settings) -> tuple[_Family | None, bool]
 
 
 def _open(companions: Companions, family: _Family | None, settings: Settings) -> Any:
-    from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+    from tokenizers import Tokenizer, decoders, models
 
     if path := companions.path("tokenizer.json"):
         return Tokenizer.from_file(str(path))
     words, vocabulary, merges = map(companions.path, ["vocab.txt", "vocab.json", "merges.txt"])
     backend: Any
     if words and family in (_BERT, _MPNET):
-        backend = Tokenizer(models.WordPiece.from_file(str(words), unk_token=_text(settings["unk_token"])))
-        backend.normalizer = normalizers.BertNormalizer()
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+        unknown = _text(settings.get("unk_token", "[UNK]"))
+        backend = Tokenizer(models.WordPiece.from_file(str(words), unk_token=unknown))
+        backend.decoder = decoders.WordPiece()
     elif vocabulary and merges and family in (_ROBERTA, _GPT2):
         backend = Tokenizer(models.BPE.from_file(str(vocabulary), str(merges)))
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+        backend.decoder = decoders.ByteLevel()
     else:
         raise AutodiffError(
             f"Text needs the model's tokenizer, and {companions.folder} has no tokenizer.json. Name a folder "
             "that has one with --processor DIR or --processor hf://OWNER/REPO. "
             "AutoTokenizer's save_pretrained writes it from a tokenizer's other files."
         )
-    _rebuild(backend, family, settings)
     return backend
 
 
-def _rebuild(backend: Any, family: _Family | None, settings: Settings) -> None:
-    """Give `backend` the normalizer and pre-tokenizer of its class, if its vocabulary is of that kind."""
+def _rebuild(backend: Any, family: _Family, settings: Settings) -> bool:
+    """Set the class's normalizer and pre-tokenizer. Return False if the vocabulary is of another kind."""
     from tokenizers import decoders, models, normalizers, pre_tokenizers
 
     byte_level = isinstance(backend.decoder, decoders.ByteLevel)
@@ -158,6 +157,9 @@ def _rebuild(backend: Any, family: _Family | None, settings: Settings) -> None:
         scheme = "never" if family is _XLM_ROBERTA and prefix_space is False else "always"
         steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
         backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    else:
+        return False
+    return True
 
 
 def _text(token: str | Settings) -> str:
@@ -194,7 +196,7 @@ def _add_tokens(backend: Any, settings: Settings, added_tokens: dict[str, int]) 
 
 
 def _frame(backend: Any, family: _Family | None, settings: Settings, tokens: dict[str, str]) -> None:
-    """Say which special tokens go around a text, where there is no tokenizer.json to say so."""
+    """Say which special tokens go around a text, where tokenizer.json does not."""
     from tokenizers import processors
 
     def with_id(name: str) -> tuple[str, int]:
@@ -202,15 +204,14 @@ def _frame(backend: Any, family: _Family | None, settings: Settings, tokens: dic
 
     if family is _BERT:
         backend.post_processor = processors.BertProcessing(with_id("sep"), with_id("cls"))
-    elif family is _GPT2:
-        before, after = ([name] if settings.get(f"add_{name}_token") else [] for name in ("bos", "eos"))
-        single = [*before, "$A", *after]
-        backend.post_processor = processors.TemplateProcessing(
-            single=single,
-            pair=[*single, *(f"{piece}:1" for piece in [*before, "$B", *after])],
-            special_tokens=[
-                {"id": n, "ids": [with_id(n)[1]], "tokens": [with_id(n)[0]]} for n in before + after
-            ],
-        )
-    else:
+    elif family in (_ROBERTA, _MPNET):
         backend.post_processor = processors.RobertaProcessing(with_id("sep"), with_id("cls"))
+    else:
+        before, after = (
+            [with_id(name)] if settings.get(f"add_{name}_token") else [] for name in ("bos", "eos")
+        )
+        first, second = ([*dict(before), text, *dict(after)] for text in ("$A", "$B"))
+        pair = [*first, *(f"{piece}:1" for piece in second)]
+        backend.post_processor = processors.TemplateProcessing(
+            first, pair, list(dict(before + after).items())
+        )
