@@ -5,6 +5,7 @@ from sampling import Fixed, Sample, positive, spread
 from support import LOCAL
 
 CONSTANTS = {"last": [-1], "zero": 0.0, "one": 1.0, "two": 2.0, "half": 0.5, "small": 0.01, "root": 2**0.5}
+CONSTANTS |= {"first": [0], "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5}
 ROOT = "p = Pow({0}, two)  v = ReduceMean(p, last)  e = Add(v, small)  s = Sqrt(e)"
 STANDARDISE = f"m = ReduceMean(x, last)  d = Sub(x, m)  {ROOT.format('d')}"
 IMAGE = {"x": (2, 16, 8, 8), "w": spread(32, 16, 3, 3) / 12}
@@ -19,6 +20,12 @@ ROWS = [
     written_out(f"{STANDARDISE}  y = Div(d, s)"),
     written_out(f"{STANDARDISE}  u = Div(d, s)  t = Mul(w, u)  y = Add(t, b)", w=(4,), b=(4,)),
     written_out(f"{ROOT.format('x')}  r = Reciprocal(s)  u = Mul(x, r)  y = Mul(w, u)", w=(4,)),
+    written_out(f"{STANDARDISE}  y = Div(d, s)".replace("last", "first"), x=(4, 2)),
+    written_out(f"{ROOT.format('x')}  y = Div(x, s)"),
+    written_out(
+        """c = Mul(x, x)  p = Mul(c, x)  a = Mul(p, cubic)  b = Add(x, a)  z = Mul(b, slope)  e = Tanh(z)
+        g = Add(e, one)  t = Mul(x, g)  y = Mul(t, half)"""
+    ),
     written_out("u = Div(x, root)  e = Erf(u)  g = Add(e, one)  t = Mul(x, g)  y = Mul(t, half)"),
     written_out("g = Sigmoid(x)  y = Mul(g, x)"),
     written_out("n = Neg(x)  e = Exp(n)  d = Add(one, e)  y = Div(one, d)"),
