@@ -8,9 +8,12 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.runtime.tables.limits import MAX_ROW_SIZE
 
-_SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant"}
+_ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython", "environment")
+_SPEAKERS = {role: role for role in _ROLES} | {"human": "user", "observation": "tool"}
+_SPEAKERS |= dict.fromkeys(["gpt", "bot", "model", "ai"], "assistant")
 _CHAT = 'A chat is a list of turns in JSON, such as [{"role": "user", "content": "Hi"}]'
 
 
@@ -75,11 +78,13 @@ def _as_turn(given: object, number: int) -> dict[str, Any]:
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
             raise BadCell(f"something other than text in turn {number}", "Only text can be trained on")
         content = "".join(part["text"] for part in content)
-    role = role.strip().lower()
-    return {"role": _SPEAKERS.get(role, role), "content": as_text(content), **turn}
+    # A misspelt "assistant" would leave its turn out of the loss.
+    if (speaker := _SPEAKERS.get(role.strip().lower())) is None:
+        raise BadCell(f"the role {shown(role)} for turn {number}", f"The roles are {quoted(_ROLES)}")
+    return {"role": speaker, "content": as_text(content), **turn}
 
 
 def _require_short(characters: int) -> None:
     if characters > MAX_ROW_SIZE:
-        advice = f"The limit for a row is {MAX_ROW_SIZE // 2**20} MiB. Split it into several rows"
+        advice = f"The limit for a row is {MAX_ROW_SIZE:,}. Split it up"
         raise BadCell(f"{characters:,} characters", advice)

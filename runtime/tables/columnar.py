@@ -69,12 +69,11 @@ def _source(opened: Connect, relation: str, parameters: Sequence[str]) -> Source
 
     def rows(wanted: Collection[int]) -> Iterator[Row]:
         selection = ", ".join(_selected(at, kind, at in wanted) for at, kind in enumerate(types))
+        query = f"SELECT {selection} FROM {relation} AS t({', '.join(f'c{at}' for at in range(len(types)))})"
         nested = any("STRUCT" in types[at] for at in wanted)
         texts = [at for at in wanted if types[at] == "VARCHAR"]
         with opened() as database:
-            for number, cells in enumerate(
-                stream(database, f"SELECT {selection} FROM {relation}", parameters), 1
-            ):
+            for number, cells in enumerate(stream(database, query, parameters), 1):
                 if nested:
                     yield number, [without_nulls(cell) for cell in cells], len(str(cells))
                 else:
@@ -85,7 +84,7 @@ def _source(opened: Connect, relation: str, parameters: Sequence[str]) -> Source
 
 def _selected(position: int, kind: str, wanted: bool) -> str:
     """Columns go by position, so that no name enters the query."""
-    column = f"#{position + 1}"
+    column = f"c{position}"
     if wanted or kind in ("FLOAT", "DOUBLE"):
         return f"{column}::VARCHAR" if _AS_TEXT.fullmatch(kind) else column
     return f"left(trim({column}), 1)" if kind == "VARCHAR" else f"nullif({column} IS NULL, true)"

@@ -52,6 +52,11 @@ def connect(name: str, path: Path | None = None) -> Iterator[DuckDBPyConnection]
                 database.execute(f"SET {setting} = false").fetchall()
             yield database
     except duckdb.Error as error:
+        if isinstance(error, duckdb.OutOfMemoryException):
+            raise AutodiffError(
+                f"Reading {name} takes more than the limit of {MAX_READER_BYTES // 2**20:,} MiB. "
+                "Save it in smaller row groups, or as JSON Lines."
+            ) from error
         raise ReadError(name, str(error)) from error
 
 

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.runtime.tables.cells import shown
 from onnx_autodiff.runtime.tables.database import ReadError, connect, pattern, stream
 from onnx_autodiff.runtime.tables.limits import MAX_ROW_SIZE, require_few_columns, too_long
 from onnx_autodiff.runtime.tables.source import Row, Source
@@ -58,10 +59,11 @@ def _source(name: str, texts: Callable[[], Iterator[tuple[int, str]]], advice: s
             try:
                 record = decoder.decode(text)
             except (ValueError, RecursionError) as error:
-                cause = error
+                cause = str(error)
                 if isinstance(error, json.JSONDecodeError):
-                    cause = ValueError(f"{error.msg.removesuffix(' at')} at character {error.pos + 1}")
-                raise AutodiffError(f"Row {number} of {name} is not valid JSON: {cause}. {advice}") from error
+                    cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+                row = f"Row {number} of {name}, {shown(text.strip())},"
+                raise AutodiffError(f"{row} is not valid JSON: {cause}. {advice}") from error
             if isinstance(record, dict):
                 yield number, record, len(text)
             elif record is not None:

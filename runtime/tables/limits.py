@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_autodiff.compiler.errors import AutodiffError
 
-# In characters, and in a CSV file in bytes. A long novel has 3 million.
+# In characters. A long novel has 3 million.
 MAX_ROW_SIZE = 2**23
 MAX_COLUMNS = 20_000
 # DuckDB's own buffers. Of a Parquet file it holds one row group's pages.
@@ -17,9 +17,7 @@ CHUNK_CHARACTERS = 2**23
 
 
 def too_long(place: str) -> AutodiffError:
-    return AutodiffError(
-        f"{place} is over the limit for a row, {MAX_ROW_SIZE // 2**20} MiB. Split it into several rows."
-    )
+    return AutodiffError(f"{place} is over the limit for a row, {MAX_ROW_SIZE:,} characters. Split it up.")
 
 
 def require_few_columns(name: str, count: int) -> None:

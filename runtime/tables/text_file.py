@@ -62,7 +62,7 @@ class TextFile:
 
 @contextlib.contextmanager
 def utf8_copy(text: Iterable[str]) -> Iterator[Path]:
-    """Write `text` to a temporary file. DuckDB itself reads few encodings, and no mixed line ends."""
+    """Write `text` to a temporary file. Without extensions, DuckDB reads few encodings itself."""
     with tempfile.TemporaryDirectory(prefix="autodiff-table-") as folder:
         copy = Path(folder, "table").resolve()
         with copy.open("w", encoding="utf-8", newline="") as file:
