@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from onnx_autodiff.compiler.errors import AutodiffError
+    from onnx_autodiff.functions import evaluate, export, train
     from onnx_autodiff.passes.pipeline import differentiate
     from onnx_autodiff.runtime.check.check import check
     from onnx_autodiff.runtime.step.trainer import Trainer
 
-__all__ = ["AutodiffError", "Trainer", "check", "differentiate"]
+__all__ = ["AutodiffError", "Trainer", "check", "differentiate", "evaluate", "export", "train"]
 
 # Imported on first use, because onnx-ir takes a second to load and `autodiff --help` should not.
 _HOMES = {
@@ -17,6 +18,9 @@ _HOMES = {
     "Trainer": "runtime.step.trainer",
     "check": "runtime.check.check",
     "differentiate": "passes.pipeline",
+    "evaluate": "functions",
+    "export": "functions",
+    "train": "functions",
 }
 
 

@@ -22,7 +22,7 @@ FLAGS = [
     "--loss mse,of={y} --optimizer adamw,decay=matrices --clip-norm 1",
     "--loss cross-entropy,of={y} --loss mse,of={y} --optimizer sgd,momentum=0.9 --accumulate 2",
     "--loss l1,of={y} --optimizer adam --update {other} --batch-norm train",
-    "--loss mse,of={y} --loss l1,of={y},reduction=sum --optimizer lion --update {other} --dropout on",
+    "--loss mse,of={y} --loss l1,of={y},reduction=sum --optimizer lamb --update {other} --dropout on",
     "--lora rank=2 --loss mse,of={y} --optimizer adamw --weights inputs",
     "--new-head 3 --tie auto --stitch recompute-all-non-inputs",
 ]

@@ -15,13 +15,13 @@ import click
 
 from onnx_autodiff.cli.commands.check import check_command
 from onnx_autodiff.cli.commands.compile import compile_command
+from onnx_autodiff.cli.commands.evaluate import evaluate_command
 from onnx_autodiff.cli.commands.export import export_command
 from onnx_autodiff.cli.commands.inspect import inspect_command
 from onnx_autodiff.cli.commands.ops import ops_command
-from onnx_autodiff.cli.commands.train import Stopped, train_command
+from onnx_autodiff.cli.commands.train import train_command
 from onnx_autodiff.cli.views.console import Console
-from onnx_autodiff.cli.views.verdict import CheckFailed
-from onnx_autodiff.compiler.errors import AutodiffError, UsageError
+from onnx_autodiff.compiler.errors import AutodiffError, CheckFailed, Stopped, UsageError
 from onnx_autodiff.compiler.messages import did_you_mean, near_names
 from onnx_autodiff.runtime.ranks.base import Failure, Ranks
 from onnx_autodiff.runtime.ranks.launcher import join_job
@@ -53,18 +53,27 @@ class _CompileByDefault(click.Group):
 
 @click.group(
     cls=_CompileByDefault,
-    commands=[compile_command, check_command, inspect_command, ops_command, train_command, export_command],
+    commands=[
+        train_command,
+        evaluate_command,
+        export_command,
+        compile_command,
+        check_command,
+        inspect_command,
+        ops_command,
+    ],
     context_settings={"help_option_names": list(_HELP), "max_content_width": 110},
     subcommand_metavar="[COMMAND] ARGS...",
 )
 @click.version_option(package_name="onnx-autodiff", message="%(package)s %(version)s")
 def autodiff() -> None:
-    """Compile an ONNX model into a training model that stock onnxruntime runs.
+    """Fine-tune an ONNX model, or compile it into a training model that stock onnxruntime runs.
 
     \b
+        autodiff train hf://Xenova/all-MiniLM-L6-v2 --data intents.csv -o tuned/
         autodiff model.onnx -o train.onnx
 
-    `autodiff compile --help` lists the flags of this default command.
+    `autodiff COMMAND --help` lists a command's flags. The default command is compile.
 
     Exit status: 0 done, 1 the input cannot be handled, 2 wrong usage, 3 the numerical check failed.
     """
@@ -88,7 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if "--debug" in words:
             traceback.print_exc()
         console = Console(as_json="--json" in words)
-        details = error.details if isinstance(error, CheckFailed) else {}
+        details = {"check": error.report} if isinstance(error, CheckFailed) else {}
         return ranks.fail(
             Failure(*_explain(error)), lambda x: console.fail(x.message, {"exit_status": x.status} | details)
         )
@@ -103,7 +112,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
         case click.Abort() | KeyboardInterrupt():
             return INTERRUPTED, "Interrupted."
         case Stopped():
-            return error.status, str(error)
+            return 128 + error.signal, str(error)
         case UsageError():
             return WRONG_USAGE, str(error)
         case CheckFailed():

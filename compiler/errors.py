@@ -11,3 +11,19 @@ class UsageError(AutodiffError):
 
 class Unsupported(AutodiffError):
     """A rule cannot handle one node. Whoever called the rule adds which node that is."""
+
+
+class CheckFailed(AutodiffError):
+    """The numerical check refuses a model. `report` is what it found, as plain data."""
+
+    def __init__(self, message: str, report: dict[str, object]) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class Stopped(AutodiffError):
+    """A signal ended a training run."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal

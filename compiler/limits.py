@@ -18,5 +18,5 @@ MAX_FILE_BYTES = 2**31 - 1
 MAX_DENSIFIED_BYTES = 2**29
 # One constant that the compiler folds or makes.
 MAX_CONSTANT_ELEMENTS = 2**22
-# All the inputs that the check makes up.
-MAX_MADE_UP_BYTES = 2**28
+# All the synthetic inputs of the check.
+MAX_SYNTHETIC_BYTES = 2**28

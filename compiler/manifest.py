@@ -32,6 +32,8 @@ class Manifest:
     sparse: dict[str, list[str]] = field(default_factory=dict)
     # What the update computes, and the role of each input that it added.
     update: dict[str, Any] = field(default_factory=dict)
+    # With an optimizer: the flags that shaped the weights, such as `lora`, for `export` to repeat.
+    shaping: dict[str, Any] = field(default_factory=dict)
     # The state whose input and output may be bound to one buffer.
     in_place: list[str] = field(default_factory=list)
     # Where the gradients depart from the true derivative on purpose; the check needs to know.

@@ -19,6 +19,10 @@ ROUNDING_OPERATORS = ("Floor", "Ceil", "Round", "Sign")
 BATCH_NORM_MODES = ("frozen", "train")
 TARGETS = ("cpu", "gpu")
 DROPOUT_MODES = ("on", "off")
+SCHEDULES = ("constant", "linear", "cosine")
+KEEP_MODES = ("last", "best")
+# The options that decide what trained weights mean, and so how they are exported.
+SHAPING = ("lora", "new_head", "head_pool", "tie", "untie", "tie_embeddings")
 POOLINGS = ("mean", "first", "last")
 _NUMBERS: dict[str, type | UnionType] = {"clip_norm": int | float, "accumulate": int, "new_head": int}
 _CHOICES = {
@@ -84,14 +88,14 @@ class Options:
             if value is None:
                 continue
             if name == "gradient":
-                pairs = value if isinstance(value, Mapping) else _pairs(name, _strings(name, value))
+                pairs = value if isinstance(value, Mapping) else _pairs(name, strings(name, value))
                 parsed[name] = {re.sub(r"^(ai\.onnx)?::", "", str(key)): file for key, file in pairs.items()}
             elif name == "new_head" and isinstance(value, str):
                 parsed |= _head(value)
             elif name == "lr_scale" and isinstance(value, Mapping):
                 parsed[name] = tuple(f"{glob}={factor}" for glob, factor in value.items())
             else:
-                parsed[name] = _strings(name, value) if isinstance(defaults[name], tuple) else value
+                parsed[name] = strings(name, value) if isinstance(defaults[name], tuple) else value
         for name, choices in _CHOICES.items():
             value = parsed.get(name, ())
             if wrong := [x for x in (value if isinstance(value, tuple) else [value]) if x not in choices]:
@@ -106,6 +110,10 @@ class Options:
             if not isinstance(parsed.get(name, ""), str):
                 raise UsageError(f"{flag(name)} takes a string, not {parsed[name]!r}.")
         return cls(**parsed)
+
+    @property
+    def shaping(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SHAPING if getattr(self, name)}
 
     @property
     def changes_outputs(self) -> bool:
@@ -137,7 +145,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _strings(name: str, value: Any) -> tuple[str, ...]:
+def strings(name: str, value: Any) -> tuple[str, ...]:
     listed = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(entry, str | PathLike) for entry in listed):
         raise UsageError(f"{flag(name)} takes a string or a list of strings, not {value!r}.")

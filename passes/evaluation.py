@@ -1,4 +1,4 @@
-"""The forward-only model that measures a run: dropout off, statistics frozen, and the state fed."""
+"""The forward-only model that measures a model: dropout off, statistics frozen, and the state fed."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
 from onnx_autodiff.passes.base.results import LossTerm, Objective, Program, Selection, TrainingModel
+from onnx_autodiff.passes.objective.loss import attach_losses
 from onnx_autodiff.passes.optimise.cleanup import clean_up
 from onnx_autodiff.passes.replicate.loss_form import Reductions
 from onnx_autodiff.passes.replicate.loss_weights import data_inputs
@@ -35,40 +36,83 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """A model, and the names of its outputs. All are scalars."""
+class Measures:
+    """The names of an evaluation model's outputs, and its RNG keys."""
 
-    model: ir.Model
     keys: Keys
     terms: list[Term]
     # For each loss over classes, its right predictions and its counted labels.
     accuracy: list[tuple[str, str]]
+    # What a lone built-in loss judges: log-probabilities, values or similarities. The others are scalars.
+    scores: str | None
 
 
-def build_evaluation(source: Source, options: Options, state: Collection[str]) -> Evaluation:
-    """From a freshly loaded `source`, and the options and the state inputs of its training model."""
+@dataclass(frozen=True)
+class Evaluation:
+    model: ir.Model
+    measures: Measures
+    # Only its `targets` and `losses`.
+    manifest: Manifest
+    data_inputs: list[ir.Value]
+    loss_inputs: list[str]
+    warnings: list[str]
+
+    @property
+    def scores(self) -> ir.Value | None:
+        return next((x for x in self.model.graph.outputs if x.name == self.measures.scores), None)
+
+    def keep_scores(self, wanted: bool) -> None:
+        """They may be the model's largest tensor, so they stay an output only if they are `wanted`."""
+        if not wanted and self.scores is not None:
+            self.model.graph.outputs.remove(self.scores)
+
+
+def build_evaluation(source: Source, options: Options, state: Collection[str] = ()) -> Evaluation:
+    """Return the evaluation model of a freshly loaded `source`.
+
+    `options` and `state` are those of its training model. Without state, it need not be differentiable.
+    """
     run, model, target = Runner(source), source.model, STOCK_RUNTIMES
     # With the training model's modes, so that merged statistics are split as they were there.
     adapted = run(adapt, model, options)
     inference = replace(options, replicated=False, dropout="off", batch_norm="frozen")
     program = run(normalise, model, inference, adapted, target.quirks)
-    objective = run(choose_objective, program)
+    about_modes = program.context.warnings  # The user did not ask for those.
+    objective = run(choose_objective if state or not options.loss else _attach_losses_alone, program)
     # Lowering takes apart the operators that show a loss's kind.
-    terms, accuracy = _expose_measures(program, objective)
-    run(lower, program, objective)
-    graph = model.graph
+    terms, accuracy, scores = _expose_measures(program, objective)
+    if state:
+        run(lower, program, objective)
+    graph, loss = model.graph, objective.loss
+    fed = [x for x in graph.inputs if x.name not in state]
     graph.inputs.extend(
         [x for name, x in graph.initializers.items() if name in state and not x.is_graph_input()]
     )
-    measures = {name for names in (*terms, *accuracy) for name in names[:2]}
-    graph.outputs[:] = [value for value in graph.outputs if value.name in measures]
-    forward = TrainingModel(program.context, Manifest(), objective.selection.tensors)
+    measured = {scores, *(name for names in (*terms, *accuracy) for name in names[:2])}
+    graph.outputs[:] = [value for value in graph.outputs if value.name in measured]
+    forward = TrainingModel(program.context, Manifest(), objective.selection.tensors if state else [])
     run(fill_kernel_gaps, forward, target.kernel_gaps)
     run(clean_up, forward)
-    return Evaluation(model, use_stateless_rng(model, warn=lambda _: None), terms, accuracy)
+    return Evaluation(
+        model,
+        Measures(use_stateless_rng(model, warn=lambda _: None), terms, accuracy, scores),
+        Manifest(targets=loss.targets, losses=loss.expectations),
+        fed,
+        [str(x.name) for x in fed if x in loss.tensors],
+        [warning for warning in program.context.warnings if warning not in about_modes],
+    )
 
 
-def _expose_measures(program: Program, objective: Objective) -> tuple[list[Term], list[tuple[str, str]]]:
+def _attach_losses_alone(program: Program) -> Objective:
+    """Every float weight counts as trained, which only tells a custom loss's counts from its values."""
+    loss, graph = attach_losses(program), program.context.model.graph
+    weights = [x for x in graph.initializers.values() if x.dtype and x.dtype.is_floating_point()]
+    return Objective(Selection(weights, [], [], {}, {}), loss, loss.name, (), None)
+
+
+def _expose_measures(
+    program: Program, objective: Objective
+) -> tuple[list[Term], list[tuple[str, str]], str | None]:
     context = program.context
     graph = context.model.graph
     op = Builder(context, graph, prefix="evaluation")
@@ -81,8 +125,9 @@ def _expose_measures(program: Program, objective: Objective) -> tuple[list[Term]
     understood = [_understood(program, objective.selection, op, term) for term in objective.terms]
     terms = [Term(exposed(x.value), exposed(x.count) if x.count else None, x.is_sum) for x in understood]
     accuracy = [(exposed(right), exposed(counted)) for right, counted in objective.loss.accuracy]
+    scores = exposed(objective.loss.scores[0]) if len(objective.loss.scores) == len(terms) == 1 else None
     context.forget_analyses()
-    return terms, accuracy
+    return terms, accuracy, scores
 
 
 def _understood(program: Program, selection: Selection, op: Builder, term: LossTerm) -> LossTerm:

@@ -75,6 +75,7 @@ def _compiled(
         choice=choice,
         loss_inputs=[x.name or "" for x in training.model.graph.inputs if x in objective.loss.tensors],
         statistics=[x.name or "" for x in program.statistics],
+        has_accuracy=bool(objective.loss.accuracy),
         files=[*source.files, *program.files, *objective.loss.files],
         external=source.external,
         warnings=training.context.warnings,

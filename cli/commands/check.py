@@ -8,14 +8,15 @@ from pathlib import Path
 import click
 
 from onnx_autodiff.cli.commands.flags import PATH, check_flags, with_console
+from onnx_autodiff.cli.commands.help import GroupedCommand
 from onnx_autodiff.cli.views.console import Console, aligned
-from onnx_autodiff.cli.views.verdict import announce, require_pass
+from onnx_autodiff.cli.views.verdict import announce
 
 
-@click.command("check")
+@click.command("check", cls=GroupedCommand)
 @click.argument("model", type=PATH, metavar="OUT")
-@click.option("--backward", type=PATH, metavar="FILE", help="The backward model, if OUT is the forward half.")
-@click.option("--update", type=PATH, metavar="FILE", help="The update model, if OUT is the gradient half.")
+@click.option("--backward", type=PATH, metavar="FILE", help="The backward model, if OUT is a forward model.")
+@click.option("--update", type=PATH, metavar="FILE", help="The update model, if OUT is a gradient model.")
 @check_flags
 @with_console
 def check_command(
@@ -26,8 +27,13 @@ def check_command(
     inputs: Path | None,
     strict: bool,
 ) -> None:
-    """Check a compiled model again, tensor by tensor."""
+    """Check a compiled model again, tensor by tensor.
+
+    \b
+        autodiff check train.onnx --inputs batch.npz
+    """
     from onnx_autodiff.runtime.check.check import check_files
+    from onnx_autodiff.runtime.check.verdict import require_pass
 
     with console.progress("Checking") as advance:
         report = check_files(

@@ -9,14 +9,18 @@ import click
 
 from onnx_autodiff.cli.commands import flags
 from onnx_autodiff.cli.commands.flags import PATH
+from onnx_autodiff.cli.commands.help import GroupedCommand
 from onnx_autodiff.cli.views.console import Console
-from onnx_autodiff.cli.views.verdict import require_pass
 from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.options import Options
 
 
-@click.command("compile", short_help="Compile MODEL, check the gradients and write OUT. The default command.")
-@click.argument("model", type=PATH)
+@click.command(
+    "compile",
+    cls=GroupedCommand,
+    short_help="Compile MODEL, check the gradients and write OUT. The default command.",
+)
+@flags.model_argument
 @click.option("-o", "--output", type=PATH, metavar="OUT", required=True, help="The training model to write.")
 @flags.selection_flags
 @flags.derivative_flags
@@ -30,12 +34,12 @@ from onnx_autodiff.compiler.options import Options
 @flags.check_flags
 @click.option("--no-check", is_flag=True, help="Skip the numerical check.")
 @click.option("--depfile", type=PATH, metavar="FILE", help="List the files that were read, for Make.")
-@click.option("-v", "--verbose", is_flag=True, help="Show each pass with its time and node count.")
-@click.option("--dump", type=PATH, metavar="DIR", help="Write the model after each pass into DIR.")
+@click.option("-v", "--verbose", is_flag=True, help="Show each stage with its time and node count.")
+@click.option("--dump", type=PATH, metavar="DIR", help="Write the model after each stage into DIR.")
 @flags.with_console
 def compile_command(
     console: Console,
-    model: Path,
+    model: str,
     output: Path,
     backward: Path | None,
     update: Path | None,
@@ -49,7 +53,12 @@ def compile_command(
 ) -> None:
     """Compile MODEL into a training model, check its gradients on onnxruntime, and write it to OUT.
 
-    NAME is an exact name, or else a glob over names and aliases. Flags that take one may be repeated.
+    \b
+        autodiff model.onnx -o train.onnx --wrt 'head.*'
+        autodiff model.onnx -o step.onnx --loss cross-entropy --optimizer adamw,lr=1e-4
+
+    MODEL is a file, a folder or hf://OWNER/REPO. NAME is an exact name, or else a glob over names and
+    aliases. Flags that take one may be repeated.
     """
     if no_check and (strict or inputs):
         raise UsageError(f"{'--strict' if strict else '--inputs'} is for the check, which --no-check skips.")
@@ -58,19 +67,26 @@ def compile_command(
     from onnx_autodiff.cli.commands.outputs import Outputs
     from onnx_autodiff.cli.views.summary import summarize
     from onnx_autodiff.cli.views.tracing import run_traced
+    from onnx_autodiff.compiler.hub.destination import require_onnx_name
+    from onnx_autodiff.compiler.hub.location import locate
+    from onnx_autodiff.passes.pipeline import with_tied_embeddings
 
-    compiled = run_traced(console, model, options, verbose=verbose, dump=dump)
+    require_onnx_name(output)
+    location = locate(model, quiet=console.quiet)
+    file, options = location.file, with_tied_embeddings(options, location)
+    compiled = run_traced(console, file, options, verbose=verbose, dump=dump)
     report = None
     with Outputs(output, backward or update, depfile).drafted(
         compiled, also_read=[inputs] if inputs else []
     ) as drafts:
         if not no_check:
             from onnx_autodiff.runtime.check.check import check_files
+            from onnx_autodiff.runtime.check.verdict import require_pass
 
             with console.progress("Checking") as advance:
                 report = check_files(
                     drafts[output],
-                    source=None if options.changes_outputs else model,
+                    source=None if options.changes_outputs else file,
                     backward=backward and drafts[backward],
                     update=update and drafts[update],
                     inputs=inputs,

@@ -28,6 +28,17 @@ Decorator: TypeAlias = Callable[[Command], Command]
 PATH = click.Path(path_type=Path, readable=False)
 
 
+# MODEL stays text, because a Path would spoil hf://, and TUNED, because it would lose its trailing slash.
+model_argument = click.argument("model")
+tuned_flag = click.option(
+    "-o",
+    "--output",
+    metavar="TUNED",
+    required=True,
+    help="The tuned model: a file, or DIR/ for MODEL's layout.",
+)
+
+
 def _together(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda inner, wrap: wrap(inner), reversed(decorators), command)
 
@@ -36,10 +47,15 @@ def _names(flag: str, text: str) -> Decorator:
     return click.option(flag, multiple=True, metavar="NAME", help=text)
 
 
-def _choice(name: str, choices: tuple[str, ...], text: str) -> Decorator:
+def _choice(name: str, choices: tuple[str, ...], text: str, metavar: str | None = None) -> Decorator:
     default = getattr(Options, name)
     return click.option(
-        f"--{name}", type=click.Choice(choices), default=default, show_default=True, help=text
+        f"--{name}",
+        type=click.Choice(choices),
+        metavar=metavar,
+        default=default,
+        show_default=True,
+        help=text,
     )
 
 
@@ -65,7 +81,8 @@ derivative_flags = _together(
         "--straight-through",
         multiple=True,
         type=click.Choice(ROUNDING_OPERATORS),
-        help="Pass the gradient unchanged through this operator.",
+        metavar="OP",
+        help="Pass the gradient unchanged through Floor, Ceil, Round or Sign.",
     ),
     click.option(
         "--gradient",
@@ -76,23 +93,41 @@ derivative_flags = _together(
 )
 
 adapter_flags = _together(
-    click.option("--lora", metavar="rank=R,alpha=A[,target=GLOB]", help="Train low-rank adapters alone."),
-    click.option("--new-head", type=int, metavar="N", help="Replace the last linear layer, for N classes."),
+    click.option(
+        "--lora", metavar="rank=R[,...]", help="Train low-rank adapters alone. Also alpha=A and target=GLOB."
+    ),
+    click.option(
+        "--new-head",
+        metavar="N[,pool=P]",
+        help="Replace the last linear layer, or add one, for N classes. P is mean, first or last.",
+    ),
+)
+
+loss_flag = click.option(
+    "--loss", multiple=True, metavar="NAME|FILE", help="A loss, such as cross-entropy,of=logits or mse."
 )
 
 step_flags = _together(
-    click.option("--loss", multiple=True, metavar="NAME[,key=value...]|FILE", help="Attach a loss."),
-    click.option("--optimizer", metavar="NAME[,key=value...]", help="Update the weights in the graph."),
+    loss_flag,
+    click.option("--optimizer", metavar="NAME", help="Update the weights, such as with adamw,lr=1e-4."),
+    click.option("--lr-scale", multiple=True, metavar="GLOB=F", help="Multiply the rate of some weights."),
     click.option("--clip-norm", type=float, metavar="X", help="Limit the norm of all gradients together."),
     click.option(
-        "--accumulate", type=int, metavar="N", help="Update on every Nth run, with the mean gradient."
+        "--accumulate", type=int, metavar="N", help="Update on every Nth run, as one large batch would."
     ),
-    click.option("--batch-norm", type=click.Choice(BATCH_NORM_MODES), help="[default: as exported]"),
-    click.option("--dropout", type=click.Choice(DROPOUT_MODES), help="[default: as exported]"),
+    click.option(
+        "--batch-norm", type=click.Choice(BATCH_NORM_MODES), help="Its mode.  [default: as exported]"
+    ),
+    click.option("--dropout", type=click.Choice(DROPOUT_MODES), help="Its mode.  [default: as exported]"),
 )
 
 cost_flags = _together(
-    _choice("stitch", STRATEGIES, "How a backward graph gets the forward values that it reads."),
+    _choice(
+        "stitch",
+        STRATEGIES,
+        f"How a backward graph gets forward values: {', '.join(STRATEGIES)}.",
+        "STRATEGY",
+    ),
     _choice("tune", TARGETS, "What to make the graph fast for. Either runs anywhere."),
     click.option(
         "--memory-budget",
@@ -113,9 +148,36 @@ layout_flags = _together(
 
 check_flags = _together(
     click.option(
-        "--inputs", type=PATH, metavar="FILE.npz", help="Check on these inputs, not on made-up ones."
+        "--inputs", type=PATH, metavar="FILE.npz", help="Check on these inputs, not on synthetic ones."
     ),
     click.option("--strict", is_flag=True, help="Let an inconclusive check fail."),
+)
+
+processor_flag = click.option(
+    "--processor",
+    metavar="DIR",
+    help="Where the tokenizer and config.json lie, if not with MODEL. Also hf://.",
+)
+
+data_flags = _together(
+    click.option("--data", metavar="FILE", required=True, help="A table, folders of pictures, or arrays."),
+    click.option("--column", multiple=True, metavar="ROLE=NAME", help="A column's role, such as text=body."),
+    click.option("--encoding", metavar="NAME", help="Of a table, such as cp1252.  [default: utf-8]"),
+    processor_flag,
+    click.option(
+        "--max-length", type=int, metavar="N", help="Cut texts to N tokens.  [default: the model's]"
+    ),
+    click.option("--set", multiple=True, metavar="INPUT=VALUE", help="Feed a constant to an input."),
+    click.option(
+        "--batch-size", type=int, metavar="N", help="Examples a step.  [default: 32; 8 to generate]"
+    ),
+)
+
+engine_flags = _together(
+    click.option("--provider", metavar="NAME", help="onnxruntime's execution provider.  [default: cpu]"),
+    click.option(
+        "--threads", type=int, metavar="N", help="How many to use.  [default: onnxruntime's choice]"
+    ),
 )
 
 

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from onnx_autodiff.cli.commands.flags import (
-    PATH,
     adapter_flags,
     cost_flags,
     derivative_flags,
+    model_argument,
     selection_flags,
     with_console,
 )
+from onnx_autodiff.cli.commands.help import GroupedCommand
 from onnx_autodiff.cli.views.console import Console, aligned
 from onnx_autodiff.cli.views.sharing import advice, changes
 from onnx_autodiff.compiler.errors import UsageError
@@ -29,8 +29,12 @@ if TYPE_CHECKING:
     from onnx_autodiff.passes.reporting.inspection import Inspection, Obstacle
 
 
-@click.command("inspect", short_help="Show what would be trained and why, and what blocks a gradient.")
-@click.argument("model", type=PATH)
+@click.command(
+    "inspect",
+    cls=GroupedCommand,
+    short_help="Show what would be trained and why, and what blocks a gradient.",
+)
+@model_argument
 @selection_flags
 @derivative_flags
 @adapter_flags
@@ -38,19 +42,30 @@ if TYPE_CHECKING:
 @click.option(
     "--size", multiple=True, metavar="NAME=N", help="Estimate memory with this size of a dynamic axis."
 )
+@click.option("--stitching", is_flag=True, help="Also show each graph, and what each --stitch would save.")
 @with_console
-def inspect_command(console: Console, model: Path, size: Sequence[str], **shaping: Any) -> None:
-    """Show MODEL's inputs, outputs and weights, what would be trained and why, and what blocks a gradient."""
+def inspect_command(
+    console: Console, model: str, size: Sequence[str], stitching: bool, **shaping: Any
+) -> None:
+    """Show MODEL's inputs, outputs and weights, what would be trained and why, and what blocks a gradient.
+
+    \b
+        autodiff inspect model.onnx --lora rank=8
+    """
     options, sizes = Options.parse(**shaping), dict(map(_named_size, size))
 
     from onnx_autodiff.compiler.files.load import load_model
+    from onnx_autodiff.compiler.hub.location import locate
+    from onnx_autodiff.passes.pipeline import with_tied_embeddings
     from onnx_autodiff.passes.reporting.inspection import inspect_model
 
+    location = locate(model, quiet=console.quiet)
+    file, options = location.file, with_tied_embeddings(options, location)
     with console.progress("Inspecting"):
-        found = inspect_model(load_model(model), options, sizes)
+        found = inspect_model(load_model(file), options, sizes)
     opsets = ", ".join(f"{domain} {version}" for domain, version in found.opsets.items())
-    console.report(str(model), [f"{counted(found.nodes, 'node')}; opsets: {opsets}"])
-    for heading, lines in _sections(found).items():
+    console.report(model, [f"{counted(found.nodes, 'node')}; opsets: {opsets}"])
+    for heading, lines in _sections(found, stitching=stitching, is_sized=bool(sizes)).items():
         if lines:
             console.report(heading, lines)
     console.report("It does not compile as it is." if found.obstacles else "Nothing blocks a gradient.")
@@ -64,15 +79,15 @@ def _named_size(text: str) -> tuple[str, int]:
     return name, int(number)
 
 
-def _activations(saved: Saved | None) -> list[str]:
-    if saved is None:
+def _activations(saved: Saved | None, *, explain: bool) -> list[str]:
+    if saved is None or (saved.unknown and not explain):
         return []
     if saved.unknown:
         return [f"{_saved(saved)}. Give the dynamic sizes with --size NAME=N for an estimate."]
     return [f"{saved.bytes / 2**20:,.1f} MiB in {counted(saved.tensors, 'tensor')}"]
 
 
-def _sections(found: Inspection) -> dict[str, list[str]]:
+def _sections(found: Inspection, *, stitching: bool, is_sized: bool) -> dict[str, list[str]]:
     trained = [weight for weight in found.weights if weight.trained]
     left_out = [weight for weight in found.weights if not weight.trained]
     weights = {weight.name for weight in trained}
@@ -93,9 +108,11 @@ def _sections(found: Inspection) -> dict[str, list[str]]:
         "Other gradients": _table([tensor for tensor in found.wrt if tensor.name not in weights]),
         "Seeded": _table(found.of),
         "Graphs, and what each --stitch saves in one run of each (the top graph with --backward)": [
-            line for branch in found.graphs for line in _branch(branch)
+            line for branch in found.graphs if stitching for line in _branch(branch)
         ],
-        "Activations held for the backward pass": _activations(found.activations),
+        "Activations held for the backward pass": _activations(
+            found.activations, explain=stitching or is_sized
+        ),
         "Warnings": found.warnings,
         "What blocks a gradient": [line for obstacle in found.obstacles for line in _explained(obstacle)],
     }

@@ -16,7 +16,11 @@ from onnx_autodiff.compiler.messages import counted
 @click.argument("patterns", nargs=-1, metavar="[GLOB]...")
 @with_console
 def ops_command(console: Console, patterns: tuple[str, ...]) -> None:
-    """List every operator, or those that match a GLOB, and how each is differentiated."""
+    """List every operator, or those that match a GLOB, and how each is differentiated.
+
+    \b
+        autodiff ops 'conv*'
+    """
     from onnx_autodiff.passes.reporting.catalogue import catalogue
 
     entries = catalogue(patterns)

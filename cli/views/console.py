@@ -49,16 +49,25 @@ class Console:
 
     @contextlib.contextmanager
     def progress(self, task: str) -> Iterator[Callable[[int, int], None]]:
-        """A bar, on a terminal only, and a callback for how much is done of how much."""
+        """Yield a callback for how much is done of how much."""
+        with self.bar(task) as show:
+            yield lambda done, total: show(done, total, "")
+
+    @contextlib.contextmanager
+    def bar(self, task: str) -> Iterator[Callable[[int, int, str], None]]:
+        """Like `progress`, with a remark. Only a terminal gets the bar, and notes appear above it."""
         if self.quiet or not sys.stderr.isatty():
-            yield lambda done, total: None
+            yield lambda done, total, remark: None
             return
         from rich import console, progress
 
-        columns = task, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
-        with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
-            entry = bar.add_task(task, total=None)
-            yield lambda done, total: bar.update(entry, completed=done, total=total)
+        columns = task, progress.BarColumn(), progress.MofNCompleteColumn(), "{task.fields[remark]}"
+        terminal = console.Console(stderr=True, soft_wrap=True)
+        with progress.Progress(
+            *columns, progress.TimeRemainingColumn(), console=terminal, transient=True
+        ) as bar:
+            entry = bar.add_task(task, total=None, remark="")
+            yield lambda done, total, remark: bar.update(entry, completed=done, total=total, remark=remark)
 
 
 def printable(text: str) -> str:

@@ -22,7 +22,9 @@ def map_sequences(function: Callable[..., Expr], *sequences: Expr) -> Expr:
         tensor = function(*(op.SequenceAt(sequence, index) for sequence in sequences))
         return [op.SequenceInsert(results[0], tensor)], []
 
-    (result,), _ = control_flow.loop(op, op.SequenceLength(first), [op.SequenceEmpty(dtype=first.dtype)], step)
+    (result,), _ = control_flow.loop(
+        op, op.SequenceLength(first), [op.SequenceEmpty(dtype=first.dtype)], step
+    )
     return replace(result, facts=first.facts)
 
 

@@ -14,14 +14,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.build.cloning import Cloner
 from onnx_autodiff.compiler.analysis.effects import RANDOM_OPERATORS
+from onnx_autodiff.compiler.build.cloning import Cloner
+from onnx_autodiff.compiler.build.workspace import Workspace
 from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.graph.graphs import OWN_PREFIX, remove
 from onnx_autodiff.compiler.limits import MAX_CONSTANT_ELEMENTS
 from onnx_autodiff.compiler.shapes.facts import Array, Facts, facts_of, input_facts, of_tensor, record
 from onnx_autodiff.compiler.shapes.onnx_inference import schema_of
-from onnx_autodiff.compiler.build.workspace import Workspace
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.build.emitter import Emitter, Tensor
+from onnx_autodiff.compiler.build.workspace import Workspace
 from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.shapes.facts import HALF_TYPES, Array, Facts, facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Symbol, unknown
-from onnx_autodiff.compiler.build.workspace import Workspace
 
 FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64

@@ -33,8 +33,16 @@ def _if_no_size_is_one(op: Builder, value: ir.Value) -> tuple[Facts, dict[Size, 
         inputs = [None if x is None else usual.get(x, facts_of(x)) for x in node.inputs]
         results = op.context.inference.node(node, inputs)
         operand, first = node.inputs[0], inputs[0]
-        if is_op(node, "Squeeze") and results[0].rank_varies and operand and first and first.shape is not None:
+        if (
+            is_op(node, "Squeeze")
+            and results[0].rank_varies
+            and operand
+            and first
+            and first.shape is not None
+        ):
             results = [Facts(first.dtype, tuple(size for size in first.shape if size != 1))]
-            size_sources |= {size: (op.wrap(operand), i) for i, size in enumerate(facts_of(operand).shape or ())}
+            size_sources |= {
+                size: (op.wrap(operand), i) for i, size in enumerate(facts_of(operand).shape or ())
+            }
         usual.update(zip(node.outputs, results, strict=True))
     return usual.get(value, Facts()), size_sources

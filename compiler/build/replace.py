@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.build.expr import Builder, Expr
+from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.graph.graphs import release_outputs, remove
 
 

@@ -129,7 +129,17 @@ def _locate(location: str, model_path: Path, description: str) -> Path:
         raise outside
     for path in (folder / location for folder in folders):
         if path.is_file():
-            if not any(path.resolve().is_relative_to(folder.resolve()) for folder in folders):
+            allowed = [*(folder.resolve() for folder in folders), *_hub_blobs(model_path)]
+            if not any(path.resolve().is_relative_to(folder) for folder in allowed):
                 raise outside
             return path
     raise AutodiffError(f"{description} is missing. Put it at '{model_path.parent / location}'.")
+
+
+def _hub_blobs(model_path: Path) -> list[Path]:
+    """Where the files of a snapshot in the hub's cache lead: its repository's blobs, and the shared ones.
+
+    These are not resolved, so a link called `blobs` opens no other folder.
+    """
+    snapshots = [x for x in model_path.parent.resolve().parents if x.match("models--*/snapshots")]
+    return [folder / "blobs" for x in snapshots for folder in (x.parent, x.parent.parent)]

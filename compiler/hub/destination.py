@@ -31,7 +31,7 @@ _OTHER_FORMATS = (
 def require_onnx_name(path: Path) -> None:
     """Refuse a name that promises another format."""
     if path.suffix.lower() in _OTHER_FORMATS.split():
-        raise UsageError(
+        raise AutodiffError(
             f"Cannot write '{path}': the output is an ONNX model, not a {path.suffix} file. "
             f"Name it '{path.with_suffix('.onnx')}'."
         )

@@ -83,6 +83,7 @@ class Compiled:
     # The names of the inputs that `--loss` added, and of the state that is running statistics.
     loss_inputs: Sequence[str]
     statistics: Sequence[str]
+    has_accuracy: bool
     # Every file that was read, the model's own first, and whether that has external data.
     files: Sequence[Path]
     external: bool

@@ -49,6 +49,7 @@ def _unstitched(context: Context, objective: Objective, gradients: Gradients) ->
     """Return the model with the manifest of its gradients, and the tensors that this names."""
     selection, loss, weights = objective.selection, objective.loss, objective.loss_weights
     manifest = Manifest(
+        shaping=context.options.shaping if context.options.optimizer else {},
         seeds=gradients.seed_names,
         gradients=gradients.gradient_names,
         targets=loss.targets,

@@ -37,8 +37,13 @@ class Layout:
     warnings: Sequence[str] = ()
 
 
-def find_layout(source: Source, options: Options, given: Mapping[str, Sequence[int]]) -> Layout:
-    """From a freshly loaded `source`, which this uses up. `given` holds the shapes of the data's arrays."""
+def find_layout(
+    source: Source, options: Options, given: Mapping[str, Sequence[int]], filled: Collection[str] = ()
+) -> Layout:
+    """Return the layout of a freshly loaded `source`, which this uses up.
+
+    `given` holds the shapes of the data's arrays. The `filled` inputs hold no examples.
+    """
     context = forward_program(source, options).context
     graph = context.model.graph
     if context.model.functions:
@@ -46,6 +51,7 @@ def find_layout(source: Source, options: Options, given: Mapping[str, Sequence[i
         InlinePass(lambda function: function.opset_imports.get("", opset) == opset)(context.model)
         annotate(context)
     ports = [x for x in graph.inputs if _shape(x) and (x.name in given or not x.is_initializer())]
+    ports = [x for x in ports if x.name not in filled]
     axes = {port: axis for port, axis in initial_states(graph).items() if port in ports}
     singles = [port for port in ports if _is_one_example(port, given.get(str(port.name)))]
     axes |= {port: 0 for port in singles if port in axes}

@@ -21,8 +21,8 @@ from onnx_autodiff.runtime.data.stored import AnyArray
 FILE_NAME = "checkpoint.safetensors"
 KEY = "autodiff.checkpoint"
 FORMAT = 1
-# The one tensor that is not state: the learning rate and the loss of each step so far.
-CURVE = "autodiff.curve"
+# The tensors that are not state: each step's learning rate and loss, and the weights of the best epoch.
+CURVE, BEST_PREFIX = "autodiff.curve", "autodiff.best/"
 
 
 def state_file(path: str | os.PathLike[str]) -> Path:
@@ -33,7 +33,8 @@ def state_file(path: str | os.PathLike[str]) -> Path:
 def read_state(path: str | os.PathLike[str]) -> Mapping[str, Array]:
     """The arrays of a checkpoint, of a folder that holds one, or of a file of plain arrays."""
     read_record(path)
-    return _ReadOnDemand({name: x for name, x in open_arrays(state_file(path)).items() if name != CURVE})
+    arrays = open_arrays(state_file(path)).items()
+    return _ReadOnDemand({name: x for name, x in arrays if not name.startswith((CURVE, BEST_PREFIX))})
 
 
 class _ReadOnDemand(Mapping[str, Array]):

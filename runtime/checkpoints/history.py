@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import csv
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
 
-_COLUMNS = ("step", "epoch", "learning_rate", "loss", "validation_loss", "validation_accuracy")
+_STEP_COLUMNS = ("step", "epoch", "learning_rate", "loss")
+_LOWER_IS_BETTER = ("loss", "perplexity")
 
-
-@dataclass(frozen=True)
-class Score:
-    loss: float
-    accuracy: float | None = None
+# `loss`, `accuracy` (None where there are no classes), and the job's further metrics.
+Score: TypeAlias = dict[str, float | None]
 
 
 @dataclass
@@ -42,28 +42,40 @@ class History:
         end = epoch * self.steps_per_epoch
         return float(np.mean(self.losses[end - self.steps_per_epoch : end])) if epoch else None
 
-    def row(self, step: int) -> list[object]:
+    def best_epoch(self, metric: str, since: int = 1) -> int | None:
+        """Return the first of the validated epochs that are best by `metric`. NaN is the worst."""
+        sign = 1 if metric in _LOWER_IS_BETTER else -1
+
+        def badness(epoch: int) -> float:
+            value = self.scores[epoch].get(metric)
+            return math.inf if value is None or math.isnan(value) else sign * value
+
+        return min(sorted(epoch for epoch in self.scores if epoch >= since), key=badness, default=None)
+
+    def row(self, step: int, metrics: Sequence[str]) -> list[object]:
         """Steps count from 1."""
         epoch, within = divmod(step, self.steps_per_epoch)
-        score = None if within else self.scores.get(epoch)
-        measured = (None, None) if score is None else (score.loss, score.accuracy)
-        numbers = self.rates[step - 1], self.losses[step - 1], *measured
+        score = {} if within else self.scores.get(epoch, {})
+        numbers = self.rates[step - 1], self.losses[step - 1], *map(score.get, metrics)
         return [step, epoch + bool(within), *("" if x is None else str(np.float32(x)) for x in numbers)]
 
 
 class Log:
     """A CSV file with one row a step. A resumed run writes it anew, so no row is lost or repeated."""
 
-    def __init__(self, path: Path, history: History) -> None:
+    def __init__(self, path: Path, history: History, metrics: Sequence[str] = ()) -> None:
         self._path, self._history, self._rows = path, history, 0
-        self._write("w", [_COLUMNS])
+        self._metrics = list(dict.fromkeys(["loss", "accuracy", *metrics]))
+        self._write("w", [[*_STEP_COLUMNS, *(f"validation_{name}" for name in self._metrics)]])
 
     def catch_up(self) -> None:
-        self._write("a", map(self._history.row, range(self._rows + 1, self._history.steps + 1)))
+        steps = range(self._rows + 1, self._history.steps + 1)
+        self._write("a", (self._history.row(step, self._metrics) for step in steps))
         self._rows = self._history.steps
 
     def _write(self, mode: str, rows: Iterable[Sequence[object]]) -> None:
         try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open(mode, newline="") as file:
                 csv.writer(file, lineterminator="\n").writerows(rows)
         except OSError as error:

@@ -6,12 +6,12 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.options import Options, flag
+from onnx_autodiff.compiler.options import SHAPING, Options, flag
 from onnx_autodiff.runtime.checkpoints.file import read_record
 from onnx_autodiff.runtime.step.plan import Plan
 from onnx_autodiff.training.lora import Lora
@@ -22,11 +22,16 @@ Identity = dict[str, Any]
 # These change how a step is computed, and not what.
 _NEUTRAL = ("allow_unused", "stitch", "save", "recompute", "tune", "memory_budget", "replicated")
 _PLANNED = ("examples", "batch_size", "seed", "warmup", "schedule")
-# These decide what the saved weights mean.
-_SHAPING = ("lora", "new_head", "tie", "untie")
+_NOT_FLAGS = {
+    "examples": "the number of examples",
+    "lr": "lr",
+    "head_pool": "the pool of --new-head",
+    "head_lr_scale": "the new head's multiple of lr",
+    "tie_embeddings": "tie_word_embeddings",
+}
 
 
-def identify(model_files: Sequence[Path], options: Options) -> Identity:
+def identify(model_files: Sequence[Path], options: Options, augment: Sequence[str] = ()) -> Identity:
     """The model and the flags. Not the compiled graph: a later release may emit another."""
     defaults = Options()
     names = [option.name for option in fields(Options) if option.name not in _NEUTRAL]
@@ -35,6 +40,8 @@ def identify(model_files: Sequence[Path], options: Options) -> Identity:
     }
     if options.loss:
         given["loss"] = list(map(_by_content, options.loss))
+    if augment:
+        given["augment"] = sorted(augment)
     if options.gradient:
         given["gradient"] = {name: _digest(file) for name, file in options.gradient.items()}
     given["optimizer"] = _spelt_alike(str(options.optimizer))
@@ -94,21 +101,27 @@ def _difference(key: str, then: Any, now: Any) -> str:
 
     if key == "model":
         return "it trained another model"
-    subject = {"examples": "the number of examples", "lr": "lr"}.get(key) or flag(key)
-    return f"{subject} was {shown(then)}, and is {shown(now)}"
+    return f"{_NOT_FLAGS.get(key) or flag(key)} was {shown(then)}, and is {shown(now)}"
 
 
-def require_same_shaping(state: Path, options: Options) -> None:
-    """Refuse to export a checkpoint under other flags than its run's. Plain arrays carry no record."""
-    run = (read_record(state) or {}).get("run")
-    if not isinstance(run, dict):
-        return
-    ours = json.loads(json.dumps({key: getattr(options, key) or None for key in _SHAPING}))
-    if differing := [key for key in _SHAPING if _meaning(key, run.get(key)) != _meaning(key, ours[key])]:
+def shaped_as_saved(state: Path, options: Options) -> Options:
+    """Return `options` with what the checkpoint's run chose by itself. Its flags must be repeated.
+
+    Plain arrays carry no record, and so are taken on trust.
+    """
+    record = read_record(state) or {}
+    if not isinstance(run := record.get("run"), dict):
+        return options
+    options = replace(options, tie_embeddings=bool(run.get("tie_embeddings")))
+    if record.get("labels") and options.new_head in (None, run.get("new_head")) and not options.head_pool:
+        options = replace(options, new_head=run.get("new_head"), head_pool=run.get("head_pool"))
+    ours = json.loads(json.dumps({key: getattr(options, key) or None for key in SHAPING}))
+    if differing := [key for key in SHAPING if _meaning(key, run.get(key)) != _meaning(key, ours[key])]:
         found = "; ".join(_difference(key, run.get(key), ours[key]) for key in differing)
         raise AutodiffError(
             f"The checkpoint '{state}' was trained with other flags: {found}. Repeat its flags."
         )
+    return options
 
 
 def _meaning(key: str, value: Any) -> object:

@@ -1,4 +1,4 @@
-"""Saving a run, and taking it up again."""
+"""What a checkpoint holds of a run, and whether another run may go on from it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,13 @@ import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.messages import quoted
-from onnx_autodiff.runtime.checkpoints.file import CURVE, FILE_NAME, read_record, write_checkpoint
+from onnx_autodiff.runtime.checkpoints.file import (
+    BEST_PREFIX,
+    CURVE,
+    FILE_NAME,
+    read_record,
+    write_checkpoint,
+)
 from onnx_autodiff.runtime.checkpoints.history import History, Score
 from onnx_autodiff.runtime.checkpoints.identity import Identity, differences
 from onnx_autodiff.runtime.data.dataset import Dataset
@@ -27,21 +33,32 @@ class Record:
     epochs: int
     # Release 0.1.0 recorded none of these: the trained weights in order, and the data's fingerprints.
     weights: list[str] | None = None
-    data: dict[str, int] | None = None
-    validation: dict[str, int] | None = None
+    data: dict[str, int | str] | None = None
+    validation: dict[str, int | str] | None = None
+    # The names of the classes, where the data has them.
+    labels: list[str] | None = None
 
     def validated(self, data: Dataset | None, saved: Saved | None) -> Record:
-        """With the fingerprint of the data that the scores are measured on."""
+        """Return it with the fingerprint of the data that the scores are measured on."""
         earlier = None if saved is None else saved.record.validation
-        return replace(self, validation=earlier if data is None else data.fingerprint())
+        return replace(self, validation=earlier if data is None else dict(data.fingerprint))
 
 
-def save_run(folder: Path, record: Record, state: Arrays, history: History) -> None:
-    curve = np.array([history.rates, history.losses], np.float64).T
-    scores = [{"epoch": epoch} | asdict(score) for epoch, score in history.scores.items()]
-    write_checkpoint(
-        folder, state | {CURVE: curve}, asdict(record) | {"step": history.steps, "scores": scores}
-    )
+@dataclass(frozen=True)
+class Snapshot:
+    """The weights after an epoch."""
+
+    epoch: int
+    weights: Arrays
+
+
+def save_run(folder: Path, record: Record, state: Arrays, history: History, best: Snapshot | None) -> None:
+    tensors = state | {CURVE: np.array([history.rates, history.losses], np.float64).T}
+    progress = {"step": history.steps, "scores": [{"epoch": k} | x for k, x in history.scores.items()]}
+    if best is not None:
+        tensors |= {BEST_PREFIX + name: values for name, values in best.weights.items()}
+        progress["best_epoch"] = best.epoch
+    write_checkpoint(folder, tensors, asdict(record) | progress)
 
 
 @dataclass(frozen=True)
@@ -52,6 +69,7 @@ class Saved:
     rates: list[float]
     losses: list[float]
     scores: dict[int, Score]
+    best: Snapshot | None
 
     @property
     def steps(self) -> int:
@@ -61,11 +79,11 @@ class Saved:
         if found := differences(self.record.run, identity):
             raise self._foreign("; ".join(found))
 
-    def require_same_data(self, path: Path, data: Dataset) -> None:
-        then, now = self.record.data, data.fingerprint()
+    def require_same_data(self, data: Dataset) -> None:
+        then, now = self.record.data, dict(data.fingerprint)
         if then is not None and (names := [x for x in now | then if now.get(x) != then.get(x)]):
             raise self._foreign(
-                f"it was trained on other data than '{path}', which differs in {quoted(names)}"
+                f"it was trained on other data than {data.name}, which differs in {quoted(names)}"
             )
 
     def _foreign(self, finding: str) -> AutodiffError:
@@ -82,12 +100,14 @@ def load_run(folder: Path) -> Saved | None:
     found: Mapping[str, Any] = read_record(file) or {}
     try:
         run = dict(found["run"], optimizer=found["run"]["optimizer"])
-        record = Record(run, found["epochs"], *map(found.get, ("weights", "data", "validation")))
+        record = Record(run, found["epochs"], *map(found.get, ("weights", "data", "validation", "labels")))
         state = read_arrays(file)
         rates, losses = state.pop(CURVE).T.tolist()
-        scores = {x["epoch"]: Score(x["loss"], x["accuracy"]) for x in found["scores"]}
-    except (KeyError, TypeError, ValueError) as error:
+        scores = {x.pop("epoch"): {"loss": x["loss"], **x} for x in found["scores"]}
+        kept = {x.removeprefix(BEST_PREFIX): state.pop(x) for x in list(state) if x.startswith(BEST_PREFIX)}
+        best = Snapshot(found["best_epoch"], kept) if kept else None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise AutodiffError(
             f"'{file}' is damaged, or is no checkpoint. Remove it to start afresh."
         ) from error
-    return Saved(folder, record, state, rates, losses, scores)
+    return Saved(folder, record, state, rates, losses, scores, best)

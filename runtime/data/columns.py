@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graph.graphs import is_op
 from onnx_autodiff.compiler.graph.op_sets import REARRANGING
-from onnx_autodiff.compiler.shapes.facts import Array, facts_of
+from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.data.stored import AnyArray, chunks, take
 
 _ROUNDING = 1e-5
@@ -63,7 +63,7 @@ def zero_column(port: ir.Value, examples: int, axis: int) -> Column:
 
 
 def fit_column(
-    subject: str,
+    title: str,
     array: AnyArray,
     port: ir.Value,
     loss: Mapping[str, Any] | None,
@@ -72,7 +72,7 @@ def fit_column(
     singly: bool,
     counted: Counted,
 ) -> Column:
-    """`subject` names the array in messages. `loss` describes what reads it, if it is a target.
+    """`title` names the array in messages. `loss` describes what reads it, if it is a target.
 
     `axis` is the input's batch axis, and `singly` says that the model takes one example at a time.
     """
@@ -82,22 +82,22 @@ def fit_column(
         )
     if array.dtype.kind in "SUcmM" or array.dtype.names:
         advice = "Number the classes from 0" if loss is not None else "Turn it into real numbers"
-        raise AutodiffError(f"{subject} holds {array.dtype.name} values, not real numbers. {advice}.")
+        raise AutodiffError(f"{title} holds {array.dtype.name} values, not real numbers. {advice}.")
     dtype = port.type.dtype.numpy()
     column = Column(array, dtype)
     if port.shape is not None:
         wanted = [size if isinstance(size, int) and size >= 0 else None for size in port.shape]
         if (reading := next(_readings(array.shape, wanted, loss, axis, singly), None)) is None:
-            raise AutodiffError(f"{subject} {_misfit(array.shape, port.shape, wanted, loss, axis)}")
+            raise AutodiffError(f"{title} {_misfit(array.shape, port.shape, wanted, loss, axis)}")
         column = Column(array.reshape(reading[0]), dtype, *reading[1:])
     # In an additive mask or a log-probability, minus infinity has a meaning.
     is_log = re.search("mask|bias", str(port.name), re.I) or (loss or {}).get("holds") == "log-probabilities"
     faults = [
         *_type_faults(array.dtype, dtype, bool(is_log)),
         *_loss_faults(loss or {}),
-        *_table_faults(port),
+        *(_beyond(rows, table) for table, rows in table_sizes(port).items()),
     ]
-    return replace(column, checksum=_scan(subject, column, faults, counted))
+    return replace(column, checksum=_scan(title, column, faults, counted))
 
 
 def _readings(
@@ -191,25 +191,31 @@ def _loss_faults(loss: Mapping[str, Any]) -> Iterator[Fault]:
         yield lambda x: (x < 0) | (x > 1 + _ROUNDING), f"That is out of range: {loss['loss']} takes 0 to 1"
 
 
-def _table_faults(value: ir.Value) -> Iterator[Fault]:
-    """A token beyond an embedding table would otherwise end the run when its batch comes up."""
+def table_sizes(value: ir.Value) -> dict[str, int]:
+    """Return the entries of each embedding table that `value` indexes."""
+    sizes: dict[str, int] = {}
     for node, position in value.uses():
         if is_op(node, *REARRANGING) and position == 0:
-            yield from _table_faults(node.outputs[0])
-        elif is_op(node, "Gather") and position == 1 and (table := node.inputs[0]) is not None:
-            shape = facts_of(table).static_shape
-            if shape and table.is_initializer():
-                yield _beyond(shape[node.attributes.get_int("axis", 0)], str(table.name))
+            sizes |= table_sizes(node.outputs[0])
+        elif (
+            is_op(node, "Gather")
+            and position == 1
+            and (table := node.inputs[0])
+            and table.const_value is not None
+        ):
+            sizes[str(table.name)] = table.const_value.shape.numpy()[node.attributes.get_int("axis", 0)]
+    return sizes
 
 
 def _beyond(rows: int, table: str) -> Fault:
+    """A token beyond an embedding table would otherwise end the run when its batch comes up."""
     return (
         lambda x: (x < -rows) | (x >= rows),
         f"That is out of range: the table '{table}' has {rows} entries",
     )
 
 
-def _scan(subject: str, column: Column, faults: Sequence[Fault], counted: Counted) -> int:
+def _scan(title: str, column: Column, faults: Sequence[Fault], counted: Counted) -> int:
     """Returns the checksum."""
     checksum = 0
     for start, chunk in chunks(column.array.reshape(column.array.shape or (1,)), column.stored_axis):
@@ -222,7 +228,7 @@ def _scan(subject: str, column: Column, faults: Sequence[Fault], counted: Counte
             ):
                 place = np.unravel_index(wrong.argmax(), wrong.shape)
                 value = "NaN" if chunk[place] != chunk[place] else str(chunk[place])
-                raise AutodiffError(f"{subject} has {value} in example {start + place[0]}. {reason}.")
+                raise AutodiffError(f"{title} has {value} in example {start + place[0]}. {reason}.")
         with np.errstate(invalid="ignore", over="ignore"):
             checksum = zlib.crc32(np.ascontiguousarray(chunk, column.dtype).view(np.uint8).data, checksum)
     return checksum

@@ -1,182 +1,95 @@
-"""A file of arrays, matched to the inputs of a training model."""
+"""Examples that are ready to be fed to a model, whatever they were read from."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.messages import listing, near_names, quoted
+from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.base.compiled import Compiled
-from onnx_autodiff.passes.reporting.batch_layout import Layout
-from onnx_autodiff.runtime.data.columns import Column, Shape, fit_column, zero_column
-from onnx_autodiff.runtime.data.readers import IN_MEMORY_BYTES, ArrayFile, Arrays
-from onnx_autodiff.runtime.data.stored import AnyArray, take
-from onnx_autodiff.runtime.data.targets import class_indices, counted_entries, target_doubts
+from onnx_autodiff.runtime.data.readers import Arrays
 
-# Each of these may stand for the only target.
-LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+# The run's seed and the step's number, from which augmentation draws. None asks for no augmentation.
+Seed = tuple[int, int] | None
+
+
+class ModelWithLoss(Protocol):
+    """What data is matched to: a training model or an evaluation model."""
+
+    @property
+    def data_inputs(self) -> Sequence[ir.Value]: ...
+
+    @property
+    def loss_inputs(self) -> Sequence[str]: ...
+
+    @property
+    def manifest(self) -> Manifest: ...
 
 
 @dataclass(frozen=True)
 class Dataset:
-    columns: Mapping[str, Column]
+    # For messages, with its quotes.
+    name: str
     examples: int
+    read: Callable[[Array, Seed], Arrays]
+    # A checksum of each thing that is fed. It does not depend on the file's name or format.
+    fingerprint: Mapping[str, int | str]
     # The batch size that the model insists on, if it does.
-    fixed_batch: int | None
-    warnings: list[str]
-    # The inputs that the data lacks, and that are fed zeros.
-    zeroed: list[str]
-    require_unchanged: Callable[[], None]
+    fixed_batch: int | None = None
+    warnings: Sequence[str] = ()
+    # The inputs that the data lacks, each with what it is fed instead.
+    filled: Mapping[str, str] = field(default_factory=dict)
+    # Each example's tokens, where a batch is padded to its longest.
+    lengths: Array | None = None
+    classes: Array | None = None
 
-    def batch(self, rows: Array) -> Arrays:
-        self.require_unchanged()
-        return {name: column.take(rows) for name, column in self.columns.items()}
+    def batch(self, rows: Array, seed: Seed = None) -> Arrays:
+        """Return the feeds for these examples, by input name."""
+        return self.read(rows, seed)
 
-    def fingerprint(self) -> dict[str, int]:
-        """A checksum of all that each input is fed. It does not depend on the file's name or format."""
-        return {name: column.checksum for name, column in self.columns.items() if name not in self.zeroed}
+    def first_rows(self, batch_size: int) -> Array:
+        return np.resize(np.arange(self.examples), self.fixed_batch or min(batch_size, self.examples))
 
+    def short_rows(self, rows: Array) -> Array:
+        """Return a cheap stand-in for the batch `rows`: of texts, one each of the two least lengths."""
+        if self.lengths is None or self.fixed_batch is not None:
+            return rows
+        return np.sort(np.unique(self.lengths, return_index=True)[1][:2])
 
-def match_data(path: Path, arrays: Mapping[str, AnyArray], compiled: Compiled, layout: Layout) -> Dataset:
-    """Everything that can be wrong with `arrays`, which came from `path`, is an error here."""
-    manifest = compiled.manifest
-    ports = {
-        str(port.name): port
-        for port in compiled.model.graph.inputs
-        if port.name not in (*manifest.state, manifest.learning_rate)
-        and (port.name in arrays or not port.is_initializer())
-    }
-    targets = [name for name in ports if name in compiled.loss_inputs]
-    axes = {name: layout.axes.get(name, 0) for name in ports}
-    zeroed = [x for x in layout.states if x not in arrays and _has_fixed_examples(ports[x], axes[x])]
-    keys = _keys(
-        path, arrays, [x for x in ports if x not in zeroed], list(manifest.targets.values()) or targets
-    )
-    subjects = {name: f"The array '{key}' in '{path}'" for name, key in keys.items()}
-    columns, warnings = {}, []
-    for name, key in keys.items():
-        subject, array, loss = subjects[name], arrays[key], manifest.losses.get(name, {})
-        if loss.get("labels"):
-            array, notes = class_indices(subject, np.asarray(array), loss)
-            warnings += notes
-        columns[name] = fit_column(
-            subject,
-            array,
-            ports[name],
-            loss if name in targets else None,
-            axis=axes[name],
-            singly=layout.fixed_batch == 1,
-            counted=functools.partial(_counted, loss, arrays),
+    def split(self, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
+        """Return the examples to train on and those held out. The split is stratified by class."""
+        if self.examples < 2:
+            raise AutodiffError(f"{self.name} has one example, so --validate cannot hold any out.")
+        order = np.random.RandomState(np.random.PCG64([seed])).permutation(self.examples)
+        if self.classes is not None:
+            order = order[np.argsort(_quantiles_within(self.classes[order]), kind="stable")]
+        held_out = min(max(round(fraction * self.examples), 1), self.examples - 1)
+        return self._subset(np.sort(order[held_out:])), self._subset(np.sort(order[:held_out]))
+
+    def _subset(self, chosen: Array) -> Dataset:
+        return replace(
+            self,
+            examples=len(chosen),
+            read=lambda rows, seed: self.read(chosen[rows], seed),
+            fingerprint={**self.fingerprint, "--validate": checksum_of(chosen)},
+            lengths=None if self.lengths is None else self.lengths[chosen],
+            classes=None if self.classes is None else self.classes[chosen],
         )
-        if axes[name] and _reads_both_ways(columns[name], axes[name]):
-            warnings.append(f"{subject} could have its examples on axis 0 or {axes[name]}. Axis 0 is taken.")
-        if arrays[key].dtype == np.uint8 and columns[name].dtype.kind == "f" and name not in targets:
-            warnings.append(f"{subject} holds bytes, which are fed unscaled. The model may expect 0 to 1.")
-    named = {keys[name]: _named_sizes(ports[name], column) for name, column in columns.items()}
-    _match_named_sizes(path, named, [keys[name] for name in targets])
-    if unused := [key for key in arrays if key not in keys.values()]:
-        warnings.append(f"The model has no input for {quoted(unused)} in '{path}'.")
-    lengths = {keys[name]: x.array.shape[x.stored_axis] for name, x in columns.items() if x.array.ndim}
-    examples = _common_length(path, lengths)
-    for name in targets:
-        warnings += _doubts(subjects[name], columns[name], manifest.losses.get(name, {}), arrays, examples)
-    columns |= {name: zero_column(ports[name], examples, axes[name]) for name in zeroed}
-    watch = arrays.require_unchanged if isinstance(arrays, ArrayFile) else lambda: None
-    return Dataset(columns, examples, layout.fixed_batch, warnings, zeroed, watch)
 
 
-def _counted(loss: Mapping[str, Any], arrays: Mapping[str, AnyArray], rows: Array, shape: Shape) -> Array:
-    if len(shape) != len(loss.get("axes", ())):
-        return np.array(True)
-    return counted_entries(loss, _mask_rows(loss, arrays, rows), shape)
+def checksum_of(array: Array) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).tobytes())
 
 
-def _doubts(
-    subject: str, target: Column, loss: Mapping[str, Any], arrays: Mapping[str, AnyArray], examples: int
-) -> list[str]:
-    """About a target's values, from as many examples as fit in memory."""
-    if target.fed_axis != 0:
-        return []
-    rows = np.arange(0, examples, 1 + target.array.nbytes // IN_MEMORY_BYTES)
-    return target_doubts(subject, target.take(rows), loss, _mask_rows(loss, arrays, rows))
-
-
-def _mask_rows(loss: Mapping[str, Any], arrays: Mapping[str, AnyArray], rows: Array) -> Arrays:
-    """The loss's mask for these examples, if the data has it."""
-    mask = arrays.get(loss.get("mask", ""))
-    return (
-        {loss["mask"]: take(mask, rows, 0)} if mask is not None and mask.ndim and len(mask) > rows[-1] else {}
-    )
-
-
-def _has_fixed_examples(port: ir.Value, axis: int) -> bool:
-    return all(isinstance(size, int) and size >= 0 for i, size in enumerate(port.shape or ()) if i != axis)
-
-
-def _reads_both_ways(column: Column, axis: int) -> bool:
-    return not column.stored_axis and column.array.shape[0] == column.array.shape[axis] > 1
-
-
-def label_key(path: Path, arrays: Collection[str], inputs: Collection[str]) -> str | None:
-    found = [key for key in LABEL_KEYS if key in arrays and key not in inputs]
-    if len(found) > 1:
-        raise AutodiffError(f"'{path}' holds {quoted(found)}, and each could be the labels. Keep one.")
-    return found[0] if found else None
-
-
-def _keys(path: Path, arrays: Collection[str], inputs: Collection[str], targets: list[str]) -> dict[str, str]:
-    """The name of each input's array."""
-    keys = {name: name for name in inputs}
-    if len(targets) == 1 and targets[0] not in arrays:
-        keys[targets[0]] = label_key(path, arrays, inputs) or targets[0]
-    if not (missing := [key for key in keys.values() if key not in arrays]):
-        return keys
-    spare = [key for key in arrays if key not in keys.values()]
-    if near := near_names(missing[0], spare):
-        advice = f"Should '{near[0]}' be '{missing[0]}'?"
-    elif missing == targets and len(targets) == 1:
-        advice = "Save the targets under that name, or as 'labels'."
-    else:
-        advice = "Save one array for each input and target, under its name."
-    held = quoted(list(arrays)) or "nothing"
-    raise AutodiffError(f"The array {quoted(missing)} is missing from '{path}', which holds {held}. {advice}")
-
-
-def _named_sizes(port: ir.Value, column: Column) -> dict[str, int]:
-    dims = [dim for axis, dim in enumerate(port.shape or ()) if axis != column.fed_axis]
-    pairs = zip(dims, column.example_shape, strict=False)
-    return {str(dim.value): size for dim, size in pairs if isinstance(dim, ir.SymbolicDim) and dim.value}
-
-
-def _match_named_sizes(path: Path, named: Mapping[str, Mapping[str, int]], targets: list[str]) -> None:
-    """A target must agree with one input at least. Exporters give one name to sizes that differ."""
-    for target in targets:
-        for axis, size in named[target].items():
-            inputs = {
-                key: sizes[axis] for key, sizes in named.items() if axis in sizes and key not in targets
-            }
-            if inputs and size not in inputs.values():
-                found = listing([f"'{key}' has {length}" for key, length in inputs.items()])
-                raise AutodiffError(
-                    f"The array '{target}' in '{path}' has {size} along the axis '{axis}', but {found}. "
-                    "Pad or crop them alike."
-                )
-
-
-def _common_length(path: Path, lengths: Mapping[str, int]) -> int:
-    if len(set(lengths.values())) > 1:
-        found = listing([f"'{key}' has {length}" for key, length in lengths.items()])
-        raise AutodiffError(
-            f"The arrays in '{path}' have unequal lengths: {found}. Each needs one row for every example."
-        )
-    if not any(lengths.values()):
-        raise AutodiffError(f"'{path}' holds no examples for the model's inputs. They lie along axis 0.")
-    return max(lengths.values())
+def _quantiles_within(classes: Array) -> Array:
+    """Return how far along its class each example comes, from 0 to 1."""
+    sizes, by_class = np.bincount(classes), np.argsort(classes, kind="stable")
+    ranks = np.empty(len(classes))
+    ranks[by_class] = np.arange(len(classes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return np.asarray((ranks + 0.5) / sizes[classes])

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.messages import quoted
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.adapt.head import describe_head
 from onnx_autodiff.passes.objective.class_labels import declared_labels, unzipped
-from onnx_autodiff.runtime.data.dataset import label_key
+from onnx_autodiff.runtime.data.matching import label_key
 from onnx_autodiff.runtime.data.stored import AnyArray
 
 
-def default_loss(
-    path: Path, arrays: Mapping[str, AnyArray], model: ir.Model, new_head: int | None
-) -> str | None:
+def default_loss(path: str, arrays: Mapping[str, AnyArray], model: ir.Model, options: Options) -> str | None:
     """None if the model's only float output is a scalar, and so a loss already."""
-    graph = model.graph
+    graph, new_head = model.graph, options.new_head
+    if new_head and (options.head_pool or not describe_head(model).has_head):  # It will be added.
+        return "mse" if new_head == 1 else "cross-entropy"
     # A ZipMap's input is seldom declared, and is always float.
     zipped = [scores for x in graph.outputs if (scores := unzipped(x)) is not x]
     outputs = [x for x in graph.outputs if unzipped(x) is x and _is_float(x) and x not in zipped] + zipped

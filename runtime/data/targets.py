@@ -17,7 +17,7 @@ _TOLERANCE = 0.03
 _SAMPLED_ENTRIES = 2**22
 
 
-def class_indices(subject: str, array: Array, loss: Entry) -> tuple[Array, list[str]]:
+def class_indices(title: str, array: Array, loss: Entry) -> tuple[Array, list[str]]:
     """`array` with the model's own class labels replaced by their positions, and any warning."""
     if not (declared := loss.get("labels")) or array.dtype.kind not in "biufOSU":
         return array, []
@@ -28,7 +28,7 @@ def class_indices(subject: str, array: Array, loss: Entry) -> tuple[Array, list[
     if not (unknown := [label for label in labels if label not in positions]):
         return np.array([positions[label] for label in labels], np.int64)[inverse].reshape(array.shape), []
     finding = (
-        f"{subject} has the label {quoted([str(unknown[0])])}, "
+        f"{title} has the label {quoted([str(unknown[0])])}, "
         f"and the model's classes are {quoted(list(map(str, declared)))}."
     )
     if {*labels} <= {*range(len(declared)), loss["ignore_index"]}:
@@ -55,7 +55,7 @@ def counted_entries(loss: Entry, arrays: Mapping[str, Array], shape: tuple[int, 
         ) from None
 
 
-def target_doubts(subject: str, array: Array, loss: Entry, arrays: Mapping[str, Array]) -> list[str]:
+def target_doubts(title: str, array: Array, loss: Entry, arrays: Mapping[str, Array]) -> list[str]:
     """Warnings about targets that do not suit their loss, from a sample of rows. A sure fault is an error."""
     if not loss or not array.ndim or not array.size or ("mask" in loss and loss["mask"] not in arrays):
         return []
@@ -63,43 +63,43 @@ def target_doubts(subject: str, array: Array, loss: Entry, arrays: Mapping[str, 
     if not counted.any():
         return [f"The mask '{loss['mask']}' is 0 everywhere, so {loss['loss']} learns nothing."]
     if loss.get("holds") == "classes" and array.min() == array.max() == loss["ignore_index"]:
-        return [f"{subject} holds only the ignored label {array.min():g}, so {loss['loss']} learns nothing."]
+        return [f"{title} holds only the ignored label {array.min():g}, so {loss['loss']} learns nothing."]
     rows = slice(None, None, min(-(-array.size // _SAMPLED_ENTRIES), len(array)))
     sample = np.ma.masked_array(array[rows].astype(float), counted[rows] == 0)
     if loss.get("holds") in ("probabilities", "log-probabilities"):
-        return _distribution_doubts(subject, sample, loss)
+        return _distribution_doubts(title, sample, loss)
     if loss.get("holds") == "vectors" and not sample.filled(0).any():
-        return [f"{subject} holds only zeros, which have no direction for {loss['loss']} to learn."]
+        return [f"{title} holds only zeros, which have no direction for {loss['loss']} to learn."]
     if loss.get("bounded") and np.abs(sample.filled(0) - 0.5).max() > 0.5 + _TOLERANCE:
         return [
-            f"{subject} runs from {sample.min():g} to {sample.max():g}, and '{loss['of']}' holds "
+            f"{title} runs from {sample.min():g} to {sample.max():g}, and '{loss['of']}' holds "
             "probabilities, which stay between 0 and 1. Scale the targets, or name another tensor with of=."
         ]
     return []
 
 
-def _distribution_doubts(subject: str, sample: np.ma.MaskedArray[Any, Any], loss: Entry) -> list[str]:
+def _distribution_doubts(title: str, sample: np.ma.MaskedArray[Any, Any], loss: Entry) -> list[str]:
     if loss["axis"] not in loss["axes"]:
         return []
     axis = loss["axes"].index(loss["axis"])
     with np.errstate(over="ignore"):
-        shares = np.exp(sample) if loss["holds"] == "log-probabilities" else sample
-    if not (wrong := _wrong_sums(shares, axis)).size:
+        probabilities = np.exp(sample) if loss["holds"] == "log-probabilities" else sample
+    if not (wrong := _wrong_sums(probabilities, axis)).size:
         return []
-    if shares is not sample and not _wrong_sums(sample, axis).size:
-        raise AutodiffError(f"{subject} holds probabilities, not their logs. Take log_target out of --loss.")
+    if probabilities is not sample and not _wrong_sums(sample, axis).size:
+        raise AutodiffError(f"{title} holds probabilities, not their logs. Take log_target out of --loss.")
     finding = (
-        f"{subject} does not sum to one along axis {axis}, where {loss['loss']} has its classes: "
+        f"{title} does not sum to one along axis {axis}, where {loss['loss']} has its classes: "
         f"the probabilities that it gives add up to {wrong[0]:.3g} in one place."
     )
     for other in range(1, sample.ndim):
-        if np.ma.allclose(shares.sum(other), 1, atol=_TOLERANCE):
+        if np.ma.allclose(probabilities.sum(other), 1, atol=_TOLERANCE):
             if loss.get("any_axis"):
                 return []
             raise AutodiffError(f"{finding} It does along axis {other}, so add axis={other} to --loss.")
     return [f"{finding} Normalise it, or use bce-with-logits if several classes can hold at once."]
 
 
-def _wrong_sums(shares: Array, axis: int) -> Array:
-    sums = np.ma.compressed(shares.sum(axis))
+def _wrong_sums(probabilities: Array, axis: int) -> Array:
+    sums = np.ma.compressed(probabilities.sum(axis))
     return np.asarray(sums[np.abs(sums - 1) > _TOLERANCE])

@@ -1,4 +1,4 @@
-"""Cuts a batch into the micro-batches that ranks share, or that a model of a fixed batch size can take."""
+"""Cuts a batch into micro-batches: the ranks' shards, or what a model of a fixed batch size can take."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A step that several ranks share: each has the gradients of its examples, and all make the same update."""
+"""A data-parallel step: each rank has the gradients of its shard, and all-reduce gives all one update."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class DataParallelStepper(Stepper):
         manifest, ranks = self.manifest, self.ranks
         parts = split_batch(self.plan.rows(step), ranks.size, self.data.fixed_batch)
         numbered = list(enumerate(parts))
-        # Without a share, a rank runs another's only to learn the shapes and the tensors that are equal.
+        # Without a shard, a rank runs another's only to learn the shapes and the tensors that are equal.
         own = numbered[ranks.rank :: ranks.size] or [(0, parts[-1]._replace(factor=0.0))]
         means = self.means(own, step, ranks)
         loss = means.pop(manifest.loss)
@@ -41,9 +41,10 @@ class DataParallelStepper(Stepper):
         return float(loss.item())
 
     def means(self, own: Sequence[tuple[int, Microbatch]], step: int, ranks: Ranks) -> Arrays:
-        """The loss and the update's inputs, over the micro-batches of all `ranks`. Numbers fix the draws."""
+        """Return the loss and the update's inputs, over all `ranks`. A micro-batch's number is an RNG key."""
+        seed = self.plan.seed, step
         batches = [
-            (self.data.batch(part.rows) | self.keys.feeds(self.plan.seed, step, number), part.factor)
+            (self.data.batch(part.rows, seed) | self.keys.feeds(*seed, number), part.factor)
             for number, part in own
         ]
         totals = self._totals(batches, step, ranks)

@@ -20,7 +20,7 @@ class NoSuchState(AutodiffError, KeyError):
     __str__ = AutodiffError.__str__  # KeyError would put the message in quotes.
 
 
-class Carrier:
+class StateBuffers:
     """Runs a session, and carries each state output over to its input.
 
     A tensor has two buffers, which swap roles after each run, because an update could overtake a later
@@ -73,23 +73,23 @@ class Carrier:
 class State(MutableMapping[str, Array]):
     """The state by input name. A read gives a copy, and a write must suit the input's type and shape."""
 
-    def __init__(self, carrier: Carrier) -> None:
-        self._carrier = carrier
+    def __init__(self, buffers: StateBuffers) -> None:
+        self._buffers = buffers
 
     @property
     def buffers(self) -> Mapping[str, Buffer]:
         """The present values without a copy, for another session to read."""
-        return self._carrier.current
+        return self._buffers.current
 
     def __getitem__(self, name: str) -> Array:
         if name not in self:
             raise self._unknown(name)
-        return np.array(self._carrier.current[name].numpy())
+        return np.array(self._buffers.current[name].numpy())
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name not in self._carrier.ports:
+        if name not in self._buffers.ports:
             raise self._unknown(name)
-        self._carrier.write(name, conform_value(value, self._carrier.ports[name]))
+        self._buffers.write(name, conform_value(value, self._buffers.ports[name]))
 
     def __delitem__(self, name: str) -> None:
         raise AutodiffError(
@@ -97,22 +97,22 @@ class State(MutableMapping[str, Array]):
         )
 
     def __contains__(self, name: object) -> bool:
-        return name in self._carrier.current
+        return name in self._buffers.current
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in self._carrier.ports if name in self)
+        return (name for name in self._buffers.ports if name in self)
 
     def __len__(self) -> int:
-        return len(self._carrier.current)
+        return len(self._buffers.current)
 
     def __repr__(self) -> str:
         return f"<state of {list(self)}>"
 
     def _unknown(self, name: str) -> NoSuchState:
-        if name in self._carrier.ports:
+        if name in self._buffers.ports:
             return NoSuchState(f"'{name}' has a dynamic shape and no value yet. Write it first.")
         hint = did_you_mean(
-            near_names(str(name), self._carrier.ports), "list(trainer.state) gives the names."
+            near_names(str(name), self._buffers.ports), "list(trainer.state) gives the names."
         )
         return NoSuchState(f"The state has no '{name}'. {hint}")
 

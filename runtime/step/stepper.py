@@ -1,4 +1,4 @@
-"""Takes the step of a given number: its batch, its learning rate and its random draws."""
+"""Takes the step of a given number: its batch, its learning rate and its RNG keys."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.manifest import Manifest
+from onnx_autodiff.compiler.messages import listing
 from onnx_autodiff.passes.step.stateless_rng import Keys
 from onnx_autodiff.runtime.data.dataset import Dataset
 from onnx_autodiff.runtime.data.readers import Arrays
@@ -28,7 +29,8 @@ class Stepper:
 
     def take(self, step: int) -> float:
         """Returns the loss."""
-        batch = self.data.batch(self.plan.rows(step)) | self.keys.feeds(self.plan.seed, step)
+        batch = self.data.batch(self.plan.rows(step), (self.plan.seed, step))
+        batch |= self.keys.feeds(self.plan.seed, step)
         with self._blaming(batch, step):
             return float(self.trainer.step(batch | self._rate(step))[self.manifest.loss].item())
 
@@ -40,7 +42,8 @@ class Stepper:
         try:
             yield
         except RunError as error:
-            shapes = ", ".join(f"'{name}' {list(batch[name].shape)}" for name in self.data.columns)
+            fed = {name: x for name, x in batch.items() if x.ndim and name not in self.data.filled}
+            shapes = listing([f"'{name}' {list(x.shape)}" for name, x in fed.items() if x.size])
             raise AutodiffError(
                 f"The model cannot run the batch of step {step + 1:,} ({shapes}): {error}. "
                 "Check the data's shapes, and whether the model needs a certain --batch-size."

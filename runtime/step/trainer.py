@@ -19,11 +19,12 @@ from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.limits import MAX_FILE_BYTES
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.messages import quoted
+from onnx_autodiff.compiler.options import SHAPING
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.check.inputs.user import conform
 from onnx_autodiff.runtime.data.readers import Arrays, read_arrays
 from onnx_autodiff.runtime.engine.ort import Session
-from onnx_autodiff.runtime.step.state import Carrier, State, is_static
+from onnx_autodiff.runtime.step.state import State, StateBuffers, is_static
 
 # A full collection takes a tenth of a second or more.
 _WORTH_COLLECTING = 2**20
@@ -32,7 +33,16 @@ _WORTH_COLLECTING = 2**20
 class Trainer:
     """Runs a training model, a ModelProto or a path, and carries its state from one step to the next.
 
-    `threads` defaults to onnxruntime's choice, and `provider`, one of its execution providers, to the CPU.
+    Args:
+        model: What `differentiate` or `autodiff compile` made, with an optimizer.
+        threads: onnxruntime's threads. The default is its own choice.
+        provider: One of its execution providers. The default is the CPU.
+
+    Example:
+        trainer = Trainer(differentiate("model.onnx", loss="cross-entropy", optimizer="adamw"))
+        for x, labels in batches:
+            loss = trainer.step({"x": x, "logits_target": labels})["loss"]
+        export("model.onnx", state=trainer, output="tuned.onnx")
     """
 
     def __init__(
@@ -54,6 +64,7 @@ class Trainer:
         loaded = load_model(model).model
         weight_bytes = sum(tensor.nbytes for _, tensor in loaded.graph.initializers.tensor_items())
         manifest = Manifest.from_metadata(loaded.metadata_props)
+        self._shaping = manifest.shaping
         ports = {str(port.name): port for port in loaded.graph.inputs}
         if manifest.reduce and any(port.name == manifest.loss for port in loaded.graph.outputs):
             raise AutodiffError(
@@ -64,10 +75,10 @@ class Trainer:
             raise AutodiffError(f"The manifest names {quoted(absent)}, which is no input. Compile it again.")
         stored = _stored_defaults(model, manifest, ports)
         session = Session(_loadable(model, loaded, manifest), threads=threads, provider=provider)
-        self._carrier = Carrier(
+        self._buffers = StateBuffers(
             session, manifest, {name: _without_default(ports[name]) for name in manifest.state}
         )
-        self._state = State(self._carrier)
+        self._state = State(self._buffers)
         for name in manifest.state:
             if (start := stored[name] if name in stored else _start(ports[name])) is not None:
                 self._state[name] = start
@@ -90,12 +101,18 @@ class Trainer:
         """Run once, and return the outputs that are not state. A refused batch changes no state."""
         if not isinstance(batch, Mapping):
             raise AutodiffError(f"A batch maps input names to arrays, and this is a {type(batch).__name__}.")
-        if carried := [name for name in batch if name in self._carrier.ports]:
+        if carried := [name for name in batch if name in self._buffers.ports]:
             raise AutodiffError(f"The batch holds {quoted(carried)}, which is state. Write to trainer.state.")
-        if len(self._state) < len(self._carrier.ports):
-            unset = [name for name in self._carrier.ports if name not in self._state]
+        if len(self._state) < len(self._buffers.ports):
+            unset = [name for name in self._buffers.ports if name not in self._state]
             raise AutodiffError(f"{quoted(unset)} has a dynamic shape and no value. Write to trainer.state.")
-        return self._carrier.run(conform(self._defaults | dict(batch), self._ports, self._required))
+        return self._buffers.run(conform(self._defaults | dict(batch), self._ports, self._required))
+
+
+def shaping_of(trainer: Trainer) -> dict[str, Any]:
+    """Return the options that shaped its weights. A model of release 0.1.0 does not record them."""
+    recorded = {name: tuple(x) if isinstance(x, list) else x for name, x in trainer._shaping.items()}
+    return {"tie_embeddings": False} | {name: x for name, x in recorded.items() if name in SHAPING}
 
 
 def _loadable(model: Model, loaded: ir.Model, manifest: Manifest) -> Path | bytes:

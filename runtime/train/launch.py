@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,13 +27,8 @@ from onnx_autodiff.runtime.step.stepper import Stepper
 from onnx_autodiff.runtime.step.trainer import Trainer
 from onnx_autodiff.runtime.step.updates import LastWindow
 from onnx_autodiff.runtime.train.loop import Run
+from onnx_autodiff.runtime.train.metrics import Meter, meter_for
 from onnx_autodiff.runtime.train.validation import Validator
-
-DEFAULT_BATCH_SIZE = 32
-
-
-def choose_batch_size(asked: int | None, layout: Layout) -> int:
-    return asked or layout.fixed_batch or DEFAULT_BATCH_SIZE
 
 
 def needs_microbatches(batch_size: int, layout: Layout, ranks: int) -> bool:
@@ -72,12 +67,16 @@ class Launcher:
         stepper, history = self.stepper(compiled, data, plan, warn), History(plan.steps_per_epoch)
         return Run(stepper, history, self.ranks, record, weights, close_window, warn)
 
-    def validator(self, compiled: Compiled, data: Dataset, batch_size: int) -> Validator:
-        evaluation = build_evaluation(
-            load_model(compiled.files[0]), compiled.options, compiled.manifest.state
-        )
+    def validator(
+        self, compiled: Compiled, data: Dataset, batch_size: int, metrics: Sequence[str]
+    ) -> Validator:
+        """It measures loss and accuracy, and the further `metrics`."""
+        source, weights = load_model(compiled.files[0]), compiled.manifest.state
+        evaluation = build_evaluation(source, compiled.options, weights)
+        meter = meter_for(evaluation, data) if metrics else Meter(data)
+        evaluation.keep_scores(meter.reads_scores)
         session = self._session(compiled, evaluation.model, "evaluation")
-        return Validator(session, evaluation, data, data.fixed_batch or batch_size, self.ranks)
+        return Validator(session, evaluation.measures, data, batch_size, self.ranks, meter)
 
     def stepper(self, compiled: Compiled, data: Dataset, plan: Plan, warn: Callable[[str], None]) -> Stepper:
         """This uses up `compiled.model`, which keeps only the outputs that training reads."""

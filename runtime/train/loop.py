@@ -28,7 +28,8 @@ from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.plan import Plan
 from onnx_autodiff.runtime.step.stepper import Stepper
 from onnx_autodiff.runtime.step.updates import review_updates
-from onnx_autodiff.runtime.train.validation import Validator, review_scores
+from onnx_autodiff.runtime.train.best_epoch import EpochSelection
+from onnx_autodiff.runtime.train.validation import Validator
 
 CHECKPOINT_SECONDS = 300.0
 _LOG_SECONDS = 1.0
@@ -52,6 +53,7 @@ class Run:
     close_window: Callable[[Arrays, float], Arrays]
     warn: Callable[[str], None]
     validator: Validator | None = None
+    selection: EpochSelection = field(default_factory=EpochSelection)
     folder: Path | None = None
     log: Log | None = None
     # The step that the checkpoint on disk has reached.
@@ -88,6 +90,7 @@ class Run:
             self.warn("The checkpoint was validated on other data, so its earlier scores are left out.")
         elif self._ends_within_a_window:
             self.history.scores = self._scores_before_the_end()
+        self.selection.resume(self.history, saved.best, self.warn)
 
     def rehearse(self) -> None:
         """Try the short batch now. A model may declare a free batch size, and still rely on one."""
@@ -111,8 +114,10 @@ class Run:
                 elif time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
                     self.save()
                 received = self.ranks.all_max(self._signals[0] if self._signals else 0)
-                if received or history.steps >= plan.steps:
+                if received or history.steps >= plan.steps or self.selection.is_out_of_patience(history):
                     break
+                if self.ranks.is_first:
+                    self.selection.remember(history, self._current_weights)
                 if time.monotonic() - self._logged_at > _LOG_SECONDS:
                     self._write_log()
                 self._step()
@@ -120,22 +125,26 @@ class Run:
         return received or None
 
     def result(self) -> Arrays:
-        """The state for validation and for TUNED. At the end of the run, a last, short window is applied."""
-        state = dict(self.state)
+        """Return the weights and the counters of updates. At the end, a last, short window is applied."""
+        state = self.state
         if self._ends_within_a_window:
-            state = self.close_window(state, self.plan.learning_rate(self.history.steps - 1))
+            state = self.close_window(dict(state), self.plan.learning_rate(self.history.steps - 1))
         self._examine(state)
-        return state
+        return {
+            name: state[name]
+            for name in (*self.weights, *self.stepper.manifest.update["scalars"].values())
+            if name in state
+        }
 
     def review(self, result: Arrays) -> list[str]:
-        """Warnings about a finished run. It is an error if no update was applied."""
+        """Return warnings about a finished run. It is an error if no update was applied."""
         warnings = review_updates(self.stepper.manifest, result)
         if self._checksums(result) == self._untrained:
             warnings.append(
                 "No weight has changed. The gradients are zero, or the steps too small for the weights' "
                 "type: check the labels, and the optimizer's lr."
             )
-        return warnings + review_scores(self.history.scores)
+        return warnings + self.selection.review(self.history)
 
     def save(self) -> None:
         self._saved_at = time.monotonic()
@@ -160,6 +169,9 @@ class Run:
     def _ends_within_a_window(self) -> bool:
         return self.history.steps >= self.plan.steps and self.history.steps % self.plan.accumulate != 0
 
+    def _current_weights(self) -> Arrays:
+        return {name: self.state[name] for name in self.weights}
+
     def _checksums(self, state: Mapping[str, Array]) -> list[int]:
         return [zlib.crc32(state[name].tobytes()) for name in self.stepper.manifest.applied]
 
@@ -172,10 +184,10 @@ class Run:
         self._examine(state)
         if self._ends_within_a_window:  # The last score is that of other weights than the checkpoint's.
             history = replace(history, scores=self._scores_before_the_end())
-        save_run(folder, self.record, state, history)
+        save_run(folder, self.record, state, history, self.selection.best)
         self.folder, self.saved_step = folder, history.steps
 
-    def _examine(self, state: Arrays) -> None:
+    def _examine(self, state: Mapping[str, Array]) -> None:
         """Raises where the weights are spoilt, or will be by the next update."""
         roles = self.stepper.manifest.update
         sums = {

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph.graphs import is_op
 from onnx_autodiff.compiler.graph.op_sets import COPYING
-from onnx_autodiff.compiler.limits import MAX_MADE_UP_BYTES
+from onnx_autodiff.compiler.limits import MAX_SYNTHETIC_BYTES
 from onnx_autodiff.runtime.check.tape.values import Array, Values
 from onnx_autodiff.runtime.engine.ort import RunError
 
@@ -66,9 +66,9 @@ class Recipe:
 
 def recipes(ports: Sequence[ir.Value], batch_multiple: int = 1) -> Iterator[Recipe]:
     """Yield sizes and ranges to try until the model runs, likeliest first."""
-    plans = _plans(ports, MAX_MADE_UP_BYTES, batch_multiple)
+    plans = _plans(ports, MAX_SYNTHETIC_BYTES, batch_multiple)
     if not plans:
-        raise RunError(f"they would pass the limit of {MAX_MADE_UP_BYTES >> 20} MiB")
+        raise RunError(f"they would pass the limit of {MAX_SYNTHETIC_BYTES >> 20} MiB")
     types = [port.dtype for port in ports if port.dtype is not None]
     integers = _INTEGERS if any(dtype.is_integer() for dtype in types) else [None]
     # Floats can be refused too: as a Dropout ratio or a Resize scale, or by keeping a Loop going.
@@ -79,7 +79,7 @@ def recipes(ports: Sequence[ir.Value], batch_multiple: int = 1) -> Iterator[Reci
 def variations(ports: Sequence[ir.Value], recipe: Recipe, batch_multiple: int = 1) -> Iterator[Recipe]:
     """Yield recipes that may take other branches than `recipe`: other values, then other modest sizes."""
     yield from (replace(recipe, variant=variant) for variant in range(1, _VARIANTS))
-    for shapes in _plans(ports, min(4 * _bytes(ports, recipe.shapes), MAX_MADE_UP_BYTES), batch_multiple):
+    for shapes in _plans(ports, min(4 * _bytes(ports, recipe.shapes), MAX_SYNTHETIC_BYTES), batch_multiple):
         if shapes != recipe.shapes:
             yield replace(recipe, shapes=shapes)
 

@@ -19,7 +19,7 @@ FIXTURES = Path(__file__).parents[3] / "fixtures"
 
 def test_every_option_has_a_flag():
     flags = {parameter.name for parameter in compile_command.params}
-    internal = {"split", "replicated", "resumed_state"}
+    internal = {"split", "replicated", "resumed_state", "head_pool", "head_lr_scale", "tie_embeddings"}
     assert {field.name for field in dataclasses.fields(Options)} - flags == internal
 
 
@@ -107,8 +107,8 @@ def test_external_data_and_the_inputs_count_as_read(autodiff, files):
     assert autodiff("model.onnx", "-o", "t.onnx", "--inputs", "in.npz", "--depfile", "t.d").status == 0
     assert files() == ["in.npz", "t.d", "t.onnx", "t.onnx.data", "w.bin"]
     assert Path("t.d").read_text().startswith("t.onnx: model.onnx w.bin in.npz\n")
-    for read in "w.bin", "in.npz":
-        assert "overwrite" in autodiff("model.onnx", "-o", read, "--inputs", "in.npz").err
+    for written in ("-o", "w.bin"), ("-o", "t.onnx", "--depfile", "in.npz"):
+        assert "overwrite" in autodiff("model.onnx", *written, "--inputs", "in.npz").err
 
 
 def test_verbose_and_dump_show_each_pass_and_change_nothing(autodiff):

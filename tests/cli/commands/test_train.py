@@ -164,7 +164,7 @@ def test_a_checkpoint_serves_only_its_own_run(train):
         ("--warmup 1.5", 2, "--warmup"),
         ("--plot curve.txt", 2, ".png"),
         ("--provider abacus", 1, "CPUExecutionProvider"),
-        ("-o absent/tuned.onnx", 1, "does not exist"),
+        ("-o model.onnx/tuned.onnx", 1, "Cannot write"),
         ("--log data.npz", 1, "overwrite the input"),
         ("--checkpoint data.npz", 1, "writable folder"),
         ("--validate absent.npz", 1, "absent.npz"),

@@ -97,7 +97,7 @@ def test_an_infinite_moment_is_reported_and_saved(train, at_step):
 def test_a_failed_write_leaves_a_checkpoint_to_go_on_from(train, at_step, flags):
     train("--accumulate 2 -o whole.onnx")
     Path("out").mkdir()
-    at_step(3, lambda _: shutil.rmtree("out"))
+    at_step(3, lambda _: (shutil.rmtree("out"), Path("out").touch()))
     message = train(f"--accumulate 2 -o out/tuned.onnx {flags}").json["error"]
     assert "--checkpoint 'tuned.onnx.checkpoint' --resume" in message
     assert train("--accumulate 2 --checkpoint tuned.onnx.checkpoint --resume").status == 0

@@ -53,6 +53,19 @@ def test_a_cache_may_link_both_files_into_one_other_folder(path):
     assert load_model(path).files == [path, path.with_name("w.bin")]
 
 
+def test_the_hubs_cache_may_share_blobs_among_repositories(path):
+    snapshot = Path("cache/models--me--net/snapshots/abc")
+    for blob, file in (Path("cache/blobs/aa/1"), path), (Path("cache/blobs/bb/2"), path.with_name("w.bin")):
+        os.renames(file, blob)
+        snapshot.mkdir(parents=True, exist_ok=True)
+        (snapshot / file.name).symlink_to(blob.absolute())
+    assert np.array_equal(weight(snapshot / path.name).numpy(), WEIGHT)
+    Path("cache/blobs").rename("private")
+    Path("cache/blobs").symlink_to("../private")
+    with pytest.raises(AutodiffError, match="outside the model's folder"):
+        load_model(snapshot / path.name)
+
+
 def test_a_linked_model_finds_the_data_beside_its_target(path):
     Path("latest.onnx").symlink_to(path)
     assert np.array_equal(weight("latest.onnx").numpy(), WEIGHT)

@@ -10,7 +10,7 @@ import onnx
 import pytest
 from support import normal
 
-from onnx_autodiff.compiler.errors import AutodiffError, UsageError
+from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.hub.companions import find_companions
 from onnx_autodiff.compiler.hub.destination import Destination
@@ -190,7 +190,7 @@ def test_a_damaged_configuration_is_refused_beforehand(publish):
 
 @pytest.mark.parametrize("output", ["t.safetensors", "t.NPZ", "t.pt", "t.gguf", "hf://me/tuned", ""])
 def test_another_format_or_the_hub_is_no_output(publish, output):
-    with pytest.raises(UsageError, match="Cannot write"):
+    with pytest.raises(AutodiffError, match="Cannot write"):
         destination(publish("m"), output)
 
 

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -7,6 +5,7 @@ from support import compile_model, manifest, normal, parse
 
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
+from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.runtime.data.default_loss import default_loss
 from onnx_autodiff.runtime.data.targets import class_indices, counted_entries, target_doubts
 
@@ -77,7 +76,7 @@ def test_the_mask_is_laid_over_the_target():
 
 
 def implied(text, labels):
-    return default_loss(Path("data.npz"), {"labels": np.array(labels)}, load_model(parse(text)).model, None)
+    return default_loss("data.npz", {"labels": np.array(labels)}, load_model(parse(text)).model, Options())
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.passes.reporting.batch_layout import Layout
-from onnx_autodiff.runtime.data.dataset import match_data
+from onnx_autodiff.runtime.data.matching import match_data
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.mixing import mixing_warnings
 from onnx_autodiff.runtime.step.plan import Plan

@@ -31,3 +31,13 @@ def test_a_full_last_batch_is_filled_from_the_first():
 def test_learning_rates(settings, rates):
     plan = Plan(examples=3, batch_size=1, epochs=2, **settings)
     np.testing.assert_allclose([plan.learning_rate(step) for step in range(6)], rates)
+
+
+def test_grouping_by_length_uses_each_example_once_and_leaves_little_padding():
+    lengths = np.random.default_rng(0).integers(5, 100, 1003)
+    plan = Plan(1003, 8, 2, lengths=lengths)
+    epochs = [[plan.rows(epoch * 126 + step) for step in range(126)] for epoch in range(2)]
+    for batches in epochs:
+        assert sorted(np.concatenate(batches)) == list(range(1003))
+        assert sum(len(rows) * lengths[rows].max() for rows in batches) < 1.05 * lengths.sum()
+    assert not {frozenset(rows) for rows in epochs[0]} & {frozenset(rows) for rows in epochs[1]}

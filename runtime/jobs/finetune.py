@@ -1,0 +1,132 @@
+"""Fine-tuning, from a model and its data to the tuned model."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnx_autodiff.compiler.errors import AutodiffError, Stopped
+from onnx_autodiff.compiler.files.atomic import handling, staged
+from onnx_autodiff.runtime.check.report import Report
+from onnx_autodiff.runtime.checkpoints.file import FILE_NAME
+from onnx_autodiff.runtime.checkpoints.history import Score
+from onnx_autodiff.runtime.engine.ort import find_provider
+from onnx_autodiff.runtime.jobs.evaluate import finite
+from onnx_autodiff.runtime.jobs.export import write_tuned
+from onnx_autodiff.runtime.jobs.observer import Observer
+from onnx_autodiff.runtime.jobs.requests import Training
+from onnx_autodiff.runtime.jobs.setup import Setup
+from onnx_autodiff.runtime.ranks.base import Ranks
+from onnx_autodiff.runtime.step.updates import count_updates
+from onnx_autodiff.runtime.train.loop import Diverged, Run
+from onnx_autodiff.runtime.train.plot import plot_history, require_plotting
+from onnx_autodiff.training.optimizers.update import Recipe
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    files: list[str]
+    # One for each step, resumed ones included.
+    losses: list[float] = field(repr=False)
+    steps: int
+    epochs: int
+    stopped_early: bool
+    # The epoch whose weights were written.
+    kept_epoch: int
+    updates: int
+    skipped_updates: int
+    # The last epoch's mean.
+    loss: float | None
+    # For the start and for each epoch: `epoch`, `loss` and the job's metrics.
+    validation: list[Score]
+    labels: list[str] | None = field(repr=False)
+    optimizer: str
+    left_out: Mapping[str, str] = field(repr=False)
+    doubtful: Mapping[str, str] = field(repr=False)
+    warnings: list[str]
+    check: Report | None = field(repr=False)
+
+
+def finetune(request: Training, observer: Observer, ranks: Ranks) -> TrainingResult | None:
+    """Return what was done, on the first rank."""
+    Recipe.parse(str(request.options.optimizer))
+    find_provider(request.provider)
+    if request.plot is not None and ranks.is_first:
+        require_plotting(request.plot)
+    # SIGTERM would otherwise leave the scratch folder behind.
+    with handling(lambda number, _: sys.exit(128 + number), [signal.SIGTERM]), contextlib.ExitStack() as held:
+        setup = Setup(request, observer, ranks, held)
+        with tempfile.TemporaryDirectory(prefix="autodiff-train-", ignore_cleanup_errors=True) as scratch:
+            run = setup.run(Path(scratch))
+        with _rescuing(run, setup), observer.training(run.history, run.plan) as (on_step, on_epoch):
+            number = run.fit(on_step, on_epoch)
+        if number is not None:
+            way_on = _rescue(run, setup)
+            ranks.barrier()  # The others wait, however long saving takes.
+            raise Stopped(
+                f"Interrupted after step {run.history.steps:,} of {run.plan.steps:,}.{way_on}", number
+            )
+        return _finish(run, setup) if ranks.is_first else None
+
+
+def _finish(run: Run, setup: Setup) -> TrainingResult:
+    request, task, history, last = setup.request, setup.task, run.history, run.result()
+    setup.warn(*run.review(last))
+    with _rescuing(run, setup):
+        weights = run.selection.kept(history, last)
+        written = write_tuned(setup.destination, setup.options, weights, task.labels, setup.inputs)
+    if request.plot is not None:
+        with staged([request.plot], inputs=setup.inputs, make_parents=True) as drafts:
+            plot_history(
+                history, f"{task.model.location.name} on {run.stepper.data.name}", drafts[request.plot]
+            )
+    updates, skipped = count_updates(run.stepper.manifest, last)
+    return TrainingResult(
+        files=[str(path) for path in (*written, request.log, request.plot) if path is not None],
+        losses=history.losses,
+        steps=history.steps,
+        epochs=history.epochs,
+        stopped_early=history.steps < run.plan.steps,
+        kept_epoch=run.selection.kept_epoch(history),
+        updates=updates,
+        skipped_updates=skipped,
+        loss=history.mean_loss(history.epochs),
+        validation=[{"epoch": epoch, **finite(score)} for epoch, score in history.scores.items()],
+        labels=task.labels,
+        optimizer=str(setup.options.optimizer),
+        left_out=setup.choice.left_out,
+        doubtful=setup.choice.doubtful,
+        warnings=setup.warnings,
+        check=setup.report,
+    )
+
+
+@contextlib.contextmanager
+def _rescuing(run: Run, setup: Setup) -> Iterator[None]:
+    """Whatever goes wrong, the work so far is saved, and the message says where."""
+    try:
+        yield
+    except Diverged:
+        raise
+    except AutodiffError as error:
+        raise AutodiffError(f"{error}{_rescue(run, setup)}") from error
+    except BaseException:
+        if way_on := _rescue(run, setup):
+            setup.warn(way_on.strip())
+        raise
+
+
+def _rescue(run: Run, setup: Setup) -> str:
+    """Save the run, and return how to go on, as a sentence to append."""
+    run.rescue(setup.destination.path)
+    if run.folder is not None and run.saved_step is not None and (run.folder / FILE_NAME).exists():
+        return (
+            f" The run is saved up to step {run.saved_step:,}. "
+            f"To go on, run it again with --checkpoint '{run.folder}' --resume."
+        )
+    return " No checkpoint could be written." if run.history.steps and run.ranks.is_first else ""

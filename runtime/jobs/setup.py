@@ -1,0 +1,239 @@
+"""Sets a training run up. All that can be wrong is looked at here, before the first step."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnx_autodiff.compiler.errors import AutodiffError, UsageError
+from onnx_autodiff.compiler.files.atomic import require_writable
+from onnx_autodiff.compiler.files.save import data_path, write_model
+from onnx_autodiff.compiler.gc_pause import collector_paused
+from onnx_autodiff.compiler.hub.destination import Destination
+from onnx_autodiff.compiler.messages import quoted
+from onnx_autodiff.passes.adapt.export import export_model
+from onnx_autodiff.passes.base.compiled import Choice, Compiled
+from onnx_autodiff.passes.forward import resumed_options
+from onnx_autodiff.passes.pipeline import STAGE_COUNT, compile_source
+from onnx_autodiff.passes.reporting.batch_layout import Layout
+from onnx_autodiff.passes.runner import Runner
+from onnx_autodiff.runtime.check.check import check_files
+from onnx_autodiff.runtime.check.report import Report
+from onnx_autodiff.runtime.check.verdict import require_pass
+from onnx_autodiff.runtime.checkpoints.file import FILE_NAME
+from onnx_autodiff.runtime.checkpoints.folder import held_folder
+from onnx_autodiff.runtime.checkpoints.history import Log
+from onnx_autodiff.runtime.checkpoints.identity import Identity, adjustments, identify, with_plan
+from onnx_autodiff.runtime.checkpoints.resume import Record, Saved, load_run
+from onnx_autodiff.runtime.data.dataset import Dataset
+from onnx_autodiff.runtime.data.hidden_probabilities import correct_losses
+from onnx_autodiff.runtime.data.readers import Arrays
+from onnx_autodiff.runtime.jobs import doubts
+from onnx_autodiff.runtime.jobs.observer import Observer, Outline
+from onnx_autodiff.runtime.jobs.requests import Training
+from onnx_autodiff.runtime.ranks.base import Ranks
+from onnx_autodiff.runtime.step.microbatches import split_batch
+from onnx_autodiff.runtime.step.mixing import mixing_warnings
+from onnx_autodiff.runtime.step.plan import Plan
+from onnx_autodiff.runtime.step.updates import migrate_state
+from onnx_autodiff.runtime.tasks import rates
+from onnx_autodiff.runtime.tasks.choice import open_task
+from onnx_autodiff.runtime.train.best_epoch import EpochSelection
+from onnx_autodiff.runtime.train.launch import Launcher, fills_last_batch, needs_microbatches
+from onnx_autodiff.runtime.train.loop import Run
+from onnx_autodiff.runtime.train.metrics import metrics_of
+from onnx_autodiff.training.optimizers.update import Recipe
+
+
+class Setup:
+    """With several ranks, the first alone checks, reads the checkpoint and writes."""
+
+    choice: Choice
+
+    def __init__(
+        self, request: Training, observer: Observer, ranks: Ranks, held: contextlib.ExitStack
+    ) -> None:
+        self.request, self._observer, self._ranks = request, observer, ranks
+        self.warnings: list[str] = []
+        self.report: Report | None = None
+        has_file = request.validate is not None and not isinstance(request.validate, float)
+        sources = [request.data, *[request.validate] * has_file]
+        with observer.progress("Reading"):
+            self.task = task = open_task(
+                request.model, sources, request.options, request.reading, trains=True, quiet=observer.quiet
+            )
+        self.options, self.inputs = task.options, task.inputs
+        self._warmup, self._schedule = 0.0, "constant"
+        if task.rates is not None and not request.has_optimizer:
+            self.options = task.rates.applied_to(task.options)
+            self._warmup, self._schedule = rates.WARMUP, rates.SCHEDULE
+        self.destination = Destination.of(request.output, task.model.location, task.model.companions)
+        if request.checkpoint is not None and ranks.is_first:
+            held.enter_context(held_folder(request.checkpoint, resume=request.resume))
+        self._require_writable()
+
+    def run(self, scratch: Path) -> Run:
+        """Return the run, compiled, checked and restored from its checkpoint."""
+        request, ranks, task = self.request, self._ranks, self.task
+        layout = task.layout()
+        identity = identify(task.model.files, self.options, augment=request.reading.augment)
+        saved = self._saved_run(identity)
+        batch_size = self._batch_size(layout, saved)
+        compiled = self._compiled(replicated=needs_microbatches(batch_size, layout, ranks.size))
+        data, held_out = self._datasets(compiled, layout)
+        plan = self._plan(compiled, data, layout, batch_size)
+        weights, fingerprint = list(compiled.manifest.applied), dict(data.fingerprint)
+        record = Record(with_plan(identity, plan), plan.epochs, weights, fingerprint, labels=task.labels)
+        record = record.validated(held_out, saved)
+        self._require_same_job(record, data, saved)
+        metrics = self._metrics(compiled)
+
+        shards = split_batch(plan.rows(0), ranks.size, data.fixed_batch)
+        sample = data.batch(data.short_rows(shards[0].rows))
+        losses, changes = correct_losses(compiled, sample, scratch)
+        if changes:
+            compiled = self._compiled(replicated=compiled.options.replicated, loss=losses)
+        self.choice = compiled.choice
+        self._introduce(Outline(compiled, plan, data, held_out, ranks.size), saved, record)
+        self.warn(*layout.warnings, *changes, *doubts.about_plan(compiled, plan, ranks.size, len(shards)))
+        if ranks.is_first and not request.no_check and (saved is None or saved.steps < plan.steps):
+            self._check(compiled, sample, scratch)
+        self.warn(*compiled.warnings)
+
+        launcher = Launcher(scratch, request.threads or ranks.threads, request.provider, ranks)
+        run = launcher.run(compiled, data, plan, record, self.warn)
+        run.selection = EpochSelection(request.keep == "best", request.metric, request.patience)
+        if held_out is not None:
+            run.validator = launcher.validator(compiled, held_out, plan.batch_size, metrics)
+        if saved is not None:
+            run.restore(replace(saved, state=migrate_state(compiled.manifest, saved.state, run.state)))
+        run.rehearse()
+        if ranks.is_first:
+            self.warn(*mixing_warnings(compiled, run.stepper))
+            export_model(task.model.load(), self.options, run.state)  # Better to fail now.
+            run.folder = request.checkpoint
+            run.log = Log(request.log, run.history, metrics) if request.log else None
+        return run
+
+    def warn(self, *messages: str) -> None:
+        for message in messages:
+            self.warnings.append(message)
+            self._observer.warn(message)
+
+    def _require_writable(self) -> None:
+        request = self.request
+        if self._ranks.is_first:
+            others = request.log, request.plot, request.checkpoint and request.checkpoint / FILE_NAME
+            self.destination.require_writable(self.inputs)
+            targets = [self.destination.file, data_path(self.destination.file), *filter(None, others)]
+            require_writable(targets, self.inputs, make_parents=True)
+
+    def _saved_run(self, identity: Identity) -> Saved | None:
+        """Return the run to resume, if there is one. It decides which weights are trained."""
+        folder = self.request.checkpoint
+        is_asked = self.request.resume and self._ranks.is_first
+        if (saved := self._ranks.broadcast(load_run(folder) if folder and is_asked else None)) is None:
+            if is_asked:
+                self.warn(f"There is no checkpoint in '{folder}' yet, so this starts afresh.")
+            return None
+        saved.require_same_run(identity)
+        weights = saved.record.weights or ()
+        self.options = resumed_options(self.task.model.load(), self.options, saved.state, weights)
+        return saved
+
+    def _batch_size(self, layout: Layout, saved: Saved | None) -> int:
+        # Release 0.1.0 took a state's first axis for a fixed batch, so it had another default.
+        earlier = saved.record.run.get("batch_size") if saved is not None and layout.axes else None
+        return self.request.batch_size or earlier or layout.fixed_batch or self.task.batch_size
+
+    @collector_paused()
+    def _compiled(self, **changes: Any) -> Compiled:
+        with self._observer.progress("Compiling") as advance:
+            source = self.task.model.load()
+            runner = Runner(source, lambda stage: advance(stage.number, STAGE_COUNT))
+            compiled = compile_source(source, replace(self.options, **changes), runner)
+        if fed := [x.name for x in compiled.choice.wrt if x.name not in compiled.model.graph.initializers]:
+            raise AutodiffError(
+                f"'{fed[0]}' is an input, so a tuned model could not keep it. Take it out of --wrt, "
+                "or compile the model with --optimizer and run it through Trainer."
+            )
+        self.inputs += compiled.files
+        self._require_writable()  # Loss and gradient files are inputs too.
+        return compiled
+
+    def _datasets(self, compiled: Compiled, layout: Layout) -> tuple[Dataset, Dataset | None]:
+        data, *others = datasets = self.task.datasets(compiled, layout)
+        self.task.warnings += [warning for dataset in datasets for warning in dataset.warnings]
+        self.task.note_filled(data)
+        if isinstance(self.request.validate, float):
+            return data.split(self.request.validate, self.request.seed)
+        return data, next(iter(others), None)
+
+    def _plan(self, compiled: Compiled, data: Dataset, layout: Layout, batch_size: int) -> Plan:
+        request, options = self.request, self.options
+        return Plan(
+            data.examples,
+            batch_size,
+            request.epochs,
+            request.seed,
+            full_batches=fills_last_batch(compiled, batch_size, layout, self._ranks.size),
+            peak_rate=Recipe.parse(str(options.optimizer)).settings["lr"],
+            accumulate=options.accumulate,
+            warmup=self._warmup if request.warmup is None else float(request.warmup),
+            schedule=request.schedule or self._schedule,
+            lengths=data.lengths,
+        )
+
+    def _metrics(self, compiled: Compiled) -> list[str]:
+        """Return what validation measures beside loss and accuracy. Arrays get only what `--metric` names."""
+        asked, losses = self.request.metric, list(compiled.manifest.losses.values())
+        further = metrics_of(losses) if len(compiled.options.loss) == 1 else []
+        known = ["loss", *["accuracy"] * compiled.has_accuracy, *further]
+        if asked not in known:
+            raise UsageError(f"--metric is '{asked}', and this job measures {quoted(known)}.")
+        return further if self.task.job != "arrays" or asked in further else []
+
+    def _require_same_job(self, record: Record, data: Dataset, saved: Saved | None) -> None:
+        """As the other ranks, and as the checkpoint."""
+        request = self.request
+        ours = record.run | {"epochs": record.epochs, "data": [record.data, record.validation]}
+        ours |= {"metric": request.metric, "patience": request.patience}
+        theirs = self._ranks.broadcast(ours)
+        if differing := [key for key in theirs | ours if ours.get(key) != theirs.get(key)]:
+            raise AutodiffError(
+                f"This rank differs from rank 0 in {quoted(differing)}. "
+                "Give every rank the same command, the same model and the whole of the data."
+            )
+        if saved is not None:
+            saved.require_same_run(record.run)
+            saved.require_same_data(data)
+
+    def _introduce(self, outline: Outline, saved: Saved | None, record: Record) -> None:
+        for label, lines in self.task.notes.items():
+            self._observer.note(label, lines)
+        self._observer.planned(outline)
+        self.warn(*self.task.warnings)
+        if saved is not None:
+            lines = [f"after step {saved.steps:,} of {outline.plan.steps:,}"]
+            lines += adjustments(saved.record.run, record.run)
+            if saved.record.data is None:
+                lines.append(
+                    "The checkpoint has no fingerprint of its data, so only their number was compared"
+                )
+            self._observer.note("Resuming", lines)
+            self.warn(*doubts.about_resuming(saved, record, outline.plan))
+
+    def _check(self, compiled: Compiled, batch: Arrays, scratch: Path) -> None:
+        path, *update = (
+            write_model(model, scratch / f"checked-{number}.onnx", external=compiled.external)[0]
+            for number, model in enumerate(compiled.models)
+        )
+        source = None if self.options.changes_outputs else self.task.model.location.file
+        with self._observer.progress("Checking") as advance:
+            self.report = check_files(
+                path, source=source, update=next(iter(update), None), inputs=batch, progress=advance
+            )
+        require_pass(self.report, strict=self.request.strict, consequence=" Nothing was trained.")
+        self._observer.checked(self.report)

@@ -1,0 +1,1 @@
+"""What each kind of data asks of a model: its inputs, a head, a loss and a learning rate."""

@@ -1,0 +1,61 @@
+"""Arrays that are named after a model's inputs and targets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.errors import UsageError
+from onnx_autodiff.compiler.messages import near_names
+from onnx_autodiff.passes.reporting.batch_layout import Layout
+from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss
+from onnx_autodiff.runtime.data.default_loss import default_loss
+from onnx_autodiff.runtime.data.filling import MASK, required
+from onnx_autodiff.runtime.data.matching import match_data
+from onnx_autodiff.runtime.data.stored import AnyArray
+from onnx_autodiff.runtime.tasks.task import Task
+
+# A spare array with such a name is a slip, and its input is not filled in.
+_NEARLY_THE_SAME = 0.85
+
+
+@dataclass(frozen=True)
+class NamedArrays:
+    name: str
+    arrays: Mapping[str, AnyArray]
+    files: Sequence[Path] = ()
+
+
+class ArrayTask(Task):
+    job = "arrays"
+
+    def read(self, sources: Sequence[NamedArrays], model: ir.Model) -> None:
+        self._sources, first = sources, sources[0]
+        self.files = [file for source in sources for file in source.files]
+        self.options = self.model.with_ties(self.options, for_text=False)
+        spare = [key for key in first.arrays if key not in self.model.ports]
+        misspelt = [x for x in required(self.model.ports) if near_names(x, spare, cutoff=_NEARLY_THE_SAME)]
+        self._fill_all_but([*first.arrays, *misspelt])
+        self.warnings += [
+            f"'{first.name}' has no '{name}', so every token counts. If the examples are padded, add it."
+            for name, meaning in self.filler.meanings.items()
+            if MASK.fullmatch(name) and meaning == "ones"
+        ]
+        if not (self.options.loss or self.options.of):
+            loss = default_loss(first.name, first.arrays, model, self.options)
+            self.note("Loss", f"{loss}, which the labels imply" if loss else "the model's scalar output")
+            self.options = replace(self.options, loss=(loss,) if loss else ())
+
+    def datasets(self, consumer: ModelWithLoss, layout: Layout) -> list[Dataset]:
+        if any(entry["loss"] == "contrastive" for entry in consumer.manifest.losses.values()):
+            raise UsageError(
+                "--loss contrastive needs its batches in order, anchors before positives, and arrays are "
+                "shuffled. Give a table with the columns anchor and positive, or use Trainer."
+            )
+        return [match_data(x.name, x.arrays, consumer, layout, self.filler) for x in self._sources]
+
+    def _shapes(self) -> Mapping[str, Sequence[int]]:
+        return {name: array.shape for name, array in self._sources[0].arrays.items()}

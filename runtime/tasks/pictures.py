@@ -1,0 +1,105 @@
+"""Classifying pictures, from a folder for each class."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.messages import counted, listing, quoted
+from onnx_autodiff.compiler.shapes.facts import Array
+from onnx_autodiff.passes.adapt.head import describe_head
+from onnx_autodiff.passes.reporting.batch_layout import Layout
+from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss, Seed, checksum_of
+from onnx_autodiff.runtime.data.filling import Ports, as_fed, required
+from onnx_autodiff.runtime.data.readers import Arrays
+from onnx_autodiff.runtime.prepare.image_processor import ImageProcessor
+from onnx_autodiff.runtime.prepare.pictures import PictureFolder
+from onnx_autodiff.runtime.tasks.labels import Labels, settle_classes
+from onnx_autodiff.runtime.tasks.rates import PICTURE_RATES
+from onnx_autodiff.runtime.tasks.task import Task
+
+_CHANNELS = 3
+
+
+class PictureTask(Task):
+    job = "classify"
+    rates = PICTURE_RATES
+
+    def read(self, folders: Sequence[tuple[str, PictureFolder]], model: ir.Model) -> None:
+        self._port, self._channel_axis = _picture_input(self.model.ports)
+        sides = [n for axis, n in enumerate(self._port.shape or ()) if axis not in (0, self._channel_axis)]
+        height, width = sides or (None, None)
+        size = (height, width) if isinstance(height, int) and isinstance(width, int) else None
+        self._processor = ImageProcessor(self.model.companions, size)
+        self._fill_all_but([str(self._port.name)])
+        self.options = self.model.with_ties(self.options, for_text=False)
+        self.files = [file for _, folder in folders for file in folder.files]
+        found = [Labels(f"'{name}'") for name, _ in folders]
+        for labels, (name, folder) in zip(found, folders, strict=True):
+            labels.extend(folder.labels, (f"'{label}'" for label in folder.labels), "the folder")
+            if folder.skipped:
+                self.warnings.append(f"{counted(folder.skipped, 'file')} in '{name}' skipped: no pictures.")
+        head = describe_head(model)
+        settle_classes(self, head, found[0])
+        self._use_loss("cross-entropy", of=None if self.options.new_head else head.output)
+        self._sources = [
+            (labels.source, folder, labels.indices(self.labels or ()))
+            for labels, (_, folder) in zip(found, folders, strict=True)
+        ]
+        if self.reading.augment:
+            self.note("Augment", listing(self.reading.augment))
+
+    def datasets(self, consumer: ModelWithLoss, layout: Layout) -> list[Dataset]:
+        self._zero_states([str(self._port.name)], Layout())
+        targets = self._targets(consumer, holds="classes", axes=[0])
+        return [self._dataset(*source, targets, layout) for source in self._sources]
+
+    def _dataset(
+        self, name: str, folder: PictureFolder, classes: Array, targets: list[str], layout: Layout
+    ) -> Dataset:
+        def picture(row: int, seed: Seed) -> Array:
+            # Seeded for each picture, so that ranks draw what one process would.
+            random = None if seed is None or not self.reading.augment else np.random.default_rng([*seed, row])
+            return folder.load(row, self._processor, self.reading.augment, random)
+
+        def read(rows: Array, seed: Seed) -> Arrays:
+            pixels = np.moveaxis(
+                np.stack([picture(row, seed) for row in rows.tolist()]), 1, self._channel_axis
+            )
+            batch = self.filler.completed({str(self._port.name): as_fed(self._port, pixels)}, len(rows))
+            return batch | dict.fromkeys(targets, classes[rows].astype(np.int64))
+
+        fingerprint: dict[str, int | str] = {
+            "pictures": folder.checksum,
+            "preparation": checksum_of(picture(0, None)),
+            "labels": checksum_of(classes),
+        }
+        return Dataset(
+            name,
+            len(classes),
+            read,
+            fingerprint | self.filler.fingerprint,
+            layout.fixed_batch,
+            filled=self.filler.meanings,
+            classes=classes,
+        )
+
+
+def _picture_input(ports: Ports) -> tuple[ir.Value, int]:
+    """Return the input for a batch of RGB pictures, and the axis of its channels."""
+    floats = [x for x in required(ports).values() if x.dtype is not None and x.dtype.is_floating_point()]
+    found = [x for x in floats if x.shape is None or x.shape.rank() == 4]
+    if len(found) == 1:
+        sizes = [n if isinstance(n, int) else None for n in found[0].shape or (None,) * 4]
+        if sizes[1] == _CHANNELS or (sizes[1] is None and sizes[3] != _CHANNELS):
+            return found[0], 1
+        if sizes[3] == _CHANNELS:
+            return found[0], 3
+    inputs = quoted(f"{x.name} {x.shape}" for x in required(ports).values())
+    raise AutodiffError(
+        f"Pictures need one float input of shape [batch, 3, height, width], or with its channels last, "
+        f"and the model takes {inputs}. Save the data as arrays."
+    )
