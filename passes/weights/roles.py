@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph.graphs import is_op
-from onnx_autodiff.compiler.graph.op_sets import COPYING, source_through
+from onnx_autodiff.compiler.graph.op_sets import COPYING, REARRANGING, source_through
 from onnx_autodiff.compiler.graph.ports import Functions
 
 # Roles of learned values.
@@ -130,11 +130,7 @@ def _role(node: ir.Node, index: int) -> str:
 
 def origin_of(value: ir.Value | None) -> ir.Node | None:
     """Return the operator that computed the entries of `value`."""
-    return (
-        None
-        if value is None
-        else source_through(value, "Cast", "Identity", "Reshape", "Transpose").producer()
-    )
+    return None if value is None else source_through(value, *REARRANGING).producer()
 
 
 def _origins(node: ir.Node | None, *op_types: str) -> list[ir.Node | None]:
