@@ -10,13 +10,13 @@ from docs.terminal import require, run_program
 
 # Scripts that download or take minutes, and the test that runs each.
 _TESTS = {
+    "benchmarks/data_scale.py": "tests/benchmarks/test_data_scale.py",
     "benchmarks/fingerprints.py": "tests/benchmarks/test_fingerprints.py",
     "benchmarks/ranks.py": "tests/benchmarks/test_ranks.py",
     "benchmarks/run.py": "tests/benchmarks/test_run.py",
     "benchmarks/runtimes": "tests/benchmarks/test_runtimes.py",
     "benchmarks/scale.py": "tests/benchmarks/test_scale.py",
     "docs/make_operators.py": "tests/passes/reporting/test_catalogue.py",
-    "examples/lora_minilm.py": "tests/examples/test_lora_minilm.py",
     "examples/web/build.py": "tests/examples/test_web.py",
 }
 _CI = ROOT / ".ci/run"
@@ -37,6 +37,8 @@ def is_run_elsewhere(words):
             _assert_installable(requirement)
         case ["make", *arguments]:
             _assert_made(arguments)
+        case ["autodiff", *arguments] if any(word.startswith("hf://") for word in arguments):
+            assert " ".join(arguments) in (ROOT / "tests/examples/test_intents.py").read_text()
         case ["pytest", path, *_]:
             assert (ROOT / path).is_file()
             assert path.startswith("tests/"), "the suite does not collect it"

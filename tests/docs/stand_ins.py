@@ -1,11 +1,16 @@
 """The files and names that a page expects its reader to bring."""
 
+import json
 import shutil
 from pathlib import Path
 
 import onnx
 from docs.terminal import require
+from folders import picture_folder
+from published import model_folder
 from support import LOCAL, normal, parse
+
+from onnx_autodiff import train
 
 _GPT = """gpt (int64[batch, tokens] ids) => (float[batch, tokens, 7] logits)
 { hidden = Gather(table, ids)  logits = MatMul(hidden, w) }"""
@@ -35,6 +40,22 @@ def _save(path, text, weights):
 def write_files(page):
     table = normal(7, 4)
     match str(page):
+        case "README.md":  # What its first command writes, which takes a download.
+            train(
+                model_folder("encoder"),
+                data="examples/intents.csv",
+                output="tuned/",
+                no_check=True,
+                quiet=True,
+            )
+        case "docs/jobs.md":
+            model_folder("encoder", "minilm")
+            model_folder("decoder", "smollm2")
+            model_folder("vision", "resnet")
+            picture_folder(Path("photos"))
+            shutil.copy("examples/intents.csv", "test.csv")
+            turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+            Path("chats.jsonl").write_text(json.dumps({"messages": turns}))
         case "docs/ci.md":
             Path("models").mkdir()
             shutil.copy("fixtures/digits.onnx", "models/model.onnx")

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from folders import picture_folder
+from published import model_folder
 from support import MPIEXEC, normal, parse
 from weights import stored
 
@@ -82,6 +84,16 @@ def test_two_ranks_equal_one_process_after_20_steps(autodiff):
     assert losses("shared.csv") == pytest.approx(losses("alone.csv"), abs=1e-5)
 
 
+def test_ranks_shard_and_augment_pictures_as_one_process_does(autodiff):
+    model, photos = model_folder("vision"), picture_folder(Path("photos"))
+    job = f"train {model} --data {photos} --augment flip,crop --validate 0.25 --keep best --metric f1"
+    words = f"{job} --epochs 3 --batch-size 4 --threads 1 --no-check --json".split()
+    done = mpiexec("-n", "2", sys.executable, "-m", "onnx_autodiff", *words, "-o", "shared/")
+    assert done.returncode == 0, done.stderr
+    alone = autodiff(*words, "-o", "alone/").json["validation"]
+    assert json.loads(done.stdout)["validation"] == [pytest.approx(score, abs=1e-4) for score in alone]
+
+
 def test_a_run_of_several_losses_resumes_with_other_numbers_of_ranks(autodiff):
     np.savez("data.npz", x=X, y_target=LABELS, h_target=normal(29, 4, seed=2))
     flags = "--loss cross-entropy --loss mse,of=h --loss l1,of=h,reduction=sum,scale=0.1 --clip-norm 1"
@@ -96,7 +108,7 @@ def test_a_run_of_several_losses_resumes_with_other_numbers_of_ranks(autodiff):
     assert last.json["validation"] == [pytest.approx(score, abs=1e-5) for score in alone["validation"]]
 
 
-def test_a_fixed_batch_size_is_the_size_of_a_share(autodiff):
+def test_a_fixed_batch_size_is_the_size_of_a_shard(autodiff):
     np.savez("data.npz", x=X[:24], labels=LABELS[:24])
     save_model(batch=2)
     done = mpiexec(*command(2, "--batch-size 6 --no-check"))
