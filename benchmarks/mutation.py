@@ -5,6 +5,7 @@ decomposition, multiplied by a wrong factor. It is caught if the check fails. Pr
 """
 
 import argparse
+import gc
 import re
 import sys
 import tempfile
@@ -122,7 +123,8 @@ def status(model: onnx.ModelProto, source: onnx.ModelProto, inputs: dict | None)
     """Return what a compile's check says, in this process."""
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(source, path := Path(folder, "source.onnx"))
-        return gradcheck(Request(model, path, None, inputs, False), Path(folder), lambda *_: None).status
+        onnx.save(model, file := Path(folder, "train.onnx"))  # onnxruntime opens a file as it is.
+        return gradcheck(Request(file, path, None, inputs, False), Path(folder), lambda *_: None).status
 
 
 def difference(mutant: onnx.ModelProto, right: dict, feeds: dict) -> float:
@@ -166,13 +168,17 @@ def main(arguments: list[str] | None = None) -> int:
     """Return 1 if a mutant slipped through, or a right model failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only the rows whose 'family: text' matches")
-    pattern = parser.parse_args(arguments).pattern
+    parser.add_argument("--each", action="store_true", help="list every mutant, to compare two versions")
+    given = parser.parse_args(arguments)
+    pattern = given.pattern
     counts, reached, faults = Counter(), set(), 0
     broken, caught = set(), set()
     for family, rows in (table() | {"patterns": ROWS}).items():
         for row in (row for row in rows if re.search(pattern, f"{family}: {row}")):
             for location, kind, outcome in mutants(row, reached):
                 counts[kind, outcome] += 1
+                if given.each:
+                    print(f"{outcome}: {kind} {location} in {family}: {row}", flush=True)
                 if location and outcome != "equivalent":
                     broken.add((location, kind))
                     caught |= {(location, kind)} if outcome == "failed" else set()
@@ -190,4 +196,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or every collection would walk the libraries' objects.
     sys.exit(main())
