@@ -24,6 +24,7 @@ from onnx_autodiff.compiler.autodiff import context, registry, reverse
 from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.expr import Expr
 from onnx_autodiff.compiler.graph.graphs import operator_name
+from onnx_autodiff.rules.contrib.linear_models import Estimator
 from onnx_autodiff.runtime.check.gradcheck import Request, gradcheck
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -35,6 +36,9 @@ from support import manifest, normal, runner
 FACTORS = {"sign": -1.0, "scale": 1.1}
 # A mutant that moves no result by more than this fraction of its norm is the same model.
 EQUIVALENT = 1e-5
+# What docs/check.md promises for a small model.
+TOLERANCE = 0.003
+OUTCOMES = ("equivalent", "caught", "caught with inputs", "within tolerance", "missed")
 
 
 @dataclass
@@ -51,6 +55,7 @@ class Mutator:
         with (
             mock.patch.object(reverse, "call", self._rule),
             mock.patch.object(context.Context, "decompose", self._decomposition(context.Context.decompose)),
+            mock.patch.object(Estimator, "outputs", self._estimator(Estimator.outputs)),
             mock.patch.dict(registry.MATCHERS, matchers),
             warnings.catch_warnings(action="ignore"),
         ):
@@ -79,13 +84,21 @@ class Mutator:
     def _decomposition(self, original):
         def decompose(compilation, op, node, inputs):
             results = original(compilation, op, node, inputs)
-            for index, y in enumerate(results or ()):
-                self.reached.add(f"decomposition {operator_name(node)}")
-                if y is not None and y.dtype.is_floating_point():
-                    results[index] = self._visit(f"{operator_name(node)}: decomposition #{index + 1}", y)
-            return results
+            return results and self._decomposed(node, results)
 
         return decompose
+
+    def _estimator(self, original):
+        return lambda entry, op, node, *rest: self._decomposed(node, original(entry, op, node, *rest))
+
+    def _decomposed(self, node, results: list) -> list:
+        self.reached.add(f"decomposition {operator_name(node)}")
+        return [
+            self._visit(f"{operator_name(node)}: decomposition #{number}", y)
+            if y is not None and y.dtype.is_floating_point()
+            else y
+            for number, y in enumerate(results, 1)
+        ]
 
     def _watched(self, matcher):
         def match(node):
@@ -155,12 +168,14 @@ def mutants(row, reached: set[str]) -> Iterator[tuple[str, str, str]]:
     for location in survey.locations:
         for kind, factor in FACTORS.items():
             mutant = Mutator(location, factor).compile(source, row)
-            outcome = status(mutant, source, inputs)
-            if outcome != "failed":
-                change = difference(mutant, results, given | seeds)
-                outcome = "equivalent" if change <= EQUIVALENT else outcome
-                if change > EQUIVALENT:
-                    print(f"{change:.2%} off, and", end=" ", file=sys.stderr)
+            if status(mutant, source, inputs) == "failed":
+                outcome = "caught"
+            elif (change := difference(mutant, results, given | seeds)) <= EQUIVALENT:
+                outcome = "equivalent"
+            elif inputs is None and status(mutant, source, given) == "failed":
+                outcome = "caught with inputs"
+            else:
+                outcome = "within tolerance" if change <= TOLERANCE else "missed"
             yield location, kind, outcome
 
 
@@ -171,28 +186,26 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--each", action="store_true", help="list every mutant, to compare two versions")
     given = parser.parse_args(arguments)
     pattern = given.pattern
-    counts, reached, faults = Counter(), set(), 0
-    broken, caught = set(), set()
+    counts, reached, broken, caught = Counter(), set(), set(), set()
     for family, rows in (table() | {"patterns": ROWS}).items():
         for row in (row for row in rows if re.search(pattern, f"{family}: {row}")):
             for location, kind, outcome in mutants(row, reached):
                 counts[kind, outcome] += 1
-                if given.each:
-                    print(f"{outcome}: {kind} {location} in {family}: {row}", flush=True)
                 if location and outcome != "equivalent":
                     broken.add((location, kind))
-                    caught |= {(location, kind)} if outcome == "failed" else set()
-                if outcome not in (("failed", "equivalent") if location else ("passed",)):
-                    faults += bool(location) or outcome == "failed"
+                    caught |= {(location, kind)} if outcome == "caught" else set()
+                if given.each or outcome not in ("caught", "equivalent", "passed"):
                     print(f"{outcome}: {kind} {location} in {family}: {row}", file=sys.stderr, flush=True)
-    print("| Fault | Models | Equivalent | Failed | Inconclusive | Passed |\n|---|---|---|---|---|---|")
-    for kind in *FACTORS, "none":
-        cells = [counts[kind, x] for x in ("equivalent", "failed", "inconclusive", "passed")]
+    print(f"| Fault | Mutants | {' | '.join(map(str.capitalize, OUTCOMES))} |\n{'|---' * 7}|")
+    for kind in FACTORS:
+        cells = [counts[kind, x] for x in OUTCOMES]
         print(f"| {kind} | {sum(cells)} | {' | '.join(map(str, cells))} |")
-    print(f"\nOf {len(broken)} ways to break a contribution, {len(caught)} are caught in some row.")
+    right = ", ".join(f"{counts['none', x]} {x}" for x in ("passed", "inconclusive", "failed"))
+    print(f"\nModels without a fault: {right}.")
+    print(f"Of {len(broken)} ways to break a contribution, {len(caught)} are caught in some row.")
     if not pattern:
         print(f"Reached by no row: {', '.join(sorted(registered() - reached)) or 'nothing'}.")
-    return int(faults > 0)
+    return int(any(counts[kind, "missed"] for kind in FACTORS) or counts["none", "failed"] > 0)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,15 @@ ROWS = [
     Sample("o = Optional(x)  y = OptionalGetElement(o)", x=(3,)),
     Sample("c = Conv<pads=[1,1,1,1]>(x, w)  y = Tanh(c)", **IMAGE),
     Sample("c = Conv<strides=[2,2]>(x, w)  y = MaxPool<kernel_shape=[2,2]>(c)", **IMAGE),
+    # Large enough for im2col, and for Winograd.
+    Sample(
+        "c = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w)  y = MaxPool<kernel_shape=[2,2]>(c)",
+        **IMAGE | {"x": (2, 16, 12, 12)},
+    ),
+    Sample("c = Conv<pads=[1,1,1,1]>(x, w)  y = Relu(c)", **IMAGE | {"x": (2, 16, 16, 16)}),
+    written_out(
+        "k = Less(x, two)  c = Compress(x, k)  s = SplitToSequence(c)  y = ConcatFromSequence<axis=0>(s)"
+    ),
     Sample(
         """s = ReduceSum<keepdims=0>(x)  k = Constant<value_float=1e4>()  c = Greater(s, k)
         y = If(c) <then_branch = t () => (float[3] p) { p = Mul(x, w) },

@@ -16,7 +16,7 @@ from onnx_autodiff.runtime.check import points, steps, updates
 from onnx_autodiff.runtime.check.branches import Coverage, Missed
 from onnx_autodiff.runtime.check.derivatives.compare import ZERO
 from onnx_autodiff.runtime.check.inputs import user
-from onnx_autodiff.runtime.check.inputs.synthetic import Recipe
+from onnx_autodiff.runtime.check.inputs.synthetic import FLOATS, Recipe
 from onnx_autodiff.runtime.check.judge import Broken, DoesNotRun, Judge, Results, Trial
 from onnx_autodiff.runtime.check.report import Omission, Report, TensorResult, summarize
 from onnx_autodiff.runtime.check.source import Source
@@ -122,11 +122,23 @@ class _GradCheck:
         for name, port in manifest.gradients.items():
             if len({tested.types[name], tested.types[port]} - {None}) > 1:
                 raise Broken(f"The gradient of '{name}' is {tested.types[port]}, unlike the tensor itself.")
-        if self._source is not None and (changed := self._source.changed_outputs(trial.feeds, written)):
+        if self._source is not None and (changed := self._changed_outputs(self._source, trial, written)):
             raise Broken(f"The output {quoted(changed)} differs from that of the source model.")
         judged = {entry["of"]: point.tape[entry["of"]] for entry in manifest.losses.values()}
         self._doubts += misread_tensors(manifest.losses, judged)
         return trial
+
+    def _changed_outputs(self, source: Source, trial: Trial, written: Values) -> list[str] | None:
+        """Compare with the source. Its kernels may refuse inputs that their decompositions accept."""
+        if (changed := source.changed_outputs(trial.feeds, written)) is not None:
+            return changed
+        for recipe in [replace(self._recipe, floats=x) for x in FLOATS] if self._recipe else []:
+            with contextlib.suppress(RunError):
+                source.run(feeds := points.feeds_of(self._tested, recipe))
+                other = self._judge.run(points.at(self._tested, feeds))
+                return source.changed_outputs(other.feeds, self._as_written(other))
+        self._omissions.append(Omission("outputs", "source", "the source model does not run"))
+        return None
 
     def _as_written(self, trial: Trial) -> Values:
         try:

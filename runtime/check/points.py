@@ -45,10 +45,10 @@ def other_feeds(
     """Yield synthetic inputs besides those of `recipe`, each with its variant's number, made on demand."""
     if recipe is None:
         recipe = synthetic_point(tested)[0]
-        yield 0, functools.partial(_feeds, tested, recipe)
+        yield 0, functools.partial(feeds_of, tested, recipe)
     multiple = targets.batch_multiple(tested.manifest.losses)
     for variation in synthetic.variations(tested.required, recipe, multiple):
-        yield variation.variant, functools.partial(_feeds, tested, variation)
+        yield variation.variant, functools.partial(feeds_of, tested, variation)
 
 
 def in_place_of_zeros(tested: ModelUnderTest, point: Point) -> Values:
@@ -95,7 +95,7 @@ def nudged(tested: ModelUnderTest, point: Point, names: Collection[str], variant
     return feeds
 
 
-def _feeds(tested: ModelUnderTest, recipe: synthetic.Recipe) -> Values:
+def feeds_of(tested: ModelUnderTest, recipe: synthetic.Recipe) -> Values:
     feeds = synthetic.synthesise(tested.required, recipe)
     if tested.manifest.losses:
         feeds |= targets.synthesise(tested.manifest.losses, feeds, tested.predict(feeds))
@@ -103,7 +103,7 @@ def _feeds(tested: ModelUnderTest, recipe: synthetic.Recipe) -> Values:
 
 
 def _point(tested: ModelUnderTest, recipe: synthetic.Recipe) -> Point:
-    return at(tested, _feeds(tested, recipe))
+    return at(tested, feeds_of(tested, recipe))
 
 
 def _first_that_runs(tested: ModelUnderTest) -> tuple[synthetic.Recipe, Point]:

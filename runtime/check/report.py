@@ -27,7 +27,7 @@ class TensorResult:
 class Omission:
     """Something that the check did not compare, and why."""
 
-    kind: Literal["gradient", "branch", "update"]
+    kind: Literal["gradient", "branch", "update", "outputs"]
     name: str
     reason: str
 
@@ -82,5 +82,5 @@ def _counted(omitted: Sequence[Omission]) -> str:
     for (kind, reason), names in groups.items():
         plural = "" if len(names) == 1 else "es" if kind == "branch" else "s"
         counted = f"{len(names)} {kind}{plural} ({listing(names, _EXAMPLES_SHOWN)}: {reason})"
-        parts.append(f"the update ({reason})" if kind == "update" else counted)
+        parts.append(f"the {kind} ({reason})" if kind in ("update", "outputs") else counted)
     return f"Not compared: {'; '.join(parts)}." if parts else ""

@@ -21,15 +21,15 @@ class Source:
     def run(self, feeds: Values) -> Values:
         return run_in_turn([open_model(self._path, self._scratch)], feeds)
 
-    def changed_outputs(self, feeds: Values, outputs: Values) -> list[str]:
-        """Return those of the source's outputs that `outputs` do not repeat.
+    def changed_outputs(self, feeds: Values, outputs: Values) -> list[str] | None:
+        """Return those of the source's outputs that `outputs` do not repeat, or None if it does not run.
 
         Raises Unsteady if it cannot tell.
         """
         try:
             fused = self.run(feeds)
         except RunError:  # It may hold an operator that only the compiler makes runnable, such as Gradient.
-            return []
+            return None
         random = random_tensors(self._tested.graph)
         if not (changed := differing((name for name in fused if name not in random), outputs, fused)):
             return []

@@ -20,6 +20,9 @@ _FEW_VALUES = 50_000
 _GROUP_TOLERANCE = 0.002  # Stricter, since a single random direction can understate an error.
 _ROUNDING = 1e-5  # About a hundred float32 roundings.
 _RANDOM_DIRECTIONS = 3
+_FINE_DIRECTIONS = 6
+# A model of few values is cheap to measure, and rounds far less. A larger gap gets more random directions.
+_CLEAR_GAP = 1e-4
 _GROUP_TENSORS = 64
 _GROUP_ELEMENTS = 1 << 26
 _GROUP_SPREAD = 1e4  # Between the norms in one group. Gradients that are only rounding noise end up apart.
@@ -35,7 +38,9 @@ class Comparison:
     def __init__(self, objective: Objective, gradients: Mapping[str, Array], *, was_float16: bool) -> None:
         """A model that `was_float16` has rounded constants in its rules."""
         self._objective = objective
-        self._proof = _FINE_TOLERANCE if objective.size <= _FEW_VALUES and not was_float16 else TOLERANCE
+        self._is_fine = objective.size <= _FEW_VALUES and not was_float16
+        self._proof = _FINE_TOLERANCE if self._is_fine else TOLERANCE
+        self._directions = _FINE_DIRECTIONS if self._is_fine else _RANDOM_DIRECTIONS
         self._random = np.random.default_rng(0)
         self._gradients = dict(gradients)
         self._known: dict[str, Array] = {}
@@ -86,7 +91,10 @@ class Comparison:
         """Return a group's error, scaled so that even its smallest tensor's relative error shows in full."""
         unit = min(self._norms[name] for name in group)
         worst = 0.0
-        for make in self._random_direction, self._along_gradient:
+        further = [self._random_direction] * _RANDOM_DIRECTIONS if self._is_fine else []
+        for tried, make in enumerate([self._random_direction, self._along_gradient, *further]):
+            if tried >= 2 and worst <= _CLEAR_GAP:
+                break
             direction = {}
             for name in group:
                 # Unequal weights, so that equal and opposite errors do not cancel.
@@ -117,7 +125,7 @@ class Comparison:
         rounding = _ROUNDING * self._objective.sensitivity({name: self._random_direction(name)})
         allowed, provable = TOLERANCE * size + rounding, self._proof * size + rounding
         verdict, worst = "passed", 0.0
-        directions = [self._along_gradient, *[self._random_direction] * _RANDOM_DIRECTIONS]
+        directions = [self._along_gradient, *[self._random_direction] * self._directions]
         # A gradient that is only rounding has no scale to test. One direction shows if it should be more.
         for make in directions if size > rounding else directions[-1:]:
             gap, doubt, measured = self._gap(name, make(name), provable)

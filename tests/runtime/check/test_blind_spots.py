@@ -177,3 +177,17 @@ def test_an_estimate_across_a_quantizer_counts_only_if_it_matches(examined):
     body = "b = local.Bend(x)  q = QuantizeLinear(b, s, z)  d = DequantizeLinear(q, s, z)  y = Mul(d, d)"
     source = model(body, s=np.float32(0.005), z=np.int8(3))
     assert statuses(examined, source) == ["passed", "inconclusive"]
+
+
+def test_outputs_are_compared_on_inputs_that_the_source_accepts(examined, tmp_path):
+    # The source's Reshape fails for a negative input, as a kernel may where its decomposition does not.
+    text = "g (float[40] x) => (float[40] y) <int64[1] size = {{40}}, float zero = {{0}}> {{ {} }}"
+    picky = "k = Greater(x, zero)  c = Compress(x, k)  r = Reshape(c, size)  y = Sin(r)"
+    onnx.save(parse(text.format(picky)), source := tmp_path / "source.onnx")
+    right, wrong = (compile_model(text.format(f"y = {name}(x)")) for name in ("Sin", "Cos"))
+    assert examined(wrong, source=source).status == "failed"
+    report = examined(right, source=source)
+    assert (report.status, report.not_compared) == ("passed", [])
+    report = examined(wrong, {"x": normal(40)}, source=source)
+    assert [x.kind for x in report.not_compared] == ["outputs"]
+    assert "Not compared: the outputs (the source model does not run)" in report.reason
