@@ -19,7 +19,6 @@ ROUNDING_OPERATORS = ("Floor", "Ceil", "Round", "Sign")
 BATCH_NORM_MODES = ("frozen", "train")
 TARGETS = ("cpu", "gpu")
 DROPOUT_MODES = ("on", "off")
-QUANTIZED_MODES = ("frozen", "train")
 SCHEDULES = ("constant", "linear", "cosine")
 KEEP_MODES = ("last", "best")
 # The options that decide what trained weights mean, and so how they are exported.
@@ -30,7 +29,6 @@ _CHOICES = {
     "batch_norm": BATCH_NORM_MODES,
     "dropout": DROPOUT_MODES,
     "tune": TARGETS,
-    "quantized": QUANTIZED_MODES,
     "ties": TIES,
     "weights": WEIGHT_MODES,
     "stitch": STRATEGIES,
@@ -70,9 +68,6 @@ class Options:
     # The N and the pool of `--new-head N[,pool=...]`.
     new_head: int | None = None
     head_pool: str | None = None
-    quantized: str = "frozen"
-    # "MODEL[,temperature=T,scale=S]".
-    teacher: str | None = None
     batch_norm: str | None = None
     dropout: str | None = None
     tune: str = "cpu"
@@ -111,7 +106,7 @@ class Options:
             if name in parsed and not (isinstance(parsed[name], kind) and 0 < parsed[name] < 2**31):
                 whole = "whole " if kind is int else ""
                 raise UsageError(f"{flag(name)} takes a positive {whole}number, not {parsed[name]!r}.")
-        for name in "optimizer", "lora", "teacher":
+        for name in "optimizer", "lora":
             if not isinstance(parsed.get(name, ""), str):
                 raise UsageError(f"{flag(name)} takes a string, not {parsed[name]!r}.")
         return cls(**parsed)

@@ -116,8 +116,6 @@ def differentiate(
     dropout: str | None = None,
     tune: str = "cpu",
     memory_budget: float | None = None,
-    quantized: str = "frozen",
-    teacher: str | None = None,
 ) -> onnx.ModelProto:
     """Compile a model into a training model, by reverse-mode automatic differentiation.
 

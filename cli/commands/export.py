@@ -22,7 +22,6 @@ from onnx_autodiff.cli.views.console import Console
 @flags.tuned_flag
 @flags.processor_flag
 @flags.adapter_flags
-@flags.adapter_file_flags
 @flags.sharing_flags
 @flags.with_console
 def export_command(console: Console, **given: Any) -> None:

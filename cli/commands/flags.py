@@ -13,7 +13,6 @@ from onnx_autodiff.cli.views.console import Console
 from onnx_autodiff.compiler.options import (
     BATCH_NORM_MODES,
     DROPOUT_MODES,
-    QUANTIZED_MODES,
     ROUNDING_OPERATORS,
     STRATEGIES,
     TARGETS,
@@ -94,7 +93,6 @@ derivative_flags = _together(
 )
 
 adapter_flags = _together(
-    _choice("quantized", QUANTIZED_MODES, "Whether integer weights stay, or train through float copies."),
     click.option(
         "--lora", metavar="rank=R[,...]", help="Train low-rank adapters alone. Also alpha=A and target=GLOB."
     ),
@@ -111,9 +109,6 @@ loss_flag = click.option(
 
 step_flags = _together(
     loss_flag,
-    click.option(
-        "--teacher", metavar="MODEL", help="Learn to match this model. Also temperature=T and scale=S."
-    ),
     click.option("--optimizer", metavar="NAME", help="Update the weights, such as with adamw,lr=1e-4."),
     click.option("--lr-scale", multiple=True, metavar="GLOB=F", help="Multiply the rate of some weights."),
     click.option("--clip-norm", type=float, metavar="X", help="Limit the norm of all gradients together."),
@@ -156,14 +151,6 @@ check_flags = _together(
         "--inputs", type=PATH, metavar="FILE.npz", help="Check on these inputs, not on synthetic ones."
     ),
     click.option("--strict", is_flag=True, help="Let an inconclusive check fail."),
-)
-
-adapter_file_flags = _together(
-    click.option("--adapter", type=PATH, metavar="DIR", help="Take the adapters of this PEFT folder."),
-    click.option("--save-adapter", type=PATH, metavar="DIR", help="Also write the adapters alone, for PEFT."),
-    click.option(
-        "--merge", is_flag=True, help="Fold adapters into quantized weights too, which rounds them."
-    ),
 )
 
 processor_flag = click.option(

@@ -19,17 +19,17 @@ from onnx_autodiff.runtime.train.metrics import METRICS
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-EXPORT_OPTIONS = ("lora", "new_head", "tie", "untie", "quantized")
+EXPORT_OPTIONS = ("lora", "new_head", "tie", "untie")
 _TRAINING_OPTIONS = (
     *("wrt", "of", "freeze", "stop_gradient", "allow_unused", "ties", "straight_through", "gradient"),
-    *("loss", "teacher", "optimizer", "lr_scale", "clip_norm", "accumulate", "batch_norm", "dropout"),
+    *("loss", "optimizer", "lr_scale", "clip_norm", "accumulate", "batch_norm", "dropout"),
     *("stitch", "tune", "memory_budget", "save", "recompute", *EXPORT_OPTIONS),
 )
 _READING = [field.name for field in fields(Reading)]
 _RANGES = {"epochs": 1, "batch_size": 1, "patience": 1, "max_length": 1, "threads": 1, "seed": 0}
 _LIMITS = {"threads": 4096, "seed": math.inf}
 _CHOICES = {"schedule": SCHEDULES, "keep": KEEP_MODES, "metric": METRICS}
-_PATHS = ("checkpoint", "log", "plot", "predictions", "adapter", "save_adapter")
+_PATHS = ("checkpoint", "log", "plot", "predictions")
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,6 @@ class Training:
     threads: int | None = None
     log: Path | None = None
     plot: Path | None = None
-    adapter: Path | None = None
-    save_adapter: Path | None = None
-    merge: bool = False
     strict: bool = False
     no_check: bool = False
 
@@ -113,9 +110,6 @@ class Exporting:
     output: PathLike
     options: Options
     reading: Reading
-    adapter: Path | None = None
-    save_adapter: Path | None = None
-    merge: bool = False
 
     @classmethod
     def parse(cls, **given: Any) -> Exporting:
