@@ -1,4 +1,4 @@
-"""The CPU time and peak memory of one epoch of `autodiff train`, as its data grows. Prints a Markdown table."""
+"""Prints the CPU time and peak memory of one epoch of `autodiff train`, as its data grows."""
 
 import argparse
 import os

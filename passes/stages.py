@@ -44,6 +44,7 @@ from onnx_autodiff.passes.optimise.cleanup import clean_up
 from onnx_autodiff.passes.optimise.column_sums import multiply_column_sums
 from onnx_autodiff.passes.optimise.gemm import optimise_products
 from onnx_autodiff.passes.optimise.joined_scatters import join_pieces
+from onnx_autodiff.passes.optimise.late_unpacking import unpack_late
 from onnx_autodiff.passes.optimise.long_loops import chunk_long_loops
 from onnx_autodiff.passes.optimise.scalars import raise_scalars
 from onnx_autodiff.passes.optimise.sparse_embeddings import keep_rows_sparse
@@ -143,6 +144,7 @@ def optimise(training: TrainingModel) -> TrainingModel:
     optimise_products(training)
     multiply_column_sums(training)
     raise_scalars(training)
+    unpack_late(training)
     return training
 
 

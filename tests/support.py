@@ -61,10 +61,12 @@ def manifest(model):
     return json.loads(next(entry.value for entry in model.metadata_props if entry.key == "autodiff"))
 
 
-def runner(model):
+def runner(model, optimize=True):
     """A function from feeds to outputs by name. It ignores feeds that the model does not take."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     inputs, outputs = set(names(model.graph.input)), names(model.graph.output)
 
@@ -75,8 +77,8 @@ def runner(model):
     return run
 
 
-def run(model, feeds):
-    return runner(model)(feeds)
+def run(model, feeds, optimize=True):
+    return runner(model, optimize)(feeds)
 
 
 def compile_model(source, **keywords):

@@ -17,7 +17,7 @@ from onnx_autodiff.compiler.autodiff.registry import RULES
 from onnx_autodiff.compiler.graph.graphs import all_nodes, is_op, operator_name
 from onnx_autodiff.compiler.graph.op_sets import COPYING
 from onnx_autodiff.compiler.graph.ports import bodies
-from onnx_autodiff.compiler.shapes.facts import facts_of, input_facts, record
+from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, input_facts, record
 
 # Their results say where or how many, whatever their operands stand for.
 _COUNTING = ("ArgMax", "ArgMin", "NonZero", "Shape", "Size")
@@ -80,8 +80,9 @@ def _quantizes(node: ir.Node) -> bool:
 
 
 def _is_code(value: ir.Value | None) -> TypeGuard[ir.Value]:
-    dtype = None if value is None else facts_of(value).dtype
-    return dtype is not None and dtype.is_integer()
+    facts = Facts() if value is None else facts_of(value)
+    # An empty vector is a barrier's token, and holds no value of the tensor that it waits for.
+    return facts.dtype is not None and facts.dtype.is_integer() and facts.shape != (0,)
 
 
 def _flows(model: ir.Model) -> Iterator[tuple[ir.Value | None, ir.Value]]:

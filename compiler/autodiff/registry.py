@@ -53,6 +53,8 @@ class Rule:
     constant_outputs: Collection[int] = ()
     # The formula that is differentiated in the operator's place. It also gives the outputs' shapes.
     surrogate: Callable[..., Any] | None = None
+    # Whether that formula leaves out a rounding of this node.
+    rounds: Callable[[ir.Node], bool] = lambda _: False
     # Why there is no derivative, if there is none.
     reason: str | None = None
 

@@ -28,14 +28,14 @@ def surrogate(
     def register(formula: Function) -> Function:
         def rule(s: Site, gs: Sequence[Expr | None], *inputs: Expr | None, **attributes: Any) -> Grads:
             if rounds(s.node):
-                s.estimate(STRAIGHT_THROUGH)
+                s.context.warn(STRAIGHT_THROUGH, s.node)
             with s.op.scope("surrogate") as graph:
                 results = call(formula, [s.op, s.node, *inputs], attributes)
             outputs = [results] if isinstance(results, Expr) else results
             seeds = {y.value: g.value for y, g in zip(outputs, gs, strict=False) if g is not None}
             yield from _pull_back(s, graph, {x.value: x for x in inputs if s.needs(x)}, seeds)
 
-        vjp(*names, multi_output=True, surrogate=formula)(rule)
+        vjp(*names, multi_output=True, surrogate=formula, rounds=rounds)(rule)
         return formula
 
     return register

@@ -1,17 +1,11 @@
-"""Between quantized integers and the real numbers that they stand for.
-
-These use Cast and arithmetic, which onnxruntime folds for a frozen weight when it loads a model. It never
-folds DequantizeLinear.
-"""
+"""Between quantized integers and the real numbers that they stand for."""
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.quantized import mark
 from onnx_autodiff.compiler.build.expr import FLOAT, Expr
-from onnx_autodiff.compiler.errors import Unsupported
 
 
 def dequantize(
@@ -47,39 +41,6 @@ def as_codes(x: Expr, dtype: ir.DataType) -> Expr:
     value = x.cast(dtype).value
     mark(value)
     return x.op.wrap(value)
-
-
-def dequantize_packed(
-    packed: Expr, scales: Expr, zero_points: Expr | None, shape: tuple[int, int], bits: int, block_size: int
-) -> Expr:
-    """Return the weight of a MatMulNBits in float32. `shape` is its outputs by its inputs."""
-    rows, columns = shape
-    blocks = -(-columns // block_size)
-    if zero_points is None:
-        zero_points = packed.op.constant(2.0 ** (bits - 1))
-    elif zero_points.dtype == ir.DataType.UINT8:
-        zero_points = _unpacked(zero_points, rows, blocks, bits).unsqueeze(2)
-    else:
-        zero_points = zero_points.reshape([rows, blocks, 1])
-    codes = _unpacked(packed, rows, blocks * block_size, bits).reshape([rows, blocks, block_size])
-    weight = dequantize(codes, scales.reshape([rows, blocks, 1]), zero_points)
-    return _first_columns(weight.reshape([rows, blocks * block_size]), columns)
-
-
-def _unpacked(packed: Expr, rows: int, columns: int, bits: int) -> Expr:
-    """Return each row's numbers, which fill its bytes from the lowest bit up."""
-    if bits not in (2, 4, 8):
-        raise Unsupported(f"its weights have {bits} bits; quantize them to 2, 4 or 8")
-    if bits == 8:
-        return packed.reshape([rows, columns])
-    per_byte = 8 // bits
-    table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) % 2**bits
-    numbers = packed.op.constant(table, FLOAT).take(packed.cast(ir.DataType.INT32))
-    return _first_columns(numbers.reshape([rows, -(-columns // per_byte) * per_byte]), columns)
-
-
-def _first_columns(x: Expr, count: int) -> Expr:
-    return x if x.shape[1] == count else x.slice(1, 0, count)
 
 
 def _aligned(parameter: Expr, x: Expr, axis: int, block_size: int) -> Expr:

@@ -14,7 +14,7 @@ from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import FLOAT, INT32, Builder, Expr
 from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.rules.common.surrogates import STRAIGHT_THROUGH, surrogate
-from onnx_autodiff.rules.quantized.affine import as_codes, dequantize, dequantize_packed, quantize
+from onnx_autodiff.rules.quantized.affine import as_codes, dequantize, quantize
 
 # The axes along which the operands of a matrix product may have parameters.
 ROWS, COLUMNS = -2, -1
@@ -60,7 +60,7 @@ def dequantize_linear(
 @vjp("DynamicQuantizeLinear", constant_outputs={1})
 def dynamic_quantize_linear(s: Site, g: Expr, x: Expr) -> Grads:
     # The range is made to fit, so nothing saturates.
-    s.estimate(STRAIGHT_THROUGH)
+    s.context.warn(STRAIGHT_THROUGH, s.node)
     yield x, g / s.output(1)
 
 
@@ -154,56 +154,6 @@ def matmul_integer_to_float(
         )
     product = dequantize(a, a_scale, a_zero, ROWS) @ dequantize(b, b_scale, b_zero, COLUMNS)
     return _biased(product.cast(a_scale.dtype), bias)
-
-
-# Above accuracy level 1, the kernel may round its activations.
-@surrogate("com.microsoft::MatMulNBits", rounds=lambda node: node.attributes.get_int("accuracy_level", 0) > 1)
-def matmul_n_bits(
-    op: Builder,
-    node: ir.Node,
-    a: Expr,
-    b: Expr,
-    scales: Expr,
-    zero_points: Expr | None = None,
-    g_idx: Expr | None = None,
-    bias: Expr | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> Expr:
-    if g_idx is not None or weight_prepacked:
-        raise Unsupported("its weights are reordered; quantize them without g_idx and weight_prepacked")
-    weight = dequantize_packed(b, scales, zero_points, (N, K), bits, block_size)
-    return _biased(a @ weight.cast(a.dtype).mT, bias)
-
-
-@surrogate("com.microsoft::GatherBlockQuantized")
-def gather_block_quantized(
-    op: Builder,
-    node: ir.Node,
-    table: Expr,
-    indices: Expr,
-    scales: Expr,
-    zero_points: Expr | None = None,
-    *,
-    bits: int = 4,
-    block_size: int = 128,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-) -> Expr:
-    if table.dtype != ir.DataType.UINT8:
-        real = dequantize(table, scales, zero_points, quantize_axis, block_size)
-    elif (shape := table.facts.static_shape) and len(shape) == 2:
-        real = dequantize_packed(
-            table, scales, zero_points, (shape[0], shape[1] * 8 // bits), bits, block_size
-        )
-    else:
-        raise Unsupported("its packed table is not a matrix of a fixed size; quantize it to int4")
-    return real.cast(scales.dtype).take(indices, gather_axis)
 
 
 def _biased(y: Expr, bias: Expr | None) -> Expr:

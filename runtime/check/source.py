@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.messages import quoted
+from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.normalise.normal_form import to_normal_form
+from onnx_autodiff.passes.quantized.twin import remove_rounding
 from onnx_autodiff.runtime.check.outputs import differing
 from onnx_autodiff.runtime.check.steadiness import Unsteady, jittered
-from onnx_autodiff.runtime.check.tape.instrumented import random_tensors
+from onnx_autodiff.runtime.check.tape.instrumented import inline_calls, random_tensors, widen_float16
 from onnx_autodiff.runtime.check.tape.values import Values
-from onnx_autodiff.runtime.check.under_test import ModelUnderTest, open_model, run_in_turn
-from onnx_autodiff.runtime.engine.ort import RunError
+from onnx_autodiff.runtime.check.under_test import ModelUnderTest, open_graph, open_model, run_in_turn
+from onnx_autodiff.runtime.engine.ort import RunError, Session
 
 
 class Source:
@@ -34,11 +38,15 @@ class Source:
         if not (changed := differing((name for name in fused if name not in random), outputs, fused)):
             return []
         # Fusions round differently, and a quantizer or an ArgMax magnifies that.
-        plain = open_model(self._path, self._scratch, optimize=False)
-        expected, outputs = run_in_turn([plain], feeds), self._tested.run_files(feeds, optimize=False)
+        if self._tested.is_quantized:
+            plain, outputs = self._twin(), self._tested.run(feeds)
+        else:
+            plain = open_model(self._path, self._scratch, optimize=False)
+            outputs = self._tested.run_files(feeds, optimize=False)
+        expected = run_in_turn([plain], feeds)
         if not (changed := differing(changed, outputs, expected)):
             return []
-        moving = set(differing(changed, fused, expected))
+        moving = set() if self._tested.is_quantized else set(differing(changed, fused, expected))
         for moved in jittered(self._tested.in_written_types(feeds)):
             if moving.issuperset(changed):
                 break
@@ -49,6 +57,14 @@ class Source:
             f"The source model is too unsteady to compare: its own output {quoted(changed)} moves when "
             "its numbers change in their last place. Try other inputs with --inputs."
         )
+
+    def _twin(self) -> Session:
+        model = load_model(self._path).model
+        to_normal_form(model, Options())
+        inline_calls(model)
+        remove_rounding([model])
+        widen_float16(model)
+        return open_graph(model, self._scratch, optimize=False)
 
     def _steady_under_weights(self, names: Sequence[str], feeds: Values) -> list[str]:
         """Return the `names` that stay put when the weights are jittered, as there may be no float input.

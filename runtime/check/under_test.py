@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.graph import graphs
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.messages import quoted
+from onnx_autodiff.passes.quantized.twin import has_rounding, remove_rounding
 from onnx_autodiff.passes.replicate.split_step import rejoin
 from onnx_autodiff.runtime.check import branches, steps
 from onnx_autodiff.runtime.check.derivatives import objective
@@ -34,7 +34,6 @@ _FLOATS = {"float16": np.float16, "float": np.float32, "double": np.float64}
 _SEEDS_A_FILE = 1 << 20
 # As for the tape. With more, a Gemm rounds differently, and some Relu then lies on the other side of 0.
 _THREADS = 1
-_QUANTIZED = re.compile("uantize|NBits")  # onnxruntime fuses these into kernels that round differently.
 
 
 class ModelUnderTest:
@@ -53,15 +52,13 @@ class ModelUnderTest:
         self._require_matching_files()
         self.gradient_names = steps.gradient_names(self.manifest)
         self.ports = [port for copy in self._models for port in copy.graph.inputs]
+        self.is_quantized = any(map(has_rounding, self._models))
         self._is_random, self.switches = self._instrument(self._models)
         self.types = {
             value.name: value.dtype for copy in self._models for value in graphs.defined(copy.graph)
         }
         self.is_float16 = any([instrumented.widen_float16(copy) for copy in self._models])  # noqa: C419
         self.graph = self._models[0].graph
-        self._is_quantized = any(
-            _QUANTIZED.search(node.op_type) for node in graphs.all_nodes(self._models[0])
-        )
         self.defaults |= steps.starting_state(self.required, self.manifest)
         # The tensors with a gradient that can be fed.
         self.movable = [str(port.name) for port in self.graph.inputs if port.name in self.gradient_names]
@@ -82,6 +79,8 @@ class ModelUnderTest:
             branches.remember_names(model)
             instrumented.inline_calls(model)
             is_random |= instrumented.seed_random_operators(model, 1 + number * _SEEDS_A_FILE)
+        if self.is_quantized:
+            remove_rounding(models)
         switches = branches.add_switches(models)
         self.defaults |= dict.fromkeys(switches, np.array(False))
         return is_random, switches
@@ -89,7 +88,7 @@ class ModelUnderTest:
     @property
     def _is_altered(self) -> bool:
         """Whether gradients come from the instrumented copy, and not from the file."""
-        return self._is_random or self.is_float16 or self._is_quantized or bool(self.manifest.applied)
+        return self._is_random or self.is_float16 or self.is_quantized or bool(self.manifest.applied)
 
     @property
     def required(self) -> list[ir.Value]:
@@ -140,10 +139,10 @@ class ModelUnderTest:
 
     def run_in_float16(self, feeds: Values) -> Values:
         """Return the outputs of `run`, in the files' own precision and with onnxruntime's rewrites."""
-        optimize = not self._is_quantized
-        if self._is_random or self.manifest.applied or self._is_forced(feeds):
+        optimize = not self.is_quantized
+        if self._is_random or self.is_quantized or self.manifest.applied or self._is_forced(feeds):
             return self._run("float16", feeds, lambda: self._open(self._copies(), optimize=optimize))
-        return self._run("files", feeds, lambda: self._open_files(optimize=optimize))
+        return self._run("files", feeds, lambda: self._open_files(optimize=True))
 
     def run_rounding(self, feeds: Values) -> Values:
         """Return the outputs that `run` gives, if every half-precision result is rounded."""
@@ -180,7 +179,7 @@ class ModelUnderTest:
         return models
 
     def _open(self, models: Sequence[ir.Model], *, optimize: bool) -> list[Session]:
-        return [_open_graph(model, self._scratch, optimize=optimize) for model in models]
+        return [open_graph(model, self._scratch, optimize=optimize) for model in models]
 
     def _open_files(self, *, optimize: bool) -> list[Session]:
         return [open_model(file, self._scratch, optimize=optimize) for file in self._files]
@@ -220,14 +219,14 @@ class ModelUnderTest:
 def open_model(model: Model, scratch: Path, *, optimize: bool = True) -> Session:
     """Return a session for the model as it is, or failing that, for what the loader makes of it."""
     if isinstance(model, onnx.ModelProto):
-        return _open_graph(load_model(model).model, scratch, optimize=optimize)
+        return open_graph(load_model(model).model, scratch, optimize=optimize)
     try:
         return Session(Path(model), threads=_THREADS, optimize=optimize)
     except RunError:  # It may be text, or have its data behind links.
-        return _open_graph(load_model(model).model, scratch, optimize=optimize)
+        return open_graph(load_model(model).model, scratch, optimize=optimize)
 
 
-def _open_graph(model: ir.Model, scratch: Path, *, optimize: bool) -> Session:
+def open_graph(model: ir.Model, scratch: Path, *, optimize: bool) -> Session:
     path = scratch / f"{sum(1 for _ in scratch.iterdir())}.onnx"  # An open session may still read the last.
     write_model(model, path, external=False)
     return Session(path, threads=_THREADS, optimize=optimize)

@@ -23,9 +23,10 @@ def _names(text: str) -> frozenset[str]:
 
 
 _FLAT = _names(
-    """Bernoulli BitCast Ceil EyeLike Floor Hardmax MelWeightMatrix Multinomial RandomNormalLike
-    RandomUniformLike Round Sign ai.onnx.ml::Binarizer ai.onnx.ml::LabelEncoder ai.onnx.ml::OneHotEncoder
-    ai.onnx.ml::TreeEnsemble ai.onnx.ml::TreeEnsembleClassifier ai.onnx.ml::TreeEnsembleRegressor"""
+    """Bernoulli BitCast Ceil DynamicQuantizeLinear EyeLike Floor Hardmax MelWeightMatrix Multinomial
+    RandomNormalLike RandomUniformLike Round Sign ai.onnx.ml::Binarizer ai.onnx.ml::LabelEncoder
+    ai.onnx.ml::OneHotEncoder ai.onnx.ml::TreeEnsemble ai.onnx.ml::TreeEnsembleClassifier
+    ai.onnx.ml::TreeEnsembleRegressor"""
 )
 _LINEAR = frozenset(COPYING) | _names(
     """Add AveragePool CenterCropPad Col2Im Compress Concat ConcatFromSequence CumSum DepthToSpace
@@ -34,6 +35,8 @@ _LINEAR = frozenset(COPYING) | _names(
     Sub Sum Trilu Where"""
 )
 _PRODUCTS = _names("Conv ConvTranspose Gemm MatMul Mul")  # Linear in each of two factors; then a bias.
+_BY_PACKED_WEIGHTS = _names("com.microsoft::MatMulNBits com.microsoft::MatMulBnb4")
+_BIAS_OF_PACKED = 5
 _SCATTERS = _names("ScatterElements ScatterND")
 
 
@@ -63,6 +66,8 @@ class TangentPropagator:
             return [] if tangents[0] is None else kernel([tangents[0], *operands[1:]])
         if name in _PRODUCTS:
             return [_product(kernel, operands, tangents)]
+        if name in _BY_PACKED_WEIGHTS and all(tangent is None for tangent in tangents[1:]):
+            return kernel([tangents[0], *operands[1:_BIAS_OF_PACKED]])
         if name in _SCATTERS and kernel.attributes.get("reduction", b"none") in (b"none", b"add"):
             return [_scatter(kernel, operands, tangents)]
         if name in self._selections:

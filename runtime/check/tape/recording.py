@@ -20,7 +20,6 @@ from onnx_autodiff.runtime.engine.ort import RunError
 
 MAX_LOOP_STEPS = 200_000  # Nodes run inside Loops, over all their iterations.
 MAX_BYTES = 4 << 30
-_HALF_A_STEP = 0.5001
 
 Slot = int
 Scope = ChainMap[ir.Value, Slot]
@@ -97,7 +96,6 @@ class _Recorder:
         self._special: dict[str, Callable[[ir.Node, list[Slot], Scope], Sequence[Slot]]] = {
             "Atan": self._atan,
             "Constant": self._constant,
-            "DequantizeLinear": self._dequantize,
             "Dropout": self._dropout,
             "If": self._if,
             "Loop": self._loop,
@@ -163,19 +161,6 @@ class _Recorder:
         turn = self._standard("Atan", self._standard("Div", b, a))
         near = self._standard("Sub", self.store(self.tape.values[angle]), turn)
         return [self._standard("Where", self.store(on_axis), near, angle)]
-
-    def _dequantize(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:
-        """Record a quantize and dequantize pair as a straight-through estimator, with slope 1 in range."""
-        [result], source = self._plain(node, inputs, scope), graphs.operands(node)[0].producer()
-        if source is None or not graphs.is_op(source, "QuantizeLinear"):
-            return [result]
-        original = self.read(source.inputs[0], scope)
-        x, y, scale = (self.tape.values[slot] for slot in (original, result, inputs[1]))
-        if x.dtype != y.dtype or scale.size != 1:
-            return [result]
-        offset = self._standard("Sub", original, self.store(x))
-        inside = self.store(np.asarray(np.abs(y - x) <= _HALF_A_STEP * np.abs(scale.item())))
-        return [self._standard("Where", inside, self._standard("Add", result, offset), result)]
 
     def _dropout(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:
         """Sample the mask once, on ones, so that the tape holds a product that can be repeated."""

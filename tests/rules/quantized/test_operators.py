@@ -3,10 +3,9 @@
 import numpy as np
 import onnx
 import pytest
-from support import compile_model, count, f32, gradients, manifest, normal, parse, run
+from support import compile_model, f32, gradients, manifest, normal, parse, run
 
 from onnx_autodiff import AutodiffError, check, differentiate
-from onnx_autodiff.runtime.engine.ort import onnxruntime
 
 MS = "com.microsoft."
 # Every tensor fits its range: `s` and `z` quantize inputs, `ws` and `wz` weights, and `t` and `z` results.
@@ -160,12 +159,17 @@ def test_a_trained_scale_gets_the_rounding_error_inside_the_range_and_the_bound_
     assert found == pytest.approx((1 - 0.5 / 0.4) + 255)
 
 
-def test_the_estimate_is_reported_and_not_held_against_the_check():
-    x = normal(2, 4)
+def test_the_estimate_is_reported():
     with pytest.warns(UserWarning, match="straight-through estimate"):
-        compiled = differentiate(model_of(between("r = Identity(q)", "s"), x), wrt="x")
-    assert manifest(compiled)["estimated"] == ["x"]
-    assert check(compiled).status != "failed"
+        differentiate(model_of(between("r = Identity(q)", "s"), normal(2, 4)), wrt="x")
+
+
+@pytest.mark.parametrize(("shape", "weight", "_", "quantized"), CASES, ids=[case[2] for case in CASES])
+def test_the_check_compares_the_estimate_on_a_twin(shape, weight, _, quantized):
+    w = np.random.default_rng(0).integers(0, 256, weight).astype(np.uint8)
+    source = model_of(quantized, normal(*shape), w=w, f=(w - np.float32(120)) * SCALES["ws"])
+    report = check(compile_model(source, wrt="x"))
+    assert (report.status, report.compared) == ("passed", 1), report.reason
 
 
 def test_a_frozen_weight_is_exact_and_stays_small():
@@ -173,7 +177,6 @@ def test_a_frozen_weight_is_exact_and_stays_small():
     source = model_of("f = DequantizeLinear(w, ws, wz) y = MatMul(x, f)", x, w=w)
     compiled = compile_model(source, wrt="x")
     assert not manifest(compiled).get("estimated")
-    assert count(compiled, "DequantizeLinear") == 1
     assert compiled.ByteSize() < 1.2 * source.ByteSize()
 
 
@@ -210,16 +213,6 @@ def test_scales_are_not_trained_by_default():
     body = between(f'r = {MS}QGemm(q, s, z, w, ws, wz, "", t, z)')
     source = model_of(body, x, w=w, ws=f32(0.01, 0.02, 0.03), wz=np.uint8([1, 2, 3]))
     assert list(manifest(compile_model(source))["gradients"]) == ["x"]
-
-
-def test_onnxruntime_unpacks_a_frozen_weight_once_when_it_loads_the_model(tmp_path):
-    body = f"y = {MS}MatMulNBits<K=16, N=3, block_size=16>(x, w, ws)"
-    source = model_of(body, normal(2, 16), w=np.ones((3, 1, 8), np.uint8), ws=f32(0.01, 0.02, 0.03))
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "loaded.onnx"), 4
-    onnxruntime.InferenceSession(compile_model(source).SerializeToString(), options)
-    loaded = onnx.load(options.optimized_model_filepath)
-    assert [count(loaded, name) for name in ("MatMulNBits", "Cast", "Sub", "Mul")] == [1, 0, 0, 0]
 
 
 def test_a_bias_beside_a_scale_for_each_row_is_refused():
