@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from onnx_autodiff.compiler.errors import AutodiffError
     from onnx_autodiff.functions import evaluate, export, train
-    from onnx_autodiff.passes.pipeline import differentiate
+    from onnx_autodiff.gradients import differentiate
     from onnx_autodiff.runtime.check.check import check
     from onnx_autodiff.runtime.step.trainer import Trainer
 
@@ -17,7 +17,7 @@ _HOMES = {
     "AutodiffError": "compiler.errors",
     "Trainer": "runtime.step.trainer",
     "check": "runtime.check.check",
-    "differentiate": "passes.pipeline",
+    "differentiate": "gradients",
     "evaluate": "functions",
     "export": "functions",
     "train": "functions",

@@ -24,7 +24,7 @@ from onnx_autodiff.compiler.autodiff import context, registry, reverse
 from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.expr import Expr
 from onnx_autodiff.compiler.graph.graphs import operator_name
-from onnx_autodiff.rules.contrib.linear_models import Estimator
+from onnx_autodiff.rules.ml.linear_models import Estimator
 from onnx_autodiff.runtime.check.gradcheck import Request, gradcheck
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -20,8 +20,8 @@ from report import table
 
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.passes.pipeline import compile_source
-from onnx_autodiff.passes.reporting.batch_layout import Layout
 from onnx_autodiff.runtime.data.matching import match_data
 from onnx_autodiff.runtime.data.readers import Arrays, read_arrays
 from onnx_autodiff.runtime.ranks.base import Ranks
@@ -67,7 +67,7 @@ def prepare(model: Path, arrays: Arrays, shaping: dict, ranks: Ranks) -> tuple[C
     options = Options.parse(**shaping, optimizer="adamw", replicated=ranks.size > 1)
     compiled = compile_source(load_model(model), options)
     nbytes = sum(compiled.model.graph.initializers[x.name].const_value.nbytes for x in compiled.choice.wrt)
-    data = match_data(str(model), arrays, compiled, Layout())
+    data = match_data(str(model), arrays, compiled, BatchLayout())
     plan = Plan(data.examples, SHARD * ranks.size, epochs=1000, full_batches=True, peak_rate=1e-5)
     with tempfile.TemporaryDirectory() as scratch:
         return Launcher(Path(scratch), 1, None, ranks).stepper(compiled, data, plan, print).take, nbytes

@@ -1,4 +1,4 @@
-"""Faults of runtimes that a rule has to avoid while it builds, because they decide what is saved or read."""
+"""Faults of runtimes that must be avoided before emission, because they decide what is saved or read."""
 
 from __future__ import annotations
 
@@ -17,3 +17,7 @@ class Quirks:
     branches_must_agree_on_ranks: bool = False
     # A Conv does not run with a kernel of dynamic size.
     conv_needs_static_kernel: bool = False
+    # A Loop copies a sequence's list of tensors in every iteration.
+    loops_copy_sequences: bool = False
+    # A scalar of lower rank is spread along the last axis only, which is slow where that is short.
+    scalars_broadcast_slowly: bool = False

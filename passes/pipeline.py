@@ -2,18 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from os import PathLike
-
-import onnx
-
-from onnx_autodiff.compiler.files.load import Model, Source, load_model
-from onnx_autodiff.compiler.files.save import to_proto
+from onnx_autodiff.compiler.files.load import Source
 from onnx_autodiff.compiler.gc_pause import collector_paused
-from onnx_autodiff.compiler.hub.companions import find_companions
-from onnx_autodiff.compiler.hub.location import Location, locate
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes import stages
 from onnx_autodiff.passes.adapt.tying import find_tying_candidates
@@ -24,7 +14,6 @@ from onnx_autodiff.passes.runner import Runner
 from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES, Target
 
 STAGE_COUNT = 10
-Repeatable = str | Sequence[str] | None
 
 
 @collector_paused()
@@ -80,93 +69,3 @@ def _compiled(
         external=source.external,
         warnings=training.context.warnings,
     )
-
-
-def with_tied_embeddings(options: Options, location: Location) -> Options:
-    """Return `options` with the `tie_word_embeddings` of a folder or hf://. A plain file needs `--tie`."""
-    is_tied = location.is_folder and find_companions(location).ties_embeddings
-    return replace(options, tie_embeddings=True) if is_tied else options
-
-
-def differentiate(
-    model: Model,
-    *,
-    wrt: Repeatable = None,
-    of: Repeatable = None,
-    freeze: Repeatable = None,
-    stop_gradient: Repeatable = None,
-    allow_unused: bool = False,
-    tie: Repeatable = None,
-    untie: Repeatable = None,
-    ties: str = "split",
-    straight_through: Repeatable = None,
-    weights: str = "initializers",
-    stitch: str = "safe-add-fwd-outputs",
-    save: Repeatable = None,
-    recompute: Repeatable = None,
-    gradient: Repeatable | Mapping[str, Model] = None,
-    loss: Repeatable = None,
-    optimizer: str | None = None,
-    clip_norm: float | None = None,
-    accumulate: int = 1,
-    lr_scale: Repeatable | Mapping[str, float] = None,
-    lora: str | None = None,
-    new_head: int | str | None = None,
-    batch_norm: str | None = None,
-    dropout: str | None = None,
-    tune: str = "cpu",
-    memory_budget: float | None = None,
-) -> onnx.ModelProto:
-    """Compile a model into a training model, by reverse-mode automatic differentiation.
-
-    The keywords are the command's flags, and a repeatable one takes a string or a list. A NAME is a tensor's
-    name, its alias, or a glob. This does not run the numerical check; `check` does.
-
-    Args:
-        model: A ModelProto, which is left as it is, or an .onnx file, a model's folder or `hf://OWNER/REPO`.
-        wrt: NAMEs whose gradients are required. By default the trainable weights, or else the float inputs.
-        of: NAMEs whose gradients are provided as seeds. By default the float outputs.
-        freeze: NAMEs to take out of `wrt`.
-        stop_gradient: NAMEs through which no gradient flows back.
-        allow_unused: Give zeros, and no error, for a tensor that no seed reaches.
-        tie: "A=B" makes the weight B the weight A, or its transpose. "auto" ties all copies.
-        untie: NAMEs of weights to split into one for each layer that reads them.
-        ties: Who gets the gradient of a tied maximum: "split", "all" or "first".
-        straight_through: Rounding operators that pass the gradient on, such as "Round".
-        weights: "initializers", or "inputs" for a runtime that cannot override those.
-        stitch: How a backward graph gets the forward values that it reads.
-        save: NAMEs to save, whatever `stitch` says.
-        recompute: NAMEs to recompute, whatever `stitch` says.
-        gradient: The backward graphs of functions or operators, by "DOMAIN::NAME".
-        loss: "NAME[,key=value...]" or an .onnx file. It replaces the seeds by a target.
-        optimizer: "NAME[,key=value...]". It replaces the gradients by the next state.
-        clip_norm: The largest norm of all gradients together.
-        accumulate: Update on every Nth run.
-        lr_scale: "NAME=F", or a dict: factors on the learning rate of some weights.
-        lora: "rank=R,alpha=A[,target=GLOB]" trains low-rank adapters alone.
-        new_head: N or "N,pool=mean|first|last" replaces the last linear layer, or adds one, for N classes.
-        batch_norm: "frozen" or "train". By default as exported.
-        dropout: "on" or "off". By default as exported.
-        tune: "cpu" or "gpu": what to make the graph fast for.
-        memory_budget: The fraction of the saved bytes to keep. The rest is recomputed.
-
-    Returns:
-        The training model. The JSON in its `metadata_props["autodiff"]` names its inputs and outputs.
-
-    Raises:
-        AutodiffError: The model or a keyword cannot be handled.
-
-    Example:
-        >>> step = differentiate("model.onnx", loss="cross-entropy", optimizer="adamw,lr=1e-4")
-        >>> Trainer(step).step({"x": x, "logits_target": labels})["loss"]
-    """
-    keywords = {name: value for name, value in locals().items() if name != "model"}
-    options = Options.parse(**keywords)
-    if isinstance(model, str | PathLike):
-        location = locate(model)
-        model, options = location.file, with_tied_embeddings(options, location)
-    with collector_paused():
-        compiled = compile_source(load_model(model), options)
-    for message in compiled.warnings:
-        warnings.warn(message, stacklevel=2)
-    return to_proto(compiled.model)

@@ -10,7 +10,6 @@ import onnx_autodiff.rules  # noqa: F401  (importing registers them)
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.quirks import Quirks
-from onnx_autodiff.passes.adapt.head import attach_head
 from onnx_autodiff.passes.adapt.lora import attach_adapters
 from onnx_autodiff.passes.adapt.modes import set_modes
 from onnx_autodiff.passes.adapt.running_stats import carry_statistics, separate_statistics, spell_out_norms
@@ -33,6 +32,7 @@ from onnx_autodiff.passes.differentiate.growth import grow_backward
 from onnx_autodiff.passes.differentiate.guarded_calls import inline_guarded_calls
 from onnx_autodiff.passes.differentiate.lower import decompose_path
 from onnx_autodiff.passes.differentiate.stitching import stitch_backward
+from onnx_autodiff.passes.head.head import attach_head
 from onnx_autodiff.passes.normalise.custom_gradients import supply_gradients
 from onnx_autodiff.passes.normalise.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalise.normal_form import to_normal_form
@@ -55,7 +55,7 @@ from onnx_autodiff.passes.step.decay import undecayed_weights
 from onnx_autodiff.passes.step.interface import expose_state, finish_interface
 from onnx_autodiff.passes.step.lr_scales import learning_rate_scales
 from onnx_autodiff.passes.step.optimizer import attach_optimizer
-from onnx_autodiff.passes.step.reached import reached_weights
+from onnx_autodiff.passes.step.unused_weights import reached_weights
 from onnx_autodiff.passes.targets.onnxruntime_kernels import fill_kernel_gaps
 from onnx_autodiff.passes.targets.target import Target
 
@@ -138,12 +138,15 @@ def build_step(
 
 def optimise(training: TrainingModel) -> TrainingModel:
     """Rewrite what the compiler added into cheaper forms."""
+    quirks = training.context.quirks
     join_pieces(training)
-    chunk_long_loops(training)
+    if quirks.loops_copy_sequences:
+        chunk_long_loops(training)
     training = keep_rows_sparse(training)
     optimise_products(training)
     multiply_column_sums(training)
-    raise_scalars(training)
+    if quirks.scalars_broadcast_slowly:
+        raise_scalars(training)
     unpack_late(training)
     return training
 

@@ -64,33 +64,11 @@ def compile_command(
         raise UsageError(f"{'--strict' if strict else '--inputs'} is for the check, which --no-check skips.")
     options = Options.parse(**shaping, split=backward is not None, replicated=update is not None)
 
-    from onnx_autodiff.cli.commands.outputs import Outputs
     from onnx_autodiff.cli.views.summary import summarize
-    from onnx_autodiff.cli.views.tracing import run_traced
-    from onnx_autodiff.compiler.hub.destination import require_onnx_name
-    from onnx_autodiff.compiler.hub.location import locate
-    from onnx_autodiff.passes.pipeline import with_tied_embeddings
+    from onnx_autodiff.cli.views.tracing import CompileView
+    from onnx_autodiff.runtime.jobs.compile import Checking, compile_to_files
+    from onnx_autodiff.runtime.jobs.compiled_files import CompiledFiles
 
-    require_onnx_name(output)
-    location = locate(model, quiet=console.quiet)
-    file, options = location.file, with_tied_embeddings(options, location)
-    compiled = run_traced(console, file, options, verbose=verbose, dump=dump)
-    report = None
-    with Outputs(output, backward or update, depfile).drafted(
-        compiled, also_read=[inputs] if inputs else []
-    ) as drafts:
-        if not no_check:
-            from onnx_autodiff.runtime.check.check import check_files
-            from onnx_autodiff.runtime.check.verdict import require_pass
-
-            with console.progress("Checking") as advance:
-                report = check_files(
-                    drafts[output],
-                    source=None if options.changes_outputs else file,
-                    backward=backward and drafts[backward],
-                    update=update and drafts[update],
-                    inputs=inputs,
-                    progress=advance,
-                )
-            require_pass(report, strict=strict, consequence=" Nothing was written.")
-    summarize(console, compiled, list(drafts), report)
+    files = CompiledFiles(output, backward or update, depfile)
+    checking, view = None if no_check else Checking(inputs, strict), CompileView(console, verbose=verbose)
+    summarize(console, *compile_to_files(model, options, files, checking, view, dump))

@@ -31,7 +31,7 @@ def evaluate_command(console: Console, **given: Any) -> None:
     from onnx_autodiff.cli.views.training import JobView, metric_text
     from onnx_autodiff.runtime.jobs.evaluate import evaluate
     from onnx_autodiff.runtime.jobs.requests import Evaluating
-    from onnx_autodiff.runtime.train.metrics import METRICS
+    from onnx_autodiff.runtime.measure.metrics import METRICS
 
     found = evaluate(Evaluating.parse(**given), JobView(console))
     if found["files"]:

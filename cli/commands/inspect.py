@@ -55,8 +55,8 @@ def inspect_command(
     options, sizes = Options.parse(**shaping), dict(map(_named_size, size))
 
     from onnx_autodiff.compiler.files.load import load_model
+    from onnx_autodiff.compiler.hub.companions import with_tied_embeddings
     from onnx_autodiff.compiler.hub.location import locate
-    from onnx_autodiff.passes.pipeline import with_tied_embeddings
     from onnx_autodiff.passes.reporting.inspection import inspect_model
 
     location = locate(model, quiet=console.quiet)

@@ -1,31 +1,22 @@
-"""Compiles in view: with progress, `--verbose` and `--dump`."""
+"""Shows a compile's progress and, with `--verbose`, its stages."""
 
 from __future__ import annotations
 
-import time
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from onnx_autodiff.cli.views.console import Console
-from onnx_autodiff.compiler.files.load import load_model
-from onnx_autodiff.compiler.gc_pause import collector_paused
-from onnx_autodiff.compiler.graph.graphs import all_nodes
-from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.base.compiled import Compiled
-from onnx_autodiff.passes.pipeline import STAGE_COUNT, compile_source
-from onnx_autodiff.passes.runner import Runner, StageReport
+from onnx_autodiff.passes.runner import StageReport
+from onnx_autodiff.runtime.jobs.observer import Observer
 
 
-@collector_paused()
-def run_traced(
-    console: Console, model: Path, options: Options, *, verbose: bool, dump: Path | None
-) -> Compiled:
-    with console.progress("Compiling") as advance:
+class CompileView(Observer):
+    def __init__(self, console: Console, *, verbose: bool) -> None:
+        self._console, self._verbose, self.quiet = console, verbose, console.quiet
 
-        def show(stage: StageReport) -> None:
-            advance(stage.number, STAGE_COUNT)
-            if verbose:
-                console.note("Stage", f"{stage.name:20} {stage.seconds:7.3f} s {stage.nodes:9,} nodes")
+    def progress(self, task: str) -> AbstractContextManager[Callable[[int, int], None]]:
+        return self._console.progress(task)
 
-        start, source = time.perf_counter(), load_model(model)
-        show(StageReport(0, "load", time.perf_counter() - start, sum(1 for _ in all_nodes(source.model))))
-        return compile_source(source, options, Runner(source, show, dump))
+    def staged(self, stage: StageReport) -> None:
+        if self._verbose:
+            self._console.note("Stage", f"{stage.name:20} {stage.seconds:7.3f} s {stage.nodes:9,} nodes")

@@ -16,8 +16,8 @@ from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.checkpoints.history import History, Score
 from onnx_autodiff.runtime.jobs.finetune import TrainingResult
 from onnx_autodiff.runtime.jobs.observer import Observer, Outline
+from onnx_autodiff.runtime.measure.metrics import FRACTIONS, METRICS
 from onnx_autodiff.runtime.step.plan import Plan
-from onnx_autodiff.runtime.train.metrics import FRACTIONS, METRICS
 
 _STEPS_AVERAGED = 20
 _MOST_FILES = 4

@@ -44,7 +44,7 @@ def gradient_facts(value: ir.Value) -> Facts:
 
 
 @dataclass(frozen=True)
-class Task:
+class BodyActivity:
     """What to differentiate in one graph that a node runs."""
 
     body: Body
@@ -110,7 +110,9 @@ class Activity:
     ) -> set[ir.Value]:
         return self.varied(graph, wrt, stopped) & self.useful(graph, of, stopped)
 
-    def tasks(self, node: ir.Node, active: Collection[ir.Value], seeded: Collection[ir.Value]) -> list[Task]:
+    def tasks(
+        self, node: ir.Node, active: Collection[ir.Value], seeded: Collection[ir.Value]
+    ) -> list[BodyActivity]:
         """Return what to differentiate inside `node`, given its active operands and its seeded outputs."""
         run = self._bodies(node)
         wiring, readers = self._wiring(run), defaultdict(list)
@@ -125,7 +127,9 @@ class Activity:
             outputs = [link for link in body.outputs if link.outer in seeded]
             captured = [x for x in captures(body.graph) if x in live and x in active]
             part = Body(body.graph, inputs, outputs, carried)
-            tasks.append(Task(part, [*(x for _, x in part.entries), *captured], [x for _, x in part.exits]))
+            tasks.append(
+                BodyActivity(part, [*(x for _, x in part.entries), *captured], [x for _, x in part.exits])
+            )
         return tasks
 
     def _wiring(self, run: Sequence[Body]) -> Edges:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from onnx_autodiff.compiler.hub.location import Location
 from onnx_autodiff.compiler.hub.model_types import ties_by_default
 from onnx_autodiff.compiler.hub.repository import Repository, hub_address
 from onnx_autodiff.compiler.messages import quoted
+from onnx_autodiff.compiler.options import Options
 
 Pooling = Literal["mean", "first", "last"]
 
@@ -119,3 +120,9 @@ def _processor_folder(processor: str | os.PathLike[str], quiet: bool) -> Path:
         f"--processor '{address or processor}' has no tokenizer.json, preprocessor_config.json or "
         "config.json. Name the place that has the model's."
     )
+
+
+def with_tied_embeddings(options: Options, location: Location) -> Options:
+    """Return `options` with the `tie_word_embeddings` of a folder or hf://. A plain file needs `--tie`."""
+    is_tied = location.is_folder and find_companions(location).ties_embeddings
+    return replace(options, tie_embeddings=True) if is_tied else options

@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph.graphs import is_op
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapt.layers import is_looked_up, layers_of
 from onnx_autodiff.passes.weights.aliases import is_generated
+from onnx_autodiff.passes.weights.layers import is_looked_up, layers_of
 
 _TILE = 1024
 _SAMPLES = 8

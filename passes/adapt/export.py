@@ -14,15 +14,15 @@ from onnx_autodiff.compiler.files.repair import FIRST_IR_WITH_CONSTANT_INITIALIZ
 from onnx_autodiff.compiler.graph.graphs import nested, release_outputs, remove
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapt.head import attach_head
 from onnx_autodiff.passes.adapt.lora import Adapter, add_side_branches, can_merge, merge, plan_adapters
 from onnx_autodiff.passes.adapt.modes import set_for_inference
 from onnx_autodiff.passes.adapt.running_stats import separate_as_in
 from onnx_autodiff.passes.adapt.tying import share_as_asked
 from onnx_autodiff.passes.base.results import Origin
+from onnx_autodiff.passes.base.storage import ConstantLocations, discard, set_values, values_of
+from onnx_autodiff.passes.head.head import attach_head
 from onnx_autodiff.passes.normalise.attributes import attribute_weights, store_attributes
 from onnx_autodiff.passes.normalise.normal_form import gather_weights
-from onnx_autodiff.passes.normalise.storage import ConstantLocations, discard, set_values, values_of
 from onnx_autodiff.training.lora import SUFFIXES, Lora
 
 State = Mapping[str, Array]

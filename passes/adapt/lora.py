@@ -14,12 +14,12 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graph.graphs import Names
 from onnx_autodiff.compiler.graph.ports import Functions
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.adapt.layers import Layer, Readers, is_looked_up, layers_of, readers_of
 from onnx_autodiff.passes.adapt.side_branch import add_side_branch
 from onnx_autodiff.passes.base.inlining import inline_call
+from onnx_autodiff.passes.base.storage import new_weight, set_values, values_of
 from onnx_autodiff.passes.normalise.normal_form import gather_weights
-from onnx_autodiff.passes.normalise.storage import new_weight, set_values, values_of
 from onnx_autodiff.passes.weights.aliases import find_aliases, is_generated, name_for_input
+from onnx_autodiff.passes.weights.layers import Layer, Readers, is_looked_up, layers_of, readers_of
 from onnx_autodiff.passes.weights.names import Matcher, NoMatch
 from onnx_autodiff.passes.weights.trainable import classify_weights
 from onnx_autodiff.training.lora import SUFFIXES, Lora, initial_values

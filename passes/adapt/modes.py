@@ -10,7 +10,7 @@ from onnx_autodiff.compiler.analysis.effects import RANDOM_OPERATORS
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.build.expr import Builder
 from onnx_autodiff.compiler.graph.graphs import Names, all_nodes, is_op, rewire
-from onnx_autodiff.passes.normalise.storage import discard
+from onnx_autodiff.passes.base.storage import discard
 
 
 def set_modes(context: Context) -> None:

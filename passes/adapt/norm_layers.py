@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph.graphs import UnionFind, is_op, operands, subgraphs
 from onnx_autodiff.compiler.graph.op_sets import source_through
-from onnx_autodiff.passes.normalise.storage import values_of
+from onnx_autodiff.passes.base.storage import values_of
 from onnx_autodiff.passes.weights.aliases import is_generated, name_for_input
 
 _DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"

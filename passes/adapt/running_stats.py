@@ -18,8 +18,8 @@ from onnx_autodiff.passes.adapt.tying import tie_and_untie
 from onnx_autodiff.passes.base.infer_shapes import annotate
 from onnx_autodiff.passes.base.inlining import inline_call
 from onnx_autodiff.passes.base.results import Selection
+from onnx_autodiff.passes.base.storage import discard
 from onnx_autodiff.passes.normalise.normal_form import constant_to_initializer, gather_weights
-from onnx_autodiff.passes.normalise.storage import discard
 from onnx_autodiff.passes.weights.roles import reads_only_shape
 
 _WAY_OUT = "Use --batch-norm frozen."

@@ -8,7 +8,7 @@ from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.build.expr import INT64, Builder, Expr
 from onnx_autodiff.compiler.graph.graphs import rewire
 from onnx_autodiff.compiler.shapes.inference import attribute_values
-from onnx_autodiff.passes.adapt.layers import Cut, Layer
+from onnx_autodiff.passes.weights.layers import Cut, Layer
 
 # Where an operator has the scale and zero point of its operand, and those of its result.
 _CODED_OPERAND = {

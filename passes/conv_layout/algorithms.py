@@ -13,9 +13,9 @@ from collections.abc import Callable
 import numpy as np
 
 from onnx_autodiff.compiler.build.expr import Expr
+from onnx_autodiff.passes.conv_layout.equal_maxima import exact_where, may_tie
 from onnx_autodiff.passes.conv_layout.im2col import TapTable, im2col, window_max
 from onnx_autodiff.passes.conv_layout.image_matrix import ImageMatrix, known, per_channel
-from onnx_autodiff.passes.conv_layout.ties import exact_where, may_tie
 from onnx_autodiff.passes.conv_layout.winograd import best_tile, by_tiles
 from onnx_autodiff.rules.image.windows import Axis, Windows
 

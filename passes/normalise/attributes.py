@@ -15,8 +15,8 @@ from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.graph.graphs import Names, operator_name, remove_all
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Facts
-from onnx_autodiff.passes.normalise.storage import new_weight, values_of
-from onnx_autodiff.rules.contrib.linear_models import ESTIMATORS
+from onnx_autodiff.passes.base.storage import new_weight, values_of
+from onnx_autodiff.rules.ml.linear_models import ESTIMATORS
 
 AttributeWeights = Mapping[ir.Node, Mapping[str, ir.Value]]
 

@@ -22,7 +22,7 @@ from onnx_autodiff.passes.base.results import Loss, LossTerm, Program
 from onnx_autodiff.passes.normalise.user_graphs import load_user_graph
 from onnx_autodiff.passes.objective.class_labels import declared_labels
 from onnx_autodiff.passes.objective.custom_loss import inline_loss
-from onnx_autodiff.passes.objective.judged import embedding_pool, judged_tensor, warn_of_hidden_units
+from onnx_autodiff.passes.objective.prediction import embedding_pool, judged_tensor, warn_of_hidden_units
 from onnx_autodiff.passes.objective.probabilities import Reader
 from onnx_autodiff.passes.objective.selection import float_outputs
 from onnx_autodiff.passes.weights.aliases import find_aliases

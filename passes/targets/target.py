@@ -30,6 +30,8 @@ STOCK_RUNTIMES = Target(
         scan_must_read_a_slice=True,
         branches_must_agree_on_ranks=True,
         conv_needs_static_kernel=True,
+        loops_copy_sequences=True,
+        scalars_broadcast_slowly=True,
     ),
     FALLBACK_TYPES,
     (

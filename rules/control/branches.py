@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.autodiff.activity import Task
+from onnx_autodiff.compiler.autodiff.activity import BodyActivity
 from onnx_autodiff.compiler.autodiff.registry import Grads, decomposition, vjp
 from onnx_autodiff.compiler.autodiff.residuals import splice, stitch
 from onnx_autodiff.compiler.autodiff.reverse import grow
@@ -35,7 +35,7 @@ def conditional(s: Site, gs: Sequence[Expr | None], condition: Expr, **branches:
     (then, otherwise), seeds = tasks(s, gs)
     captured = list(dict.fromkeys([*then.wrt, *otherwise.wrt]))
 
-    def backward_branch(task: Task) -> list[Expr]:
+    def backward_branch(task: BodyActivity) -> list[Expr]:
         backward = grow(s.context, task.body.graph, captured, task.of)
         stitch(s.context, backward)
         connections = connect(s, backward, functools.partial(_fetch, s, task.body.graph))

@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.analysis import placement
-from onnx_autodiff.compiler.autodiff.activity import Task, gradient_facts
+from onnx_autodiff.compiler.autodiff.activity import BodyActivity, gradient_facts
 from onnx_autodiff.compiler.autodiff.context import CALL, Context
 from onnx_autodiff.compiler.autodiff.registry import Grads, vjp
 from onnx_autodiff.compiler.autodiff.residuals import stitch
@@ -44,7 +44,7 @@ def call(s: Site, gs: Sequence[Expr | None], *arguments: Expr | None) -> Grads:
     yield from zip(map(s.read, reached), results, strict=True)
 
 
-def _backward_function(context: Context, node: ir.Node, task: Task) -> tuple[ir.Function, Backward]:
+def _backward_function(context: Context, node: ir.Node, task: BodyActivity) -> tuple[ir.Function, Backward]:
     """Return the backward function, grown once for each choice of active inputs and seeded outputs."""
     # Nobody knows which of its nodes has the side effect, so none may run again.
     strategy = "add-fwd-outputs" if context.effects.is_marked(node) else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.autodiff.activity import Task
+from onnx_autodiff.compiler.autodiff.activity import BodyActivity
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.autodiff.residuals import shape_facts
 from onnx_autodiff.compiler.autodiff.reverse import Backward
@@ -17,7 +17,7 @@ from onnx_autodiff.compiler.build.workspace import Workspace
 Seeds = dict[ir.Value | None, Expr]
 
 
-def tasks(s: Site, gs: Sequence[Expr | None]) -> tuple[list[Task], Seeds]:
+def tasks(s: Site, gs: Sequence[Expr | None]) -> tuple[list[BodyActivity], Seeds]:
     """Return what to differentiate in each of the node's graphs, and the gradients of its outputs."""
     seeds = {output: g for output, g in zip(s.node.outputs, gs, strict=True) if g is not None}
     s.unbounded |= s.context.has_singularity

@@ -12,18 +12,19 @@ import numpy as np
 
 from onnx_autodiff.compiler.files.load import Model
 from onnx_autodiff.compiler.messages import quoted
-from onnx_autodiff.runtime.check import points, steps, updates
+from onnx_autodiff.runtime.check import points, steps
 from onnx_autodiff.runtime.check.branches import Coverage, Missed
 from onnx_autodiff.runtime.check.derivatives.compare import ZERO
 from onnx_autodiff.runtime.check.inputs import user
 from onnx_autodiff.runtime.check.inputs.synthetic import FLOATS, Recipe
 from onnx_autodiff.runtime.check.judge import Broken, DoesNotRun, Judge, Results, Trial
 from onnx_autodiff.runtime.check.report import Omission, Report, TensorResult, summarize
-from onnx_autodiff.runtime.check.source import Source
-from onnx_autodiff.runtime.check.steadiness import Unsteady
+from onnx_autodiff.runtime.check.sensitivity import Unsteady
+from onnx_autodiff.runtime.check.source import SourceModel
 from onnx_autodiff.runtime.check.tape.recording import TooLong
 from onnx_autodiff.runtime.check.tape.values import Values
 from onnx_autodiff.runtime.check.under_test import ModelUnderTest
+from onnx_autodiff.runtime.check.update import compare as updates
 from onnx_autodiff.runtime.data.hidden_probabilities import misread_tensors
 from onnx_autodiff.runtime.engine.child_process import Progress
 from onnx_autodiff.runtime.engine.ort import RunError
@@ -61,7 +62,7 @@ def gradcheck(request: Request, scratch: Path, progress: Progress) -> Report:
 class _GradCheck:
     def __init__(self, request: Request, scratch: Path, progress: Progress) -> None:
         self._tested = tested = ModelUnderTest(request.model, request.backward, request.update, scratch)
-        self._source = None if request.source is None else Source(request.source, tested, scratch)
+        self._source = None if request.source is None else SourceModel(request.source, tested, scratch)
         self._progress = progress
         self._given, seeds = None, {}
         if request.inputs is not None:
@@ -128,7 +129,7 @@ class _GradCheck:
         self._doubts += misread_tensors(manifest.losses, judged)
         return trial
 
-    def _changed_outputs(self, source: Source, trial: Trial, written: Values) -> list[str] | None:
+    def _changed_outputs(self, source: SourceModel, trial: Trial, written: Values) -> list[str] | None:
         """Compare with the source. Its kernels may refuse inputs that their decompositions accept."""
         if (changed := source.changed_outputs(trial.feeds, written)) is not None:
             return changed

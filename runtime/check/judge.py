@@ -16,7 +16,7 @@ from onnx_autodiff.runtime.check.derivatives.objective import Objective, terms
 from onnx_autodiff.runtime.check.outputs import differing
 from onnx_autodiff.runtime.check.points import Point
 from onnx_autodiff.runtime.check.report import TensorResult
-from onnx_autodiff.runtime.check.steadiness import Unsteady, jittered
+from onnx_autodiff.runtime.check.sensitivity import Unsteady, jittered
 from onnx_autodiff.runtime.check.tape.values import Values, is_finite, norm, tensors
 from onnx_autodiff.runtime.check.under_test import ModelUnderTest
 from onnx_autodiff.runtime.engine.ort import RunError

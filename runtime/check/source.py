@@ -11,14 +11,14 @@ from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.normalise.normal_form import to_normal_form
 from onnx_autodiff.passes.quantized.twin import remove_rounding
 from onnx_autodiff.runtime.check.outputs import differing
-from onnx_autodiff.runtime.check.steadiness import Unsteady, jittered
+from onnx_autodiff.runtime.check.sensitivity import Unsteady, jittered
 from onnx_autodiff.runtime.check.tape.instrumented import inline_calls, random_tensors, widen_float16
 from onnx_autodiff.runtime.check.tape.values import Values
 from onnx_autodiff.runtime.check.under_test import ModelUnderTest, open_graph, open_model, run_in_turn
 from onnx_autodiff.runtime.engine.ort import RunError, Session
 
 
-class Source:
+class SourceModel:
     def __init__(self, path: Path, tested: ModelUnderTest, scratch: Path) -> None:
         self._path, self._tested, self._scratch = path, tested, scratch
 

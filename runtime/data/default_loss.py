@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.adapt.head import describe_head
+from onnx_autodiff.passes.head.head import describe_head
 from onnx_autodiff.passes.objective.class_labels import declared_labels, unzipped
 from onnx_autodiff.runtime.data.matching import label_key
 from onnx_autodiff.runtime.data.stored import AnyArray

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.messages import listing, near_names, quoted
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.reporting.batch_layout import Layout
+from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.runtime.data.columns import Column, Shape, fit_column, zero_column
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss, Seed
 from onnx_autodiff.runtime.data.filling import Filler
@@ -28,7 +28,7 @@ def match_data(
     path: str,
     arrays: Mapping[str, AnyArray],
     consumer: ModelWithLoss,
-    layout: Layout,
+    layout: BatchLayout,
     filler: Filler | None = None,
 ) -> Dataset:
     """Everything that can be wrong with `arrays`, which came from `path`, is an error here."""

@@ -13,7 +13,7 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.atomic import require_writable, staged
 from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.gc_pause import collector_paused
-from onnx_autodiff.passes.evaluation import Evaluation, build_evaluation
+from onnx_autodiff.passes.forward.evaluation import Evaluation, build_evaluation
 from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.runtime.checkpoints.history import Score
 from onnx_autodiff.runtime.data.dataset import Dataset
@@ -21,14 +21,14 @@ from onnx_autodiff.runtime.data.hidden_probabilities import correct_losses
 from onnx_autodiff.runtime.engine.ort import RunError, Session, find_provider
 from onnx_autodiff.runtime.jobs.observer import Observer
 from onnx_autodiff.runtime.jobs.requests import Evaluating
+from onnx_autodiff.runtime.measure.metrics import ClassMeter, Meter, ValueMeter, meter_for
+from onnx_autodiff.runtime.measure.plot import plot_confusion, plot_scatter, require_plotting
+from onnx_autodiff.runtime.measure.validation import Validator
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.tables.predictions import write_predictions
 from onnx_autodiff.runtime.tasks.choice import open_task
 from onnx_autodiff.runtime.tasks.task import Task
 from onnx_autodiff.runtime.tasks.text import TextTask
-from onnx_autodiff.runtime.train.metrics import ClassMeter, Meter, ValueMeter, meter_for
-from onnx_autodiff.runtime.train.plot import plot_confusion, plot_scatter, require_plotting
-from onnx_autodiff.runtime.train.validation import Validator
 
 
 def evaluate(request: Evaluating, observer: Observer) -> dict[str, Any]:

@@ -19,12 +19,12 @@ from onnx_autodiff.runtime.engine.ort import find_provider
 from onnx_autodiff.runtime.jobs.evaluate import finite
 from onnx_autodiff.runtime.jobs.export import write_tuned
 from onnx_autodiff.runtime.jobs.observer import Observer
+from onnx_autodiff.runtime.jobs.preparation import Setup
 from onnx_autodiff.runtime.jobs.requests import Training
-from onnx_autodiff.runtime.jobs.setup import Setup
+from onnx_autodiff.runtime.measure.plot import plot_history, require_plotting
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.updates import count_updates
 from onnx_autodiff.runtime.train.loop import Diverged, Run
-from onnx_autodiff.runtime.train.plot import plot_history, require_plotting
 from onnx_autodiff.training.optimizers.update import Recipe
 
 

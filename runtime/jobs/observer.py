@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from onnx_autodiff.passes.base.compiled import Compiled
+from onnx_autodiff.passes.runner import StageReport
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.checkpoints.history import History
 from onnx_autodiff.runtime.data.dataset import Dataset
@@ -34,6 +35,9 @@ class Observer:
 
     def warn(self, message: str) -> None:
         pass
+
+    def staged(self, stage: StageReport) -> None:
+        """A stage of the compiler has ended."""
 
     def planned(self, outline: Outline) -> None:
         pass

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.messages import did_you_mean, near_names
 from onnx_autodiff.compiler.options import KEEP_MODES, SCHEDULES, Options, flag, strings
+from onnx_autodiff.runtime.measure.metrics import METRICS
 from onnx_autodiff.runtime.prepare.augment import parse_augment
 from onnx_autodiff.runtime.tasks.task import Reading
-from onnx_autodiff.runtime.train.metrics import METRICS
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

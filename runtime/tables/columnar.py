@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.runtime.tables.database import connect, pattern, stream
-from onnx_autodiff.runtime.tables.source import Row, Source, without_nulls
+from onnx_autodiff.runtime.tables.source import Row, RowSource, without_nulls
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -23,7 +23,7 @@ _PARQUET = "read_parquet(?, hive_partitioning = false)"
 _AS_TEXT = re.compile(r"DATE|TIME[A-Z_ ]*|INTERVAL|UUID")
 
 
-def read_parquet(path: Path, name: str) -> Source:
+def read_parquet(path: Path, name: str) -> RowSource:
     path = path.resolve()
     if re.search("[\ud800-\udfff]", str(path)) or (pattern(path) != str(path) and "\\" in path.as_posix()):
         raise AutodiffError(
@@ -36,10 +36,10 @@ def read_parquet(path: Path, name: str) -> Source:
     source = _source(lambda: connect(name, path), _PARQUET, parameters)
     names = _class_names(notes[0]) if notes else {}
     by_position = {at: names[column] for at, column in enumerate(source.header) if column in names}
-    return Source(source.header, source.rows, by_position)
+    return RowSource(source.header, source.rows, by_position)
 
 
-def read_arrow(data: Any, name: str) -> Source:
+def read_arrow(data: Any, name: str) -> RowSource:
     if hasattr(data, "read_all"):  # A reader can be read only once.
         data = data.read_all()
 
@@ -62,7 +62,7 @@ class _Stream:
         return self._data.__arrow_c_stream__(requested_schema)
 
 
-def _source(opened: Connect, relation: str, parameters: Sequence[str]) -> Source:
+def _source(opened: Connect, relation: str, parameters: Sequence[str]) -> RowSource:
     with opened() as database:
         described = database.execute(f"DESCRIBE SELECT * FROM {relation}", parameters).fetchall()
     types = [column[1] for column in described]
@@ -79,7 +79,7 @@ def _source(opened: Connect, relation: str, parameters: Sequence[str]) -> Source
                 else:
                     yield number, cells, sum([len(cells[at] or "") for at in texts])
 
-    return Source([column[0] for column in described], rows)
+    return RowSource([column[0] for column in described], rows)
 
 
 def _selected(position: int, kind: str, wanted: bool) -> str:

@@ -18,7 +18,7 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.messages import counted, quoted
 from onnx_autodiff.runtime.tables.database import connect, pattern
 from onnx_autodiff.runtime.tables.limits import MAX_ROW_SIZE, too_long
-from onnx_autodiff.runtime.tables.source import Row, Source, is_empty
+from onnx_autodiff.runtime.tables.source import Row, RowSource, is_empty
 from onnx_autodiff.runtime.tables.text_file import TextFile, utf8_copy
 
 _SNIFF = """
@@ -35,7 +35,7 @@ _TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
 _QUOTING = 'A cell that starts with a quote must end with one, and a quote inside is doubled: "a ""b"" c".'
 
 
-def read_delimited(file: TextFile) -> Source:
+def read_delimited(file: TextFile) -> RowSource:
     with utf8_copy([_header_text(file)]) as copy, connect(file.name, copy) as database:
         ((separator, width),) = database.execute(_SNIFF, [pattern(copy)]).fetchall()
     table = _Delimited(file, separator if width > 1 else _NO_SEPARATOR)
@@ -43,7 +43,7 @@ def read_delimited(file: TextFile) -> Source:
     header = table.first_record()
     table = replace(table, spaced=len(header) > 1 and all(name.startswith(" ") for name in header[1:]))
     table = replace(table, header=table.first_record())
-    return Source(table.header, lambda _: table.rows(), semicolons=table.separator == ";")
+    return RowSource(table.header, lambda _: table.rows(), semicolons=table.separator == ";")
 
 
 def _header_text(file: TextFile) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.runtime.tables.columnar import read_arrow
-from onnx_autodiff.runtime.tables.source import Row, Source, without_nulls
+from onnx_autodiff.runtime.tables.source import Row, RowSource, without_nulls
 
 _SLICE_ROWS = 512
 
@@ -31,7 +31,7 @@ def holds_table(data: object) -> bool:
     return _is_dataset(data) or hasattr(data, "__arrow_c_stream__")
 
 
-def read_object(data: Any, name: str) -> Source:
+def read_object(data: Any, name: str) -> RowSource:
     if _is_dataset(data):
         return _dataset(data)
     if isinstance(data, list | tuple):
@@ -81,7 +81,7 @@ def _plain(cell: object) -> object:
     return None if type(cell).__name__ in ("NAType", "NaTType") else cell
 
 
-def _columns(columns: Sequence[tuple[object, Any]], name: str) -> Source:
+def _columns(columns: Sequence[tuple[object, Any]], name: str) -> RowSource:
     for key, column in columns:
         if not _is_column(column):
             raise AutodiffError(f"The column '{key}' of {name} must be a list, with one cell for each row.")
@@ -96,10 +96,10 @@ def _columns(columns: Sequence[tuple[object, Any]], name: str) -> Source:
             part = [_cells(column, start, start + _SLICE_ROWS) for _, column in columns]
             yield from zip(itertools.count(start + 1), zip(*part, strict=True), itertools.repeat(0))
 
-    return Source([str(key) for key, _ in columns], rows)
+    return RowSource([str(key) for key, _ in columns], rows)
 
 
-def _records(records: Sequence[Any], name: str) -> Source:
+def _records(records: Sequence[Any], name: str) -> RowSource:
     keys: dict[object, object] = {}
     for number, record in enumerate(records, 1):
         if not isinstance(record, Mapping):
@@ -110,10 +110,10 @@ def _records(records: Sequence[Any], name: str) -> Source:
         for number, record in enumerate(records, 1):
             yield number, [_plain(record.get(key)) for key in keys], 0
 
-    return Source([str(key) for key in keys], rows)
+    return RowSource([str(key) for key in keys], rows)
 
 
-def _dataset(dataset: Any) -> Source:
+def _dataset(dataset: Any) -> RowSource:
     """The Arrow table under a Dataset knows nothing of its selection or shuffle, so it is iterated."""
     if not hasattr(dataset, "__len__"):
         raise AutodiffError("A streamed dataset cannot be read twice. Load it without streaming=True.")
@@ -127,4 +127,4 @@ def _dataset(dataset: Any) -> Source:
                 size = sum([len(str(cells[at])) for at in wanted])
                 yield next(numbers), [without_nulls(cell) for cell in cells], size
 
-    return Source(header, rows, names)
+    return RowSource(header, rows, names)

@@ -14,7 +14,7 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.runtime.tables.cells import shown
 from onnx_autodiff.runtime.tables.database import ReadError, connect, pattern, stream
 from onnx_autodiff.runtime.tables.limits import MAX_ROW_SIZE, require_few_columns, too_long
-from onnx_autodiff.runtime.tables.source import Row, Source
+from onnx_autodiff.runtime.tables.source import Row, RowSource
 from onnx_autodiff.runtime.tables.text_file import TextFile, utf8_copy
 
 _LINES = 'Each line must hold one whole object, such as {"text": "..."}. A list goes in a .json file.'
@@ -28,11 +28,11 @@ _OBJECTS = f"""
 """
 
 
-def read_json_lines(file: TextFile) -> Source:
+def read_json_lines(file: TextFile) -> RowSource:
     return _source(file.name, lambda: enumerate(file.lines(), 1), _LINES)
 
 
-def read_json(file: TextFile) -> Source:
+def read_json(file: TextFile) -> RowSource:
     return _source(file.name, lambda: _objects(file), _LIST)
 
 
@@ -51,7 +51,7 @@ def _objects(file: TextFile) -> Iterator[tuple[int, str]]:
         raise AutodiffError(f"{file.name} is not valid JSON: {cause}. {_LIST}") from error
 
 
-def _source(name: str, texts: Callable[[], Iterator[tuple[int, str]]], advice: str) -> Source:
+def _source(name: str, texts: Callable[[], Iterator[tuple[int, str]]], advice: str) -> RowSource:
     def records(decoder: json.JSONDecoder) -> Iterator[tuple[int, dict[str, object], int]]:
         for number, text in texts():
             if not text.strip():
@@ -84,7 +84,7 @@ def _source(name: str, texts: Callable[[], Iterator[tuple[int, str]]], advice: s
         for number, record, size in records(json.JSONDecoder()):
             yield number, list(map(record.get, header)), size
 
-    return Source(header, rows)
+    return RowSource(header, rows)
 
 
 def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:

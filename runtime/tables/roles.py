@@ -10,10 +10,10 @@ from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.messages import did_you_mean, near_names, quoted
 from onnx_autodiff.runtime.tables.decimals import is_words
 from onnx_autodiff.runtime.tables.source import is_empty
-from onnx_autodiff.runtime.tables.synonyms import LAYOUTS, TARGETS, is_index, key
+from onnx_autodiff.runtime.tables.synonyms import SCHEMAS, TARGETS, is_index, key
 from onnx_autodiff.runtime.tables.table import Table
 
-ROLES = (*dict.fromkeys(role for layout in LAYOUTS.values() for role in layout.synonyms), "target", "feature")
+ROLES = (*dict.fromkeys(role for schema in SCHEMAS.values() for role in schema.synonyms), "target", "feature")
 
 # For each role, the columns that could play it.
 _Candidates = dict[str, list[str]]
@@ -21,7 +21,7 @@ _Candidates = dict[str, list[str]]
 
 @dataclass(frozen=True)
 class Roles:
-    """`kind` is "numbers" or a key of `LAYOUTS`. `features` feed a model of numbers, in the table's order."""
+    """`kind` is "numbers" or a key of `SCHEMAS`. `features` feed a model of numbers, in the table's order."""
 
     kind: str
     columns: Mapping[str, str]
@@ -39,7 +39,7 @@ def find_roles(
     named = _named_columns(table, given)
     if numbers:
         return _number_roles(table, named)
-    possible = [kind for kind in LAYOUTS if kinds is None or kind in kinds]
+    possible = [kind for kind in SCHEMAS if kinds is None or kind in kinds]
     fitting = {kind: found for kind in possible if (found := _fit(table, kind, named, possible))}
     # A job that leaves out columns which another one uses is the worse reading.
     best = {
@@ -51,7 +51,7 @@ def find_roles(
         needs = "; or ".join(map(_needs, possible)) or "arrays or pictures, not a table"
         raise _unclear(table, f"This model needs {needs}.", named)
     if len(best) > 1:
-        readings = "; or ".join(f"{LAYOUTS[kind].purpose}, {_flags(found)}" for kind, found in best.items())
+        readings = "; or ".join(f"{SCHEMAS[kind].purpose}, {_flags(found)}" for kind, found in best.items())
         raise AutodiffError(f"{_has(table)} They fit more than one job. Choose: {readings}.")
     ((kind, found),) = best.items()
     columns = {role: _only(table, role, candidates) for role, candidates in found.items()}
@@ -89,13 +89,13 @@ def _called(columns: Sequence[str], names: str) -> list[str]:
 
 def _fit(table: Table, kind: str, named: _Candidates, possible: Collection[str]) -> _Candidates | None:
     """Return the candidates for the roles of one job, or None where the table does not describe it."""
-    layout = LAYOUTS[kind]
+    schema = SCHEMAS[kind]
     free = _others(table, _columns_of(named))
-    certain = {role: named.get(role) or _called(free, role) for role in layout.synonyms}
+    certain = {role: named.get(role) or _called(free, role) for role in schema.synonyms}
     found = {
-        role: x for role, names in layout.synonyms.items() if (x := certain[role] or _called(free, names))
+        role: x for role, names in schema.synonyms.items() if (x := certain[role] or _called(free, names))
     }
-    if not {*named, *layout.required} <= set(found):
+    if not {*named, *schema.required} <= set(found):
         return None
     # These two jobs need no label, so they would also fit a table whose label has not been recognised.
     rest = [column for column in _others(table, _columns_of(found)) if not is_index(column)]
@@ -162,7 +162,7 @@ def _has(table: Table) -> str:
 
 
 def _needs(kind: str) -> str:
-    return f"{' and '.join(f'`{role}`' for role in LAYOUTS[kind].required)} {LAYOUTS[kind].purpose}"
+    return f"{' and '.join(f'`{role}`' for role in SCHEMAS[kind].required)} {SCHEMAS[kind].purpose}"
 
 
 def _flags(found: _Candidates) -> str:

@@ -10,7 +10,7 @@ Row = tuple[int, Sequence[object], int]
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     """`rows` takes the positions of the wanted columns. Other cells need only show if they are empty."""
 
     header: Sequence[str]

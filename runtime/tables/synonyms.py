@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Layout:
+class Schema:
     """The roles of one job, each with its synonyms. All but `optional` are needed."""
 
     purpose: str
@@ -29,18 +29,18 @@ _TEXT = (
 _PAIR = f"hypothesis passage {_SECOND}"
 _CLASS = "labels category class intent"
 
-LAYOUTS = {
-    "classify": Layout(
+SCHEMAS = {
+    "classify": Schema(
         "to classify",
         {"text": _TEXT, "text_pair": _PAIR, "label": f"{_CLASS} sentiment topic emotion target gold_label"},
         optional="text_pair",
     ),
-    "regress": Layout(
+    "regress": Schema(
         "to predict a score",
         {"text": _TEXT, "text_pair": _PAIR, "score": "scores similarity similarity_score relevance rating"},
         optional="text_pair",
     ),
-    "embed": Layout(
+    "embed": Schema(
         "to embed",
         {
             "anchor": f"query question {_FIRST}",
@@ -49,12 +49,12 @@ LAYOUTS = {
         },
         optional="negative",
     ),
-    "documents": Layout("to learn from plain text", {"text": "texts document content sentence"}),
-    "completions": Layout(
+    "documents": Schema("to learn from plain text", {"text": "texts document content sentence"}),
+    "completions": Schema(
         "to complete prompts",
         {"prompt": "instruction question query input", "completion": "response answer output reply"},
     ),
-    "chats": Layout("to chat", {"messages": "conversations conversation chat dialogue dialog"}),
+    "chats": Schema("to chat", {"messages": "conversations conversation chat dialogue dialog"}),
 }
 # For a model that takes numbers. One of the two is needed.
 TARGETS = {"label": f"{_CLASS} species", "target": "targets y score outcome"}

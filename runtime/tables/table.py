@@ -17,7 +17,7 @@ from onnx_autodiff.runtime.tables.decimals import Notation
 from onnx_autodiff.runtime.tables.delimited import read_delimited
 from onnx_autodiff.runtime.tables.in_memory import holds_table, read_object
 from onnx_autodiff.runtime.tables.json_rows import read_json, read_json_lines
-from onnx_autodiff.runtime.tables.source import Source, is_empty
+from onnx_autodiff.runtime.tables.source import RowSource, is_empty
 from onnx_autodiff.runtime.tables.text_file import TextFile
 
 __all__ = ["Chunk", "Table", "is_table", "open_table"]
@@ -37,7 +37,7 @@ _PACKED = tuple(kind + packing for kind in _FORMATS for packing in (".gz", ".zip
 class Table:
     """`name` is for messages, with its quotes. A column without a name is called as pandas calls it."""
 
-    def __init__(self, source: Source, name: str, files: Sequence[Path] = ()) -> None:
+    def __init__(self, source: RowSource, name: str, files: Sequence[Path] = ()) -> None:
         self.name = name
         self.files = list(files)
         self.columns = [column.strip() or f"Unnamed: {at}" for at, column in enumerate(source.header)]

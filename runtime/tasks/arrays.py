@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.messages import near_names
-from onnx_autodiff.passes.reporting.batch_layout import Layout
+from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss
 from onnx_autodiff.runtime.data.default_loss import default_loss
 from onnx_autodiff.runtime.data.filling import MASK, required
@@ -49,7 +49,7 @@ class ArrayTask(Task):
             self.note("Loss", f"{loss}, which the labels imply" if loss else "the model's scalar output")
             self.options = replace(self.options, loss=(loss,) if loss else ())
 
-    def datasets(self, consumer: ModelWithLoss, layout: Layout) -> list[Dataset]:
+    def datasets(self, consumer: ModelWithLoss, layout: BatchLayout) -> list[Dataset]:
         if any(entry["loss"] == "contrastive" for entry in consumer.manifest.losses.values()):
             raise UsageError(
                 "--loss contrastive needs its batches in order, anchors before positives, and arrays are "

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.options import Options, flag
-from onnx_autodiff.passes.adapt.head import describe_head
+from onnx_autodiff.passes.head.head import describe_head
 from onnx_autodiff.runtime.data.filling import token_input
 from onnx_autodiff.runtime.data.readers import array_files, open_arrays
 from onnx_autodiff.runtime.prepare.pictures import PictureFolder, is_picture_folder

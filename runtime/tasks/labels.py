@@ -13,7 +13,7 @@ import numpy as np
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.messages import counted, did_you_mean, listing, near_names, quoted
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapt.head import HeadKind
+from onnx_autodiff.passes.head.head import HeadKind
 from onnx_autodiff.runtime.tasks.task import Task
 
 MAX_CLASSES = 100_000

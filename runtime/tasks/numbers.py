@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.messages import counted, listing, quoted
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapt.head import describe_head
+from onnx_autodiff.passes.head.head import describe_head
 from onnx_autodiff.passes.objective.class_labels import declared_labels
 from onnx_autodiff.runtime.data.filling import required
 from onnx_autodiff.runtime.tables.roles import Roles

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.messages import counted, listing, quoted
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapt.head import describe_head
-from onnx_autodiff.passes.reporting.batch_layout import Layout
+from onnx_autodiff.passes.forward.batch_layout import BatchLayout
+from onnx_autodiff.passes.head.head import describe_head
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss, Seed, checksum_of
 from onnx_autodiff.runtime.data.filling import Ports, as_fed, required
 from onnx_autodiff.runtime.data.readers import Arrays
@@ -52,13 +52,13 @@ class PictureTask(Task):
         if self.reading.augment:
             self.note("Augment", listing(self.reading.augment))
 
-    def datasets(self, consumer: ModelWithLoss, layout: Layout) -> list[Dataset]:
-        self._zero_states([str(self._port.name)], Layout())
+    def datasets(self, consumer: ModelWithLoss, layout: BatchLayout) -> list[Dataset]:
+        self._zero_states([str(self._port.name)], BatchLayout())
         targets = self._targets(consumer, holds="classes", axes=[0])
         return [self._dataset(*source, targets, layout) for source in self._sources]
 
     def _dataset(
-        self, name: str, folder: PictureFolder, classes: Array, targets: list[str], layout: Layout
+        self, name: str, folder: PictureFolder, classes: Array, targets: list[str], layout: BatchLayout
     ) -> Dataset:
         def picture(row: int, seed: Seed) -> Array:
             # Seeded for each picture, so that ranks draw what one process would.

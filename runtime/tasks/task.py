@@ -11,7 +11,7 @@ from pathlib import Path
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.reporting.batch_layout import Layout, find_layout
+from onnx_autodiff.passes.forward.batch_layout import BatchLayout, find_layout
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss
 from onnx_autodiff.runtime.data.filling import Filler, required
 from onnx_autodiff.runtime.tasks.published import Published
@@ -56,10 +56,10 @@ class Task(abc.ABC):
         self.warnings: list[str] = []
 
     @abc.abstractmethod
-    def datasets(self, consumer: ModelWithLoss, layout: Layout) -> list[Dataset]:
+    def datasets(self, consumer: ModelWithLoss, layout: BatchLayout) -> list[Dataset]:
         """Return each source, matched to the inputs of a model that was built with `options`."""
 
-    def layout(self) -> Layout:
+    def layout(self) -> BatchLayout:
         return find_layout(self.model.load(), self.options, self._shapes(), self.filler.meanings)
 
     @property
@@ -81,7 +81,7 @@ class Task(abc.ABC):
     def _fill_all_but(self, given: Collection[str]) -> None:
         self.filler = Filler(self.model.ports, given, self.reading.set, self.model.head_size)
 
-    def _zero_states(self, given: Collection[str], layout: Layout) -> list[str]:
+    def _zero_states(self, given: Collection[str], layout: BatchLayout) -> list[str]:
         """Return the recurrent states. Any other input that nothing feeds is an error."""
         unfed = [x for x in required(self.model.ports) if x not in (*given, *self.filler.meanings)]
         if missing := [name for name in unfed if name not in layout.states]:

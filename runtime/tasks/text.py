@@ -11,8 +11,8 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.messages import counted
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapt.head import HeadKind
-from onnx_autodiff.passes.reporting.batch_layout import Layout
+from onnx_autodiff.passes.forward.batch_layout import BatchLayout
+from onnx_autodiff.passes.head.head import HeadKind
 from onnx_autodiff.runtime.data.columns import table_sizes, zero_column
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss, Seed, checksum_of
 from onnx_autodiff.runtime.data.filling import as_fed, detached
@@ -66,12 +66,12 @@ class TextTask(Task):
         self._settle_loss(self._corpora[0])
         self.batch_size = self._batch_size(self._corpora[0])
 
-    def datasets(self, consumer: ModelWithLoss, layout: Layout) -> list[Dataset]:
+    def datasets(self, consumer: ModelWithLoss, layout: BatchLayout) -> list[Dataset]:
         ports = {str(port.name): port for port in consumer.data_inputs}
         targets = [detached(ports[name]) for name in self._targets(consumer, **_TARGETS[self.job])]
         return [self._dataset(corpus, targets, layout) for corpus in self._corpora]
 
-    def layout(self) -> Layout:
+    def layout(self) -> BatchLayout:
         """It also settles the recurrent states and the side of the padding."""
         layout = super().layout()
         if self.job == "embed" and layout.fixed_batch is not None:
@@ -87,7 +87,7 @@ class TextTask(Task):
             self._probe(layout)
         return layout
 
-    def _probe(self, layout: Layout) -> None:
+    def _probe(self, layout: BatchLayout) -> None:
         store = self._corpora[0].stores[0]
         shortest = np.argsort(np.where(store.lengths > 1, store.lengths, 2**30))[:1]
         ids = store.padded(shortest, self.tokenizer.pad_id).ids[0]
@@ -173,7 +173,7 @@ class TextTask(Task):
         fitting = tokens // (len(corpus.stores) * int(corpus.lengths.max()))
         return min(size, max(fitting, 2 if self.job == "embed" else 1))
 
-    def _dataset(self, corpus: Corpus, targets: list[ir.Value], layout: Layout) -> Dataset:
+    def _dataset(self, corpus: Corpus, targets: list[ir.Value], layout: BatchLayout) -> Dataset:
         classes = corpus.labels.indices(self.labels or ()) if self.job == "classify" else None
         answers = corpus.scores if classes is None else classes
         inputs, filler, pad_id = self._inputs, self.filler, self.tokenizer.pad_id

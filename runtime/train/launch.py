@@ -12,14 +12,16 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.passes.base.compiled import Compiled
-from onnx_autodiff.passes.evaluation import build_evaluation
+from onnx_autodiff.passes.forward.batch_layout import BatchLayout
+from onnx_autodiff.passes.forward.evaluation import build_evaluation
 from onnx_autodiff.passes.replicate.counts_model import counting_model
-from onnx_autodiff.passes.reporting.batch_layout import Layout
 from onnx_autodiff.passes.step.stateless_rng import use_stateless_rng
 from onnx_autodiff.runtime.checkpoints.history import History
 from onnx_autodiff.runtime.checkpoints.resume import Record
 from onnx_autodiff.runtime.data.dataset import Dataset
 from onnx_autodiff.runtime.engine.ort import Session
+from onnx_autodiff.runtime.measure.metrics import Meter, meter_for
+from onnx_autodiff.runtime.measure.validation import Validator
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.parallel import DataParallelStepper
 from onnx_autodiff.runtime.step.plan import Plan
@@ -27,16 +29,14 @@ from onnx_autodiff.runtime.step.stepper import Stepper
 from onnx_autodiff.runtime.step.trainer import Trainer
 from onnx_autodiff.runtime.step.updates import LastWindow
 from onnx_autodiff.runtime.train.loop import Run
-from onnx_autodiff.runtime.train.metrics import Meter, meter_for
-from onnx_autodiff.runtime.train.validation import Validator
 
 
-def needs_microbatches(batch_size: int, layout: Layout, ranks: int) -> bool:
+def needs_microbatches(batch_size: int, layout: BatchLayout, ranks: int) -> bool:
     """Whether a step gathers the gradients of several runs, and so needs a separate update model."""
     return ranks > 1 or layout.fixed_batch not in (None, batch_size)
 
 
-def fills_last_batch(compiled: Compiled, batch_size: int, layout: Layout, ranks: int) -> bool:
+def fills_last_batch(compiled: Compiled, batch_size: int, layout: BatchLayout, ranks: int) -> bool:
     """Micro-batches make up any batch exactly, but batch statistics need whole ones."""
     fixed = layout.fixed_batch
     if fixed is None or batch_size == fixed:

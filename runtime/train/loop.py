@@ -24,12 +24,12 @@ from onnx_autodiff.runtime.checkpoints.history import History, Log, Score
 from onnx_autodiff.runtime.checkpoints.resume import Record, Saved, save_run
 from onnx_autodiff.runtime.data.readers import Arrays
 from onnx_autodiff.runtime.data.stored import FileChanged
+from onnx_autodiff.runtime.measure.validation import Validator
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.plan import Plan
 from onnx_autodiff.runtime.step.stepper import Stepper
 from onnx_autodiff.runtime.step.updates import review_updates
 from onnx_autodiff.runtime.train.best_epoch import EpochSelection
-from onnx_autodiff.runtime.train.validation import Validator
 
 CHECKPOINT_SECONDS = 300.0
 _LOG_SECONDS = 1.0

@@ -86,7 +86,7 @@ def test_an_interrupt_keeps_the_earlier_output(autodiff, files, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("onnx_autodiff.runtime.check.check.check_files", interrupt)
+    monkeypatch.setattr("onnx_autodiff.runtime.jobs.compile.check_files", interrupt)
     Path("t.onnx").write_text("earlier")
     assert autodiff("model.onnx", "-o", "t.onnx").status == 130
     assert (files(), Path("t.onnx").read_text()) == (["t.onnx"], "earlier")

@@ -57,7 +57,7 @@ def test_a_failed_check_writes_nothing(autodiff, files, monkeypatch):
 )
 def test_an_inconclusive_check_warns_unless_strict(autodiff, files, monkeypatch, flags, status, written):
     report = Report("inconclusive", "It ran out of time.")
-    monkeypatch.setattr("onnx_autodiff.runtime.check.check.check_files", lambda *_, **__: report)
+    monkeypatch.setattr("onnx_autodiff.runtime.jobs.compile.check_files", lambda *_, **__: report)
     done = autodiff("model.onnx", "-o", "t.onnx", *flags)
     assert (done.status, files()) == (status, written)
     assert report.reason in done.err

@@ -7,8 +7,8 @@ from support import normal, parse
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.passes.pipeline import compile_source
-from onnx_autodiff.passes.reporting.batch_layout import Layout
 from onnx_autodiff.runtime.data.default_loss import default_loss
 from onnx_autodiff.runtime.data.matching import match_data
 
@@ -27,7 +27,7 @@ def compiled(loss, text=MODEL):
 
 def matched(changes, loss="cross-entropy"):
     arrays = {name: array for name, array in (GOOD | changes).items() if array is not None}
-    return match_data("data.npz", arrays, compiled(loss), Layout())
+    return match_data("data.npz", arrays, compiled(loss), BatchLayout())
 
 
 def spoilt(array, value):
@@ -82,7 +82,7 @@ def test_a_fault_names_the_array_and_the_cause(changes, words):
 def test_a_target_must_be_as_long_as_its_sequence():
     text = "g (float[N, T] x) => (float[N, T] out) <float[1] w = {1.23}> { out = Mul(x, w) }"
     with pytest.raises(AutodiffError, match=r"'y'.* 4 along the axis 'T', but 'x' has 5"):
-        match_data("data.npz", {"x": normal(2, 5), "y": normal(2, 4)}, compiled("mse", text), Layout())
+        match_data("data.npz", {"x": normal(2, 5), "y": normal(2, 4)}, compiled("mse", text), BatchLayout())
 
 
 def test_binary_labels_may_be_integers_but_not_signs():

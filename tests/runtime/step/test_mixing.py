@@ -5,8 +5,8 @@ from weights import with_weights
 
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.passes.pipeline import compile_source
-from onnx_autodiff.passes.reporting.batch_layout import Layout
 from onnx_autodiff.runtime.data.matching import match_data
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.mixing import mixing_warnings
@@ -33,7 +33,7 @@ def warnings_of(folder, body, batch="N", dtype="float32", examples=64, **keyword
     compiled = compile_source(
         load_model(source), Options.parse(**{"loss": "mse"} | keywords, optimizer="sgd", replicated=True)
     )
-    layout = Layout(fixed_batch=None if batch == "N" else batch)
+    layout = BatchLayout(fixed_batch=None if batch == "N" else batch)
     data = match_data("data", {"x": normal(examples, 4), "y_target": normal(examples, 3)}, compiled, layout)
     stepper = Launcher(folder, 1, None, FirstOfTwo()).stepper(
         compiled, data, Plan(examples, examples, 1), print

@@ -9,7 +9,7 @@ from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
-from onnx_autodiff.passes.forward import forward_program
+from onnx_autodiff.passes.forward.program import forward_program
 from onnx_autodiff.passes.objective.loss import attach_losses
 
 VECTORS = "g (float[N, 5] x) => (float[N, 5] y) { y = Identity(x) }"

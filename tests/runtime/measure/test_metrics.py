@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnx_autodiff.runtime.train.metrics import macro_f1, spearman
+from onnx_autodiff.runtime.measure.metrics import macro_f1, spearman
 
 
 def test_macro_f1_counts_the_classes_that_are_labelled_or_predicted():

@@ -10,9 +10,9 @@ from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graph.graphs import defined
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.adapt.added_head import LOGITS
-from onnx_autodiff.passes.adapt.outputs import EMBEDDINGS, holds_hidden_units
 from onnx_autodiff.passes.base.results import Program
+from onnx_autodiff.passes.head.added_head import LOGITS
+from onnx_autodiff.passes.head.outputs import EMBEDDINGS, holds_hidden_units
 from onnx_autodiff.passes.objective.class_labels import unzipped
 from onnx_autodiff.passes.objective.selection import float_outputs
 from onnx_autodiff.passes.weights.names import Matcher

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from onnx_autodiff.cli.commands.depfile import make_rule
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files.depfile import make_rule
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")

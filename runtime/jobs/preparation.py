@@ -10,15 +10,12 @@ from typing import Any
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.files.atomic import require_writable
 from onnx_autodiff.compiler.files.save import data_path, write_model
-from onnx_autodiff.compiler.gc_pause import collector_paused
 from onnx_autodiff.compiler.hub.destination import Destination
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.passes.adapt.export import export_model
 from onnx_autodiff.passes.base.compiled import Choice, Compiled
-from onnx_autodiff.passes.forward import resumed_options
-from onnx_autodiff.passes.pipeline import STAGE_COUNT, compile_source
-from onnx_autodiff.passes.reporting.batch_layout import Layout
-from onnx_autodiff.passes.runner import Runner
+from onnx_autodiff.passes.forward.batch_layout import BatchLayout
+from onnx_autodiff.passes.forward.program import resumed_options
 from onnx_autodiff.runtime.check.check import check_files
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.check.verdict import require_pass
@@ -30,9 +27,11 @@ from onnx_autodiff.runtime.checkpoints.resume import Record, Saved, load_run
 from onnx_autodiff.runtime.data.dataset import Dataset
 from onnx_autodiff.runtime.data.hidden_probabilities import correct_losses
 from onnx_autodiff.runtime.data.readers import Arrays
-from onnx_autodiff.runtime.jobs import doubts
+from onnx_autodiff.runtime.jobs import run_warnings
+from onnx_autodiff.runtime.jobs.compile import compile_file
 from onnx_autodiff.runtime.jobs.observer import Observer, Outline
 from onnx_autodiff.runtime.jobs.requests import Training
+from onnx_autodiff.runtime.measure.metrics import metrics_of
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.microbatches import split_batch
 from onnx_autodiff.runtime.step.mixing import mixing_warnings
@@ -43,7 +42,6 @@ from onnx_autodiff.runtime.tasks.choice import open_task
 from onnx_autodiff.runtime.train.best_epoch import EpochSelection
 from onnx_autodiff.runtime.train.launch import Launcher, fills_last_batch, needs_microbatches
 from onnx_autodiff.runtime.train.loop import Run
-from onnx_autodiff.runtime.train.metrics import metrics_of
 from onnx_autodiff.training.optimizers.update import Recipe
 
 
@@ -97,7 +95,9 @@ class Setup:
             compiled = self._compiled(replicated=compiled.options.replicated, loss=losses)
         self.choice = compiled.choice
         self._introduce(Outline(compiled, plan, data, held_out, ranks.size), saved, record)
-        self.warn(*layout.warnings, *changes, *doubts.about_plan(compiled, plan, ranks.size, len(shards)))
+        self.warn(
+            *layout.warnings, *changes, *run_warnings.about_plan(compiled, plan, ranks.size, len(shards))
+        )
         if ranks.is_first and not request.no_check and (saved is None or saved.steps < plan.steps):
             self._check(compiled, sample, scratch)
         self.warn(*compiled.warnings)
@@ -143,17 +143,15 @@ class Setup:
         self.options = resumed_options(self.task.model.load(), self.options, saved.state, weights)
         return saved
 
-    def _batch_size(self, layout: Layout, saved: Saved | None) -> int:
+    def _batch_size(self, layout: BatchLayout, saved: Saved | None) -> int:
         # Release 0.1.0 took a state's first axis for a fixed batch, so it had another default.
         earlier = saved.record.run.get("batch_size") if saved is not None and layout.axes else None
         return self.request.batch_size or earlier or layout.fixed_batch or self.task.batch_size
 
-    @collector_paused()
     def _compiled(self, **changes: Any) -> Compiled:
-        with self._observer.progress("Compiling") as advance:
-            source = self.task.model.load()
-            runner = Runner(source, lambda stage: advance(stage.number, STAGE_COUNT))
-            compiled = compile_source(source, replace(self.options, **changes), runner)
+        compiled = compile_file(
+            self.task.model.location.file, replace(self.options, **changes), self._observer
+        )
         if fed := [x.name for x in compiled.choice.wrt if x.name not in compiled.model.graph.initializers]:
             raise AutodiffError(
                 f"'{fed[0]}' is an input, so a tuned model could not keep it. Take it out of --wrt, "
@@ -163,7 +161,7 @@ class Setup:
         self._require_writable()  # Loss and gradient files are inputs too.
         return compiled
 
-    def _datasets(self, compiled: Compiled, layout: Layout) -> tuple[Dataset, Dataset | None]:
+    def _datasets(self, compiled: Compiled, layout: BatchLayout) -> tuple[Dataset, Dataset | None]:
         data, *others = datasets = self.task.datasets(compiled, layout)
         self.task.warnings += [warning for dataset in datasets for warning in dataset.warnings]
         self.task.note_filled(data)
@@ -171,7 +169,7 @@ class Setup:
             return data.split(self.request.validate, self.request.seed)
         return data, next(iter(others), None)
 
-    def _plan(self, compiled: Compiled, data: Dataset, layout: Layout, batch_size: int) -> Plan:
+    def _plan(self, compiled: Compiled, data: Dataset, layout: BatchLayout, batch_size: int) -> Plan:
         request, options = self.request, self.options
         return Plan(
             data.examples,
@@ -223,7 +221,7 @@ class Setup:
                     "The checkpoint has no fingerprint of its data, so only their number was compared"
                 )
             self._observer.note("Resuming", lines)
-            self.warn(*doubts.about_resuming(saved, record, outline.plan))
+            self.warn(*run_warnings.about_resuming(saved, record, outline.plan))
 
     def _check(self, compiled: Compiled, batch: Arrays, scratch: Path) -> None:
         path, *update = (

@@ -14,8 +14,8 @@ from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graph.graphs import OWN_PREFIX, describe, is_op
 from onnx_autodiff.compiler.graph.op_sets import VIEWS
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
-from onnx_autodiff.passes.adapt.layers import stored_tensor
-from onnx_autodiff.passes.normalise.storage import discard, new_weight
+from onnx_autodiff.passes.base.storage import discard, new_weight
+from onnx_autodiff.passes.weights.layers import stored_tensor
 from onnx_autodiff.passes.weights.roles import reads_only_shape
 
 _PICKING = ("ArgMax", "ArgMin", "ReduceMax", "TopK")

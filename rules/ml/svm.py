@@ -15,7 +15,7 @@ from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.expr import FLOAT, INT64, Builder, Expr
 from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.shapes.facts import Facts
-from onnx_autodiff.rules.contrib.linear_models import (
+from onnx_autodiff.rules.ml.linear_models import (
     Attributes,
     Shapes,
     best,

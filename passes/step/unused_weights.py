@@ -12,7 +12,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.autodiff.activity import Task
+from onnx_autodiff.compiler.autodiff.activity import BodyActivity
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.expr import FLOAT, Builder, Expr
@@ -105,13 +105,15 @@ class _Analysis:
             if outer is not None and inside[inner]:
                 yield outer, hand_out(node, task.body.graph, inside[inner])
 
-    def _of_task(self, task: Task) -> dict[ir.Value, Condition]:
+    def _of_task(self, task: BodyActivity) -> dict[ir.Value, Condition]:
         key = (task.body.graph, tuple(task.wrt), tuple(task.of))
         if key not in self._tasks:
             self._tasks[key] = self.of_graph(task.body.graph, task.wrt, task.of)
         return self._tasks[key]
 
-    def _out_of_branches(self, node: ir.Node, tasks: list[Task], insides: tuple[Condition, ...]) -> Condition:
+    def _out_of_branches(
+        self, node: ir.Node, tasks: list[BodyActivity], insides: tuple[Condition, ...]
+    ) -> Condition:
         if insides in ((ALWAYS, ALWAYS), (NEVER, NEVER)):
             return insides[0]
         if insides in ((ALWAYS, NEVER), (NEVER, ALWAYS)):

@@ -12,15 +12,15 @@ import numpy as np
 import onnx_ir as ir
 import safetensors.numpy
 
-from onnx_autodiff.cli.commands.depfile import make_rule
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.atomic import staged
+from onnx_autodiff.compiler.files.depfile import make_rule
 from onnx_autodiff.compiler.files.save import data_path, write_model
 from onnx_autodiff.passes.base.compiled import Compiled
 
 
 @dataclass(frozen=True)
-class Outputs:
+class CompiledFiles:
     model: Path
     # The backward model or the update model.
     second_model: Path | None = None

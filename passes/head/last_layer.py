@@ -12,11 +12,11 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.graph.graphs import is_op, rewire
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapt.layers import Layer, layers_of, stored_source, stored_tensor
-from onnx_autodiff.passes.adapt.tail import Tail, resize_tail, tail_of
 from onnx_autodiff.passes.base.inlining import inline_call
-from onnx_autodiff.passes.normalise.storage import discard, new_weight
+from onnx_autodiff.passes.base.storage import discard, new_weight
+from onnx_autodiff.passes.head.tail import Tail, resize_tail, tail_of
 from onnx_autodiff.passes.weights.aliases import name_for_input
+from onnx_autodiff.passes.weights.layers import Layer, layers_of, stored_source, stored_tensor
 from onnx_autodiff.training.lora import initial_values
 
 _REPLACEABLE = ("MatMul", "Gemm", "Conv", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul")

@@ -17,9 +17,10 @@ from onnx_autodiff.compiler.graph.graphs import describe, is_op, subgraphs
 from onnx_autodiff.compiler.graph.op_sets import source_through
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.adapt.added_head import LOGITS, add_head, added_weight_name
-from onnx_autodiff.passes.adapt.last_layer import LastLayer, inline_last_calls, last_layers, replace_layer
-from onnx_autodiff.passes.adapt.outputs import (
+from onnx_autodiff.passes.base.storage import discard
+from onnx_autodiff.passes.head.added_head import LOGITS, add_head, added_weight_name
+from onnx_autodiff.passes.head.last_layer import LastLayer, inline_last_calls, last_layers, replace_layer
+from onnx_autodiff.passes.head.outputs import (
     EMBEDDINGS,
     TOKEN_STATES,
     holds_hidden_units,
@@ -28,7 +29,6 @@ from onnx_autodiff.passes.adapt.outputs import (
     main_output,
 )
 from onnx_autodiff.passes.normalise.normal_form import gather_weights
-from onnx_autodiff.passes.normalise.storage import discard
 from onnx_autodiff.training.settings import split_path
 
 

@@ -8,14 +8,14 @@ from itertools import islice
 
 import numpy as np
 
-from onnx_autodiff.passes.evaluation import Measures, Term
+from onnx_autodiff.passes.forward.evaluation import Measures, Term
 from onnx_autodiff.runtime.checkpoints.history import Score
 from onnx_autodiff.runtime.data.dataset import Dataset
 from onnx_autodiff.runtime.data.readers import Arrays
 from onnx_autodiff.runtime.engine.ort import Session
+from onnx_autodiff.runtime.measure.metrics import Meter
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.microbatches import Microbatch, split_batch
-from onnx_autodiff.runtime.train.metrics import Meter
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from onnx_autodiff.compiler.graph.graphs import Names, defined, nested
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.shapes.facts import Facts, declare
 from onnx_autodiff.compiler.shapes.sizes import name_of, unknown
-from onnx_autodiff.passes.adapt.outputs import Layout, layout_of
-from onnx_autodiff.passes.normalise.storage import discard, new_weight
+from onnx_autodiff.passes.base.storage import discard, new_weight
+from onnx_autodiff.passes.head.outputs import OutputLayout, layout_of
 from onnx_autodiff.training.lora import initial_values
 from onnx_autodiff.training.losses.pooling import is_attention_mask, mask_inputs, pooled, pooling_weights
 
@@ -51,7 +51,7 @@ def add_head(context: Context, hidden: ir.Value, classes: int, pool: str | None)
     return weights
 
 
-def _one_vector_each(x: Expr, layout: Layout, pool: str | None) -> Expr:
+def _one_vector_each(x: Expr, layout: OutputLayout, pool: str | None) -> Expr:
     """[batch, units], from tokens, pixels, or a vector with spare axes."""
     op, name = x.op, x.value.name
     if layout.per_token:

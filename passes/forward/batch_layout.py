@@ -17,8 +17,8 @@ from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, name_of
 from onnx_autodiff.passes.base.infer_shapes import annotate
-from onnx_autodiff.passes.forward import forward_program
-from onnx_autodiff.passes.reporting.time_axes import RECURRENT, initial_states, sequences_first
+from onnx_autodiff.passes.forward.program import forward_program
+from onnx_autodiff.passes.forward.time_axes import RECURRENT, initial_states, sequences_first
 
 _STATE_NAME = re.compile(r"state|hidden|cell|memory|(?<![a-z])[hc](x|n|in)?(?![a-z])", re.IGNORECASE)
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs|bsz)$", re.IGNORECASE)
@@ -27,7 +27,7 @@ _WAY_OUT = "Export it with the batch first, or compile it with --optimizer and f
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     # The inputs whose batch is not on axis 0, each with its axis.
     axes: dict[str, int] = field(default_factory=dict)
     # The recurrent states. One that the data lacks is zero.
@@ -39,7 +39,7 @@ class Layout:
 
 def find_layout(
     source: Source, options: Options, given: Mapping[str, Sequence[int]], filled: Collection[str] = ()
-) -> Layout:
+) -> BatchLayout:
     """Return the layout of a freshly loaded `source`, which this uses up.
 
     `given` holds the shapes of the data's arrays. The `filled` inputs hold no examples.
@@ -80,7 +80,7 @@ def find_layout(
             f"train puts examples along axis 0, but the model's inputs differ there: {found}. "
             + next(iter(doubts), _WAY_OUT)
         )
-    return Layout(
+    return BatchLayout(
         {str(port.name): axis for port, axis in axes.items() if axis},
         [str(port.name) for port in states],
         next(iter(fixed.values()), None),

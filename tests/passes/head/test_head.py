@@ -9,7 +9,7 @@ from weights import with_weights
 from onnx_autodiff import differentiate
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto
-from onnx_autodiff.passes.adapt.head import HeadKind, describe_head
+from onnx_autodiff.passes.head.head import HeadKind, describe_head
 
 NORM = "h = LayerNormalization(x, scale)"
 FIRST = f"{NORM}  zero = Constant <value = int64 {{0}}> ()  t = Gather <axis = 1> (h, zero)"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnx_autodiff.compiler.shapes.facts import Array, facts_of
-from onnx_autodiff.passes.evaluation import Evaluation
+from onnx_autodiff.passes.forward.evaluation import Evaluation
 from onnx_autodiff.runtime.data.dataset import Dataset
 from onnx_autodiff.runtime.data.readers import Arrays
 from onnx_autodiff.runtime.ranks.base import Ranks

@@ -12,7 +12,7 @@ from onnx_autodiff.compiler.graph.graphs import is_op
 from onnx_autodiff.compiler.graph.op_sets import REARRANGING, source_through
 from onnx_autodiff.compiler.graph.ports import Functions, bodies
 from onnx_autodiff.compiler.shapes.facts import facts_of
-from onnx_autodiff.passes.adapt.layers import stored_source, stored_tensor
+from onnx_autodiff.passes.weights.layers import stored_source, stored_tensor
 from onnx_autodiff.passes.weights.roles import NORM, roles_of
 from onnx_autodiff.training.lora import SUFFIXES
 
@@ -81,7 +81,7 @@ def main_output(
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputLayout:
     """The sizes of a tensor whose first axis is the batch. A dynamic one is None."""
 
     sizes: tuple[int | None, ...]
@@ -106,7 +106,7 @@ class Layout:
         return len(self.positions) == 1 and not self.is_pooled
 
 
-def layout_of(value: ir.Value, functions: Functions) -> Layout | None:
+def layout_of(value: ir.Value, functions: Functions) -> OutputLayout | None:
     """Return the layout of a value whose facts are inferred, or None unless it has two axes or more."""
     inferred, stated = facts_of(value).shape or (), tuple(value.shape or ())
     shapes = [shape for shape in (inferred, stated) if len(shape) == len(inferred or stated)]
@@ -114,7 +114,7 @@ def layout_of(value: ir.Value, functions: Functions) -> Layout | None:
     if len(sizes) < 2:
         return None
     channels_first = _has_channels_first(sizes, _path_to_layer(value, functions))
-    return Layout(sizes, 1 if channels_first else len(sizes) - 1)
+    return OutputLayout(sizes, 1 if channels_first else len(sizes) - 1)
 
 
 def _has_channels_first(sizes: tuple[int | None, ...], path: list[ir.Node]) -> bool:

@@ -12,7 +12,7 @@ from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.extras import require_extra
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.checkpoints.history import History
-from onnx_autodiff.runtime.train.metrics import FRACTIONS
+from onnx_autodiff.runtime.measure.metrics import FRACTIONS
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _TRAINING, _VALIDATION = "#0072b2", "#d55e00"

@@ -6,7 +6,7 @@ from weights import with_weights
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.reporting.batch_layout import find_layout
+from onnx_autodiff.passes.forward.batch_layout import find_layout
 
 WEIGHTS = {"w": normal(1, 12, 4), "r": normal(1, 12, 4), "square": normal(4, 4), "table": normal(9, 4)}
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "first": 0, "second": 1, "flat": [-1, 4], "steps": [5, -1, 4]}

@@ -1,0 +1,1 @@
+"""Finds a model's head, and replaces it or adds one."""

@@ -1,0 +1,1 @@
+"""Measures a model on data: validation, metrics and their plots."""
