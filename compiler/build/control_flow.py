@@ -82,6 +82,8 @@ def scan(
         following, stacked = step(states, slices)
         results = _finish(op, [*states, *slices], [*following, *stacked])[len(states) :]
     length = scanned[0].facts.shape[axes[0]] if scanned[0].facts.shape else sizes.unknown()
+    # What inference would note, so that a Scan in a surrogate's formula can be differentiated at once.
+    graph.meta.update(entered=entered, trips=length)
     layout = outputs or [(0, 0)] * len(results)
     stacks = [
         outside(facts, entered).with_axis(axis, length)

@@ -16,6 +16,8 @@ from onnx_autodiff.passes.weights.roles import reads_only_shape
 
 _FLOAT = ("MatMul", "Gemm", "Conv")
 _INTEGER = ("MatMulInteger", "ConvInteger")
+# Their sizes are attributes, because their weights are packed.
+_PACKED = ("MatMulNBits", "MatMulBnb4")
 # The input that takes the weight, and the one whose type the real numbers have.
 _QUANTIZED = {
     "MatMulInteger": (1, None),
@@ -24,6 +26,7 @@ _QUANTIZED = {
     "QLinearConv": (3, 1),
     "com.microsoft::QGemm": (3, 1),
     "com.microsoft::MatMulNBits": (1, 2),
+    "com.microsoft::MatMulBnb4": (1, 2),
     "com.microsoft::DynamicQuantizeMatMul": (1, 2),
     "com.microsoft::MatMulIntegerToFloat": (1, 3),
 }
@@ -87,7 +90,7 @@ class Layer:
     @property
     def sizes(self) -> tuple[int, int]:
         """The number of inputs, of one group, and the number of outputs."""
-        if self.node.op_type == "MatMulNBits":
+        if self.node.op_type in _PACKED:
             return self.setting("K"), self.setting("N")
         first, second = self.shape[:2]
         return (second, first) if self.outputs_first else (first, second)
@@ -233,7 +236,7 @@ def _real_type(node: ir.Node, index: int | None) -> ir.DataType:
 
 def _as_layer(layer: Layer) -> Layer | None:
     node, rank = layer.node, len(layer.shape)
-    fits = rank > 2 if layer.is_conv else rank == 2 or node.op_type == "MatMulNBits"
+    fits = rank > 2 if layer.is_conv else rank == 2 or node.op_type in _PACKED
     if not fits:
         return None
     if is_op(node, *_FLOAT):

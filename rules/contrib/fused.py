@@ -116,6 +116,13 @@ def quick_gelu(op: Builder, node: ir.Node, x: Expr, *, alpha: float = 1.702) -> 
     return x * op.Sigmoid(x * alpha)
 
 
+@decomposition("com.microsoft::GatedAdd")
+def gated_add(op: Builder, node: ir.Node, x: Expr, y: Expr, gate: Expr, weight: Expr | None = None) -> Expr:
+    if weight is not None:
+        raise Unsupported("gate_weight is not covered; build the model for the CPU")
+    return x + y * gate
+
+
 @decomposition("SwiGLU")
 def swiglu(op: Builder, node: ir.Node, gate: Expr, value: Expr, *, alpha: float = 1.0) -> Expr:
     # The schema's body calls Swish, which onnxruntime lacks at the opsets that have SwiGLU.

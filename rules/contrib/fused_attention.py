@@ -24,6 +24,7 @@ def projecting_attention(
     mask: Expr | None = None,
     past: Expr | None = None,
     attention_bias: Expr | None = None,
+    past_length: Expr | None = None,  # It serves only a shared buffer.
     *,
     num_heads: int,
     qkv_hidden_sizes: Sequence[int] = (),
@@ -59,6 +60,8 @@ def multi_head_attention(
     attention_bias: Expr | None = None,
     past_key: Expr | None = None,
     past_value: Expr | None = None,
+    past_length: Expr | None = None,
+    beams: Expr | None = None,
     *,
     num_heads: int,
     unidirectional: int = 0,
@@ -67,6 +70,15 @@ def multi_head_attention(
 ) -> list[Expr]:
     if key is None or value is None:
         raise Unsupported("packed inputs are not covered; export it with separate queries, keys and values")
+    if beams is not None or (past_key is not None and past_length is not None):
+        raise Unsupported(
+            "past_sequence_length and cache_indirection are not covered; export it without a shared buffer"
+        )
+    if past_key is not None and sum(bool(output.name) for output in node.outputs[1:3]) < 2:
+        # The kernel joins old and new entries in these outputs, and without them reads past its buffers.
+        raise Unsupported(
+            "onnxruntime misreads a past without present_key and present_value; add those outputs"
+        )
     hidden = query.shape[2]
     biases = (
         [None] * 3
@@ -113,8 +125,11 @@ def _unpadded(mask: Expr, keys: Expr, batch: Dim) -> list[Expr]:
     A mask has an entry for each key, or lists the examples' ends and perhaps then their starts.
     """
     op = mask.op
-    if mask.rank in (2, 3):
-        return [mask.unsqueeze(range(1, 5 - mask.rank)) > 0]
+    if mask.rank == 2:
+        # The kernel ignores a single column, which would shift all of a row's scores alike.
+        return [(mask.unsqueeze([1, 2]) > 0) | op.Equal(op.tensor(mask.shape[1]), 1)]
+    if mask.rank == 3:
+        return [mask.unsqueeze(1) > 0]
     if mask.rank != 1:
         raise Unsupported(f"a mask of rank {mask.rank} is not covered; export it with one of rank 1, 2 or 3")
     bounds, count = mask.cast(INT64), mask.shape[0]

@@ -1,4 +1,4 @@
-"""The normalisations that onnxruntime's optimiser fuses with the sums before them."""
+"""The normalisations that onnxruntime's optimiser fuses with the sums and gates around them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.registry import decomposition
 from onnx_autodiff.compiler.build.expr import INT32, Builder, Expr, widened
+from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.rules.nn.attention_ops import plus
 from onnx_autodiff.rules.nn.norm import trailing
 
@@ -59,6 +60,25 @@ def skip_simplified_layer_norm(
     total = plus(x, bias) + skip
     y, inverse = simplified_layer_norm(op, node, total, scale, epsilon=epsilon)
     return [y, op.zeros_like(inverse), inverse, total]
+
+
+@decomposition("com.microsoft::GatedRMSNorm")
+def gated_rms_norm(
+    op: Builder,
+    node: ir.Node,
+    x: Expr,
+    scale: Expr,
+    gate: Expr,
+    *,
+    activation: str = "silu",
+    epsilon: float = 1e-5,
+) -> Expr:
+    if activation not in ("silu", "swish", "sigmoid"):
+        raise Unsupported(f"its activation {activation} is not covered; use silu or sigmoid")
+    size, gate = scale.shape[0], widened(gate)
+    groups = widened(x).reshape([*x.shape[:-1], x.shape[-1] // size, size])
+    normed = simplified_layer_norm(op, node, groups, widened(scale), epsilon=epsilon)[0].reshape_as(x)
+    return (normed * (op.Sigmoid(gate) if activation == "sigmoid" else gate * op.Sigmoid(gate))).cast(x.dtype)
 
 
 @decomposition("com.microsoft::EmbedLayerNormalization")

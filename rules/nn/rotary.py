@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.registry import decomposition
@@ -83,4 +86,42 @@ def contrib_rotary_embedding(
         # A single number is the position of the first token.
         positions = op.arange(x.shape[-2]) + positions.cast(INT64)
     heads = num_heads or x.shape[-1] // (2 * cos.shape[1])
-    return _embedded(x, cos.take(positions), sin.take(positions), heads, rotary_embedding_dim, interleaved)
+    cos, sin = (_narrowed(table, rotary_embedding_dim // 2).take(positions) for table in (cos, sin))
+    return _embedded(x, cos, sin, heads, rotary_embedding_dim, interleaved)
+
+
+def _narrowed(table: Expr, pairs: int) -> Expr:
+    """Return a table as the kernel reads it: in rows of `pairs` entries, however long its own rows are."""
+    rows, columns = table.shape
+    if not pairs or columns == pairs:
+        return table
+    return table.reshape([-1]).slice(0, 0, rows * pairs).reshape([rows, pairs])
+
+
+@decomposition("com.microsoft::MRotaryEmbedding")
+def multimodal_rotary_embedding(
+    op: Builder,
+    node: ir.Node,
+    x: Expr,
+    positions: Expr,
+    cos: Expr,
+    sin: Expr,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,
+) -> Expr:
+    if is_packed_batching or mrope_layout not in (0, 1):
+        raise Unsupported("is_packed_batching and this mrope_layout are not covered; export it without them")
+    # A token has three positions: in time, height and width. Each pair of features follows one of them.
+    pairs = np.arange(sum(mrope_section))
+    in_turn = np.where(pairs // 3 < np.take(mrope_section, pairs % 3), pairs % 3, 0)
+    followed = in_turn if mrope_layout else np.repeat(np.arange(3), mrope_section)
+    entries = positions.cast(INT64).move_axis(0, 2).take(followed, 2) * len(pairs) + op.constant(pairs, INT64)
+    heads = num_heads or x.shape[-1] // (2 * cos.shape[1])
+    cos, sin = (table.reshape([-1]).take(entries) * scale for table in (cos, sin))
+    return _embedded(x, cos, sin, heads, rotary_embedding_dim, interleaved)

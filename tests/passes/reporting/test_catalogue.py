@@ -20,6 +20,7 @@ WITHOUT_A_SAMPLE = {
         Bernoulli BitCast MelWeightMatrix Multinomial RandomNormalLike RandomUniformLike
         ai.onnx.ml::Binarizer ai.onnx.ml::LabelEncoder ai.onnx.ml::OneHotEncoder ai.onnx.ml::TreeEnsemble
         ai.onnx.ml::TreeEnsembleClassifier""",
+    "rules/quantized/test_recurrent.py": "com.microsoft::DynamicQuantizeLSTM",
     "rules/quantized/test_operators.py": """
         ConvInteger DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul QuantizeLinear
         com.microsoft::DequantizeLinear com.microsoft::DynamicQuantizeMatMul com.microsoft::QGemm

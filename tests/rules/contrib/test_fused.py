@@ -127,6 +127,29 @@ CASES = {
         **dict.fromkeys("qkv", (2, 3, 4)),
         **dict.fromkeys(["pk", "pv"], (2, 2, 2, 2)),
     ),
+    "a masked past, and more keys than queries": Sample(
+        f'y, y1, y2 = {MS}.MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, v, "", m, "", pk, pv)',
+        m=i32([1, 0, 1, 1, 1, 1], [1, 1, 1, 1, 0, 0]),
+        **MERGED | dict.fromkeys(["pk", "pv"], (2, 2, 2, 2)),
+    ),
+    "a length without a past": Sample(
+        f'y = {MS}.MultiHeadAttention<num_heads=2>(q, k, v, "", "", "", "", "", n)', n=i32(2), **MERGED
+    ),
+    "a length without a shared buffer": Sample(
+        f'y, y1 = {MS}.Attention<num_heads=2>(x, w, b, "", p, "", n)',
+        p=(2, 2, 2, 1, 2),
+        n=i32(0),
+        **PROJECTED,
+    ),
+    "a mask of one column": Sample(
+        f"y = {MS}.Attention<num_heads=2, mask_filter_value=-1e9>(x, w, b, m)", m=i32([0], [1]), **PROJECTED
+    ),
+    "part of each head turned, by a full table": Sample(
+        f"y = {MS}.RotaryEmbedding<num_heads=2, rotary_embedding_dim=4>(x, at, c, s)",
+        x=(1, 2, 32),
+        at=[[7, 1]],
+        **TABLES,
+    ),
     "a padded prompt": grouped(", softcap=0.7, scale=0.4", [2, 1], 3),
     "a padded prompt in a window": grouped(", local_window_size=2", [4, 1], 5, tokens=5),
     "a padded prompt, turned": grouped(", do_rotary=1", [2, 0], 3, extra=", c, s", **TABLES),
@@ -225,6 +248,14 @@ def test_a_batch_of_ignored_labels_gives_zeros(loss, reduction):
         (f'{MS}.FusedGemm<activation="ScaledTanh">(x, x)', "activation ScaledTanh"),
         (f"{MS}.Attention<num_heads=1, do_rotary=1>(x, x)", "do_rotary"),
         (f"{MS}.MultiHeadAttention<num_heads=1>(x)", "packed inputs"),
+        (f'{MS}.MultiHeadAttention<num_heads=1>(x, x, x, "", "", x, x, x)', "present_key"),
+        (f'{MS}.MultiHeadAttention<num_heads=1>(x, x, x, "", "", "", x, x, x)', "shared buffer"),
+        (f"{MS}.CausalConvWithState<state_window=2>(x, x)", "state_window"),
+        (f"{MS}.LinearAttention<q_num_heads=1, kv_num_heads=1, state_window=2>(x, x, x)", "state_window"),
+        (f'{MS}.MoE<use_sparse_mixer=1>(x, x, x, "", x)', "use_sparse_mixer"),
+        (f'{MS}.MoE(x, x, x, "", x, "", x)', "fc3"),
+        (f'{MS}.QMoE<quant_type="fp4">(x, x, x, x, "", x, x)', "not integers"),
+        (f"{MS}.MatMulBnb4<K=2, N=2, block_size=16, quant_type=0, transB=0>(x, x, x)", "transB=0"),
         (f"{MS}.QuickGelu<beta=1.0>(x)", "beta"),
         (f"{MS}.nchwc.ReorderInput(x)", "ORT_ENABLE_EXTENDED"),
     ],
