@@ -14,7 +14,7 @@ from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.rules.contrib.fused import fast_gelu, quick_gelu
 from onnx_autodiff.rules.contrib.mixtures import Mixture, Own, mixture
 from onnx_autodiff.rules.nn.attention_ops import plus, split_last
-from onnx_autodiff.rules.quantized.affine import dequantize_packed
+from onnx_autodiff.rules.quantized.packed import dequantize_packed
 
 _THIRD_LAYER = "fc3 is not covered; interleave it with fc1 and set swiglu_fusion=1"
 

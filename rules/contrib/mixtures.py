@@ -50,10 +50,10 @@ def mixture(name: str, rounds: Callable[[ir.Node], bool] = lambda _: False) -> C
 
         def rule(s: Site, g: Expr, *inputs: Expr | None, **attributes: Any) -> Grads:
             if rounds(s.node):
-                s.estimate(STRAIGHT_THROUGH)
+                s.context.warn(STRAIGHT_THROUGH, s.node)
             yield from _gradients(s, call(describe, [s.node, *inputs], attributes), g)
 
-        vjp(name, surrogate=formula)(rule)
+        vjp(name, surrogate=formula, rounds=rounds)(rule)
         return describe
 
     return register
