@@ -22,7 +22,7 @@ from onnx_autodiff.cli.commands.ops import ops_command
 from onnx_autodiff.cli.commands.train import train_command
 from onnx_autodiff.cli.views.console import Console
 from onnx_autodiff.compiler.errors import AutodiffError, CheckFailed, Stopped, UsageError
-from onnx_autodiff.compiler.messages import did_you_mean, near_names
+from onnx_autodiff.compiler.messages import did_you_mean, near_names, optimizer_advice
 from onnx_autodiff.runtime.ranks.base import Failure, Ranks
 from onnx_autodiff.runtime.ranks.launcher import join_job
 
@@ -104,8 +104,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _advice_on_option(error: click.NoSuchOption) -> str | None:
+    takes_optimizer = error.ctx is not None and any(x.name == "optimizer" for x in error.ctx.command.params)
+    return optimizer_advice(error.option_name) if takes_optimizer else None
+
+
 def _explain(error: BaseException) -> tuple[int, str]:
     match error:
+        case click.NoSuchOption() if advice := _advice_on_option(error):
+            return WRONG_USAGE, f"There is no option {error.option_name}. {advice}"
         case click.UsageError():
             command = error.ctx.command_path if error.ctx else "autodiff"
             return WRONG_USAGE, f"{error.format_message()}\nSee `{command} --help`."

@@ -6,6 +6,11 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 _MOST_SHOWN = 8
+_OPTIMIZER_SETTINGS = {
+    **dict.fromkeys(["lr", "learning_rate", "learningrate", "rate"], "adamw,lr=1e-4"),
+    **dict.fromkeys(["weight_decay", "wd"], "adamw,weight_decay=0.01"),
+    "momentum": "sgd,momentum=0.9",
+}
 
 
 def counted(number: int, noun: str) -> str:
@@ -34,3 +39,16 @@ def near_names(word: str, known: Iterable[str], most: int = 1, cutoff: float = 0
 def did_you_mean(names: Sequence[str], otherwise: str = "") -> str:
     """Return a question that offers `names`, as `near_names` finds them, or `otherwise` without any."""
     return f"Did you mean {' or '.join(map(repr, names))}?" if names else otherwise
+
+
+def optimizer_advice(name: str) -> str | None:
+    """Return where a setting of the optimizer belongs, if the unknown flag or keyword `name` is one."""
+    word = name.lstrip("-").replace("-", "_").lower()
+    if (spelling := _OPTIMIZER_SETTINGS.get(word)) is None:
+        return None
+    usage = f"--optimizer {spelling}" if name.startswith("-") else f'optimizer="{spelling}"'
+    return (
+        f"It is a setting of the optimizer, as in {usage}. In training on text or pictures, that also "
+        "turns off the default warm-up, the schedule and a new head's higher rate: --warmup, --schedule and "
+        "--lr-scale set those."
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from onnx_autodiff.compiler.files.protos import Parts
 from onnx_autodiff.compiler.files.save import data_path, write_model
 from onnx_autodiff.compiler.hub import config_edits, layout, ownership
 from onnx_autodiff.compiler.hub.companions import Companions
+from onnx_autodiff.compiler.hub.data_record import DataRecord
 from onnx_autodiff.compiler.hub.layout import CONFIG
 from onnx_autodiff.compiler.hub.location import Location
 from onnx_autodiff.compiler.hub.repository import hub_address
@@ -43,6 +44,8 @@ class Destination:
     is_folder: bool
     location: Location
     companions: Companions
+    # What the model is to remember of its data. None keeps what its source remembers.
+    record: DataRecord | None = None
 
     @classmethod
     def of(cls, output: str | os.PathLike[str], location: Location, companions: Companions) -> Destination:
@@ -54,6 +57,9 @@ class Destination:
         if not is_folder:
             require_onnx_name(path)
         return cls(path.resolve() if path.name in ("", "..") else path, is_folder, location, companions)
+
+    def recording(self, record: DataRecord | None) -> Destination:
+        return replace(self, record=record)
 
     @property
     def file(self) -> Path:
@@ -75,8 +81,14 @@ class Destination:
     ) -> list[Path]:
         """Write everything or nothing, and return the files, the model first.
 
-        `labels` name the model's classes, and `config` has further changes for a folder's config.json.
+        `labels` name a new head's classes, and `config` has further changes for a folder's config.json.
         """
+        record = self.record or DataRecord.of(model, self.companions)
+        if labels and record.labels != list(labels):  # They were those of the head that has gone.
+            record = replace(record, labels=None)
+        if not labels and record.labels and record.labels != self.companions.labels:
+            labels = record.labels
+        record.store_in(model)
         model.metadata_props.pop(ownership.FILES_KEY, None)  # It would describe the source's folder.
         with atomic.staged(self._targets(), inputs=self._protected(inputs), make_parents=True) as drafts:
             write_model(model, drafts[self.file], external=external)

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import external_locations
-from onnx_autodiff.compiler.hub import layout
+from onnx_autodiff.compiler.hub import layout, ownership
 from onnx_autodiff.compiler.hub.repository import Repository, hub_address
 from onnx_autodiff.compiler.messages import did_you_mean, near_names, quoted
 
@@ -37,7 +37,8 @@ def locate(model: str | os.PathLike[str], *, quiet: bool = False) -> Location:
     if not (name and os.path.isdir(path)):
         return Location(name, path, _root(path), is_folder=False)
     found = [*path.glob("*"), *path.glob("*/*.onnx")]
-    file = path / _choose(name, {x.relative_to(path).as_posix() for x in found}, path.joinpath)
+    names = {x.relative_to(path).as_posix() for x in found}
+    file = path / _choose(name, names, path.joinpath, lambda x: ownership.was_written_into(path, x))
     return Location(name, file, _root(file) if file.parent == path else path, is_folder=True)
 
 
@@ -47,7 +48,12 @@ def _root(file: Path) -> Path:
     return file.parent.parent if file.parent.name == "onnx" else file.parent / ".."
 
 
-def _choose(folder: str, names: Collection[str], fetch: Callable[[str], Path]) -> str:
+def _choose(
+    folder: str,
+    names: Collection[str],
+    fetch: Callable[[str], Path],
+    is_tuned: Callable[[str], bool] = lambda _: False,
+) -> str:
     """The name of the model among a folder's files."""
     for name in layout.MODEL_NAMES:
         if name in names:
@@ -57,6 +63,8 @@ def _choose(folder: str, names: Collection[str], fetch: Callable[[str], Path]) -
         if isinstance(named, str) and PurePosixPath(named).as_posix() in names:
             return PurePosixPath(named).as_posix()
     if others := sorted(name for name in names if name.endswith(".onnx")):
+        if len(tuned := list(filter(is_tuned, others))) == 1:
+            return tuned[0]
         raise AutodiffError(
             f"'{folder}' has neither onnx/model.onnx nor model.onnx. It has {quoted(others, 16)}. "
             f"Name one, as in '{folder.rstrip('/')}/{others[0]}'."

@@ -49,6 +49,11 @@ def replaced_files(folder: Path, model: str, companions: Mapping[str, Path]) -> 
     return list(replaced)
 
 
+def was_written_into(folder: Path, model: str) -> bool:
+    """Whether `model` is one that was written as this folder, with its companions."""
+    return model in (_recorded_files(folder / model) or ())
+
+
 def _recorded_files(model: Path) -> list[object] | None:
     try:
         with model.open("rb") as file:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.hub.data_record import DataRecord
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.runtime.checkpoints.file import (
     BEST_PREFIX,
@@ -37,6 +39,8 @@ class Record:
     validation: dict[str, int | str] | None = None
     # The names of the classes, where the data has them.
     labels: list[str] | None = None
+    # What the tuned model is to remember of its data. Arrays have nothing.
+    data_record: dict[str, Any] | None = None
 
     def validated(self, data: Dataset | None, saved: Saved | None) -> Record:
         """Return it with the fingerprint of the data that the scores are measured on."""
@@ -58,7 +62,8 @@ def save_run(folder: Path, record: Record, state: Arrays, history: History, best
     if best is not None:
         tensors |= {BEST_PREFIX + name: values for name, values in best.weights.items()}
         progress["best_epoch"] = best.epoch
-    write_checkpoint(folder, tensors, asdict(record) | progress)
+    described = {key: x for key, x in asdict(record).items() if key != "data_record" or x is not None}
+    write_checkpoint(folder, tensors, described | progress)
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,15 @@ class Saved:
             f"The checkpoint in '{self.folder}' belongs to another run: {finding}. "
             "Repeat that run's command, or give --checkpoint another folder."
         )
+
+
+def saved_data_record(state: str | os.PathLike[str]) -> DataRecord | None:
+    """Return what the run of a checkpoint would have its tuned model remember."""
+    content = (read_record(state) or {}).get("data_record")
+    try:
+        return None if content is None else DataRecord.parse(content)
+    except ValueError as error:
+        raise AutodiffError(f"The record in '{state}' is damaged: {error}.") from error
 
 
 def load_run(folder: Path) -> Saved | None:

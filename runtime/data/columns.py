@@ -71,6 +71,7 @@ def fit_column(
     axis: int,
     singly: bool,
     counted: Counted,
+    table_rows: Sequence[int] | None = None,
 ) -> Column:
     """`title` names the array in messages. `loss` describes what reads it, if it is a target.
 
@@ -97,7 +98,7 @@ def fit_column(
         *_loss_faults(loss or {}),
         *(_beyond(rows, table) for table, rows in table_sizes(port).items()),
     ]
-    return replace(column, checksum=_scan(title, column, faults, counted))
+    return replace(column, checksum=_scan(title, column, faults, counted, table_rows))
 
 
 def _readings(
@@ -215,7 +216,9 @@ def _beyond(rows: int, table: str) -> Fault:
     )
 
 
-def _scan(title: str, column: Column, faults: Sequence[Fault], counted: Counted) -> int:
+def _scan(
+    title: str, column: Column, faults: Sequence[Fault], counted: Counted, table_rows: Sequence[int] | None
+) -> int:
     """Returns the checksum."""
     checksum = 0
     for start, chunk in chunks(column.array.reshape(column.array.shape or (1,)), column.stored_axis):
@@ -228,7 +231,10 @@ def _scan(title: str, column: Column, faults: Sequence[Fault], counted: Counted)
             ):
                 place = np.unravel_index(wrong.argmax(), wrong.shape)
                 value = "NaN" if chunk[place] != chunk[place] else str(chunk[place])
-                raise AutodiffError(f"{title} has {value} in example {start + place[0]}. {reason}.")
+                example = start + int(place[0])
+                where = f"example {example}" if table_rows is None else f"row {table_rows[example]}"
+                value = value if table_rows is None else value.removesuffix(".0")
+                raise AutodiffError(f"{title} has {value} in {where}. {reason}.")
         with np.errstate(invalid="ignore", over="ignore"):
             checksum = zlib.crc32(np.ascontiguousarray(chunk, column.dtype).view(np.uint8).data, checksum)
     return checksum

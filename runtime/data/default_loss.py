@@ -13,11 +13,17 @@ from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.head.head import describe_head
 from onnx_autodiff.passes.objective.class_labels import declared_labels, unzipped
-from onnx_autodiff.runtime.data.matching import label_key
+from onnx_autodiff.runtime.data.matching import Wording, label_key
 from onnx_autodiff.runtime.data.stored import AnyArray
 
 
-def default_loss(path: str, arrays: Mapping[str, AnyArray], model: ir.Model, options: Options) -> str | None:
+def default_loss(
+    path: str,
+    arrays: Mapping[str, AnyArray],
+    model: ir.Model,
+    options: Options,
+    wording: Wording | None = None,
+) -> str | None:
     """None if the model's only float output is a scalar, and so a loss already."""
     graph, new_head = model.graph, options.new_head
     if new_head and (options.head_pool or not describe_head(model).has_head):  # It will be added.
@@ -50,6 +56,12 @@ def default_loss(path: str, arrays: Mapping[str, AnyArray], model: ir.Model, opt
         return "cross-entropy"
     sizes = [n if isinstance(n, int) else None for n in output.shape or (None, None)]
     name = _suited(labels, [*sizes[:-1], new_head] if new_head else sizes)
+    if name is None and wording is not None:
+        raise UsageError(
+            f"{wording.titles[key]} runs from {np.min(labels):g} to {np.max(labels):g}, and '{output.name}' "
+            f"is {output.shape}, which suits several losses. Add --loss mse for amounts, --loss "
+            "bce-with-logits for yes or no and for probabilities, or --loss cross-entropy for classes."
+        )
     if name is None:
         raise UsageError(
             f"'{key}' is {labels.dtype}{list(labels.shape)} and '{output.name}' is {output.shape}, which "

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,23 @@ from onnx_autodiff.runtime.data.targets import class_indices, counted_entries, t
 LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 
 
+@dataclass(frozen=True)
+class Wording:
+    """How messages speak of arrays that were made from a table."""
+
+    # By the array's name.
+    titles: Mapping[str, str]
+    # Each example's row in the table.
+    rows: Sequence[int]
+
+
 def match_data(
     path: str,
     arrays: Mapping[str, AnyArray],
     consumer: ModelWithLoss,
     layout: BatchLayout,
     filler: Filler | None = None,
+    wording: Wording | None = None,
 ) -> Dataset:
     """Everything that can be wrong with `arrays`, which came from `path`, is an error here."""
     manifest, filler = consumer.manifest, filler or Filler({}, ())
@@ -44,7 +56,10 @@ def match_data(
     keys = _keys(
         path, arrays, [x for x in ports if x not in zeroed], list(manifest.targets.values()) or targets
     )
-    titles = {name: f"The array '{key}' in '{path}'" for name, key in keys.items()}
+    titles = {
+        name: wording.titles[key] if wording else f"The array '{key}' in '{path}'"
+        for name, key in keys.items()
+    }
     columns, warnings = {}, []
     for name, key in keys.items():
         title, array, loss = titles[name], arrays[key], manifest.losses.get(name, {})
@@ -59,6 +74,7 @@ def match_data(
             axis=axes[name],
             singly=layout.fixed_batch == 1,
             counted=functools.partial(_counted, loss, arrays),
+            table_rows=wording.rows if wording else None,
         )
         if axes[name] and _reads_both_ways(columns[name], axes[name]):
             warnings.append(f"{title} could have its examples on axis 0 or {axes[name]}. Axis 0 is taken.")

@@ -25,7 +25,7 @@ from onnx_autodiff.runtime.measure.metrics import ClassMeter, Meter, ValueMeter,
 from onnx_autodiff.runtime.measure.plot import plot_confusion, plot_scatter, require_plotting
 from onnx_autodiff.runtime.measure.validation import Validator
 from onnx_autodiff.runtime.ranks.base import Ranks
-from onnx_autodiff.runtime.tables.predictions import write_predictions
+from onnx_autodiff.runtime.tables.predictions import require_csv_name, write_predictions
 from onnx_autodiff.runtime.tasks.choice import open_task
 from onnx_autodiff.runtime.tasks.task import Task
 from onnx_autodiff.runtime.tasks.text import TextTask
@@ -46,7 +46,9 @@ def evaluate(request: Evaluating, observer: Observer) -> dict[str, Any]:
             quiet=observer.quiet,
         )
     outputs = [path for path in (request.predictions, request.plot) if path is not None]
-    require_writable(outputs, task.inputs)
+    require_writable(outputs, task.inputs, make_parents=True)
+    if request.predictions is not None:
+        require_csv_name(request.predictions)
     with tempfile.TemporaryDirectory(prefix="autodiff-evaluate-", ignore_cleanup_errors=True) as scratch:
         validator = _validator(request, task, Path(scratch))
     for label, lines in task.notes.items():
@@ -85,6 +87,7 @@ def _validator(request: Evaluating, task: Task, scratch: Path) -> Validator:
     evaluation = build_evaluation(source, task.options)
     (data,) = task.datasets(evaluation, layout)
     batch_size = request.batch_size or task.batch_size
+    task.review_batches(min(batch_size, data.examples))
     if any(entry.get("assumed_logits") for entry in evaluation.manifest.losses.values()):
         evaluation = _with_probabilities_found(task, data, batch_size, scratch) or evaluation
     task.warnings += [*layout.warnings, *data.warnings, *evaluation.warnings]
@@ -117,10 +120,14 @@ def _with_probabilities_found(task: Task, data: Dataset, batch_size: int, scratc
 
 def _write(request: Evaluating, task: Task, meter: Meter, title: str) -> None:
     if request.predictions is not None:
-        write_predictions(request.predictions, meter.columns, meter.predictions(), inputs=task.inputs)
+        columns, rows = meter.columns, meter.predictions()
+        if task.example_files:
+            columns = [*columns, "file"]
+            rows = ([*row, file] for row, file in zip(rows, task.example_files, strict=True))
+        write_predictions(request.predictions, columns, rows, inputs=task.inputs)
     if request.plot is None:
         return
-    with staged([request.plot], inputs=task.inputs) as drafts:
+    with staged([request.plot], inputs=task.inputs, make_parents=True) as drafts:
         if isinstance(meter, ClassMeter):
             truths, predictions = meter.pairs()
             labels = [

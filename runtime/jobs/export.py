@@ -17,6 +17,7 @@ from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.adapt.export import export_model
 from onnx_autodiff.runtime.checkpoints.file import read_record, read_state, state_file
 from onnx_autodiff.runtime.checkpoints.identity import shaped_as_saved
+from onnx_autodiff.runtime.checkpoints.resume import saved_data_record
 from onnx_autodiff.runtime.data.readers import array_files
 from onnx_autodiff.runtime.jobs.requests import Exporting
 from onnx_autodiff.runtime.step.trainer import Trainer, shaping_of
@@ -37,6 +38,7 @@ def export(request: Exporting, *, quiet: bool) -> list[Path]:
             f"state is a path, a dict of arrays or a Trainer, and this is a {type(state).__name__}."
         )
     options, labels = shaped_as_saved(Path(state), options), (read_record(state) or {}).get("labels")
+    destination = destination.recording(saved_data_record(state))
     return write_tuned(destination, options, read_state(state), labels, array_files(state_file(state)))
 
 

@@ -96,7 +96,7 @@ def _finish(run: Run, setup: Setup) -> TrainingResult:
         updates=updates,
         skipped_updates=skipped,
         loss=history.mean_loss(history.epochs),
-        validation=[{"epoch": epoch, **finite(score)} for epoch, score in history.scores.items()],
+        validation=[{"epoch": epoch, **finite(task.reported(x))} for epoch, x in history.scores.items()],
         labels=task.labels,
         optimizer=str(setup.options.optimizer),
         left_out=setup.choice.left_out,

@@ -67,7 +67,8 @@ class Setup:
         if task.rates is not None and not request.has_optimizer:
             self.options = task.rates.applied_to(task.options)
             self._warmup, self._schedule = rates.WARMUP, rates.SCHEDULE
-        self.destination = Destination.of(request.output, task.model.location, task.model.companions)
+        destination = Destination.of(request.output, task.model.location, task.model.companions)
+        self.destination = destination.recording(task.record)
         if request.checkpoint is not None and ranks.is_first:
             held.enter_context(held_folder(request.checkpoint, resume=request.resume))
         self._require_writable()
@@ -84,11 +85,13 @@ class Setup:
         plan = self._plan(compiled, data, layout, batch_size)
         weights, fingerprint = list(compiled.manifest.applied), dict(data.fingerprint)
         record = Record(with_plan(identity, plan), plan.epochs, weights, fingerprint, labels=task.labels)
+        record = replace(record, data_record=task.record.content if task.record else None)
         record = record.validated(held_out, saved)
         self._require_same_job(record, data, saved)
         metrics = self._metrics(compiled)
 
         shards = split_batch(plan.rows(0), ranks.size, data.fixed_batch)
+        task.review_batches(len(shards[0].rows), held_out)
         sample = data.batch(data.short_rows(shards[0].rows))
         losses, changes = correct_losses(compiled, sample, scratch)
         if changes:

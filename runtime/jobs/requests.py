@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from onnx_autodiff.compiler.errors import UsageError
-from onnx_autodiff.compiler.messages import did_you_mean, near_names
+from onnx_autodiff.compiler.messages import did_you_mean, near_names, optimizer_advice
 from onnx_autodiff.compiler.options import KEEP_MODES, SCHEDULES, Options, flag, strings
 from onnx_autodiff.runtime.measure.metrics import METRICS
 from onnx_autodiff.runtime.prepare.augment import parse_augment
@@ -124,9 +124,9 @@ def _sorted(
     own = [x.name for x in fields(request) if x.name not in ("options", "reading", "has_optimizer")]
     known = [*own, *reading, *shaping]
     if unknown := [name for name in given if name not in known]:
-        raise UsageError(
-            f"There is no keyword '{unknown[0]}'. {did_you_mean(near_names(unknown[0], known))}".strip()
-        )
+        advice = optimizer_advice(unknown[0]) if "optimizer" in known else None
+        advice = advice or did_you_mean(near_names(unknown[0], known))
+        raise UsageError(f"There is no keyword '{unknown[0]}'. {advice}".strip())
     if absent := [x for x in ("model", "data", "state", "output") if x in own and given.get(x) is None]:
         raise UsageError(f"{absent[0]} is required, and cannot be None.")
     typed = {name: _typed(name, value) for name, value in given.items() if value is not None}

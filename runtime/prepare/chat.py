@@ -49,13 +49,13 @@ class ChatTemplate:
             raise BadConversation(f"the chat template refuses the conversation: {error}") from error
 
     def assistant_spans(self, turns: list[Turn], whole: str) -> list[Span]:
-        """Return the characters of each assistant turn in `whole`, the text of the conversation."""
+        """Return the characters of each learned turn in `whole`, the text of the conversation."""
         for turn in turns:
             if isinstance(turn["content"], list) and str(turn["content"]) in whole:
                 raise BadConversation(
                     "a turn's content is a list of parts, and the chat template takes text."
                 )
-        return [self._span(turns, i, whole) for i, turn in enumerate(turns) if turn["role"] == "assistant"]
+        return [self._span(turns, i, whole) for i, turn in enumerate(turns) if _is_learned(turn)]
 
     def _span(self, turns: list[Turn], index: int, whole: str) -> Span:
         """Return what lies between the turn's generation prompt and the end of the conversation so far.
@@ -91,6 +91,11 @@ class ChatTemplate:
         return start, stop
 
 
+def _is_learned(turn: Turn) -> bool:
+    """A weight of 0 keeps an assistant's turn as context, as in OpenAI's format."""
+    return bool(turn["role"] == "assistant" and turn.get("weight", 1))
+
+
 def _start(whole: str, prompt: str, before: str, before_as_last: str) -> int | None:
     """Return where a turn starts, from what comes before its content in `whole` and when it is the last."""
     if whole.startswith(prompt):
@@ -121,12 +126,18 @@ def checked_turns(conversation: object) -> list[Turn]:
             raise BadConversation(f"turn {number} has no text as its content.")
         if turn["role"] != "assistant" and turn["role"].strip().lower() == "assistant":
             raise BadConversation(f"turn {number} has the role '{turn['role']}'. Write it 'assistant'.")
+        if turn["role"] == "assistant" and turn.get("weight", 1) not in (0, 1):
+            raise BadConversation(
+                f"turn {number} has the weight {turn['weight']!r}. Give 1 to learn a turn, or 0 not to."
+            )
         if reasoning := [turn[key] for key in _REASONING_KEYS if key in turn]:
             turn = {"thinking": reasoning[0], **turn, "reasoning_content": reasoning[0]}
         turns.append(turn)
     roles = dict.fromkeys(turn["role"] for turn in turns)
     if "assistant" not in roles:
         raise BadConversation(f"it has no 'assistant' turn to learn from, only {quoted(roles)}.")
+    if not any(map(_is_learned, turns)):
+        raise BadConversation("every 'assistant' turn has the weight 0, so it has nothing to learn from.")
     return turns
 
 

@@ -7,7 +7,18 @@ from collections.abc import Iterable, Sequence
 from numbers import Number
 from pathlib import Path
 
+from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.files.atomic import staged
+
+_OTHER_FORMATS = ".tsv .json .jsonl .ndjson .parquet .arrow .xlsx .xls .ods .npy .npz .safetensors .gz .zip"
+
+
+def require_csv_name(path: Path) -> None:
+    """Refuse a name that promises another format."""
+    if path.suffix.lower() in _OTHER_FORMATS.split():
+        raise UsageError(
+            f"--predictions writes CSV, not a {path.suffix} file. Name it '{path.with_suffix('.csv')}'."
+        )
 
 
 def write_predictions(
@@ -16,7 +27,7 @@ def write_predictions(
     """Write `rows` as they come. The file appears whole or not at all, and never replaces one of `inputs`."""
     path = Path(path)
     with (
-        staged([path], inputs=inputs) as draft,
+        staged([path], inputs=inputs, make_parents=True) as draft,
         draft[path].open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file)

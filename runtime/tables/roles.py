@@ -10,10 +10,19 @@ from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.messages import did_you_mean, near_names, quoted
 from onnx_autodiff.runtime.tables.decimals import is_words
 from onnx_autodiff.runtime.tables.source import is_empty
-from onnx_autodiff.runtime.tables.synonyms import SCHEMAS, TARGETS, is_index, key
+from onnx_autodiff.runtime.tables.synonyms import (
+    SCHEMAS,
+    TARGETS,
+    is_index,
+    is_named_like_text,
+    is_verdict,
+    key,
+)
 from onnx_autodiff.runtime.tables.table import Table
 
 ROLES = (*dict.fromkeys(role for schema in SCHEMAS.values() for role in schema.synonyms), "target", "feature")
+
+_ALL_ROWS_ARE_GOOD = ("embed", "completions", "chats")
 
 # For each role, the columns that could play it.
 _Candidates = dict[str, list[str]]
@@ -48,6 +57,7 @@ def find_roles(
         if not any(_columns_of(found) < _columns_of(other) for other in fitting.values())
     }
     if not best:
+        _require_more_than_text(table)
         needs = "; or ".join(map(_needs, possible)) or "arrays or pictures, not a table"
         raise _unclear(table, f"This model needs {needs}.", named)
     if len(best) > 1:
@@ -55,7 +65,24 @@ def find_roles(
         raise AutodiffError(f"{_has(table)} They fit more than one job. Choose: {readings}.")
     ((kind, found),) = best.items()
     columns = {role: _only(table, role, candidates) for role, candidates in found.items()}
-    return Roles(kind, columns, unused=_others(table, columns.values()))
+    unused = _others(table, columns.values())
+    if kind in _ALL_ROWS_ARE_GOOD and not named and (verdicts := list(filter(is_verdict, unused))):
+        raise AutodiffError(
+            f"{_has(table)} The job {SCHEMAS[kind].purpose} takes every row for a good example, whatever its "
+            f"'{verdicts[0]}' says. Delete the bad rows and that column, or confirm with {_flags(found)}. "
+            "To learn that column, give the roles text, text_pair and label or score with --column ROLE=NAME."
+        )
+    return Roles(kind, columns, unused=unused)
+
+
+def _require_more_than_text(table: Table) -> None:
+    """No choice of roles can help a table that has nothing beside its text."""
+    columns = [column for column in table.columns if not is_index(column)]
+    if len(columns) == 1 and is_named_like_text(columns[0]):
+        raise AutodiffError(
+            f"{_has(table)} It has no labels, and this model needs them. Add a column `label` or `score`, "
+            "or one that you name with --column ROLE=NAME."
+        )
 
 
 def _named_columns(table: Table, given: Sequence[str]) -> _Candidates:

@@ -68,3 +68,17 @@ def key(name: str) -> str:
 def is_index(name: str) -> bool:
     """Tell whether a column only numbers or identifies the rows."""
     return bool(re.fullmatch(r"unnamed\d+|indexlevel\d+|index|idx|id|uuid|row(id|number)?", key(name)))
+
+
+def is_verdict(name: str) -> bool:
+    """Tell whether a column is named like one that says how good or how well matched its row is."""
+    return _is_among(name, f"label labels gold_label target score {SCHEMAS['regress'].synonyms['score']}")
+
+
+def is_named_like_text(name: str) -> bool:
+    others = "text text_pair context title system system_prompt instruction input answer response negative"
+    return _is_among(name, f"{_TEXT} {_PAIR} {others}")
+
+
+def _is_among(name: str, names: str) -> bool:
+    return key(name) in map(key, names.split())

@@ -9,12 +9,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import UsageError
+from onnx_autodiff.compiler.hub.data_record import DataRecord
 from onnx_autodiff.compiler.messages import near_names
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout
+from onnx_autodiff.runtime.checkpoints.history import Score
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss
 from onnx_autodiff.runtime.data.default_loss import default_loss
 from onnx_autodiff.runtime.data.filling import MASK, required
-from onnx_autodiff.runtime.data.matching import match_data
+from onnx_autodiff.runtime.data.matching import Wording, match_data
 from onnx_autodiff.runtime.data.stored import AnyArray
 from onnx_autodiff.runtime.tasks.task import Task
 
@@ -27,6 +29,7 @@ class NamedArrays:
     name: str
     arrays: Mapping[str, AnyArray]
     files: Sequence[Path] = ()
+    wording: Wording | None = None
 
 
 class ArrayTask(Task):
@@ -45,7 +48,7 @@ class ArrayTask(Task):
             if MASK.fullmatch(name) and meaning == "ones"
         ]
         if not (self.options.loss or self.options.of):
-            loss = default_loss(first.name, first.arrays, model, self.options)
+            loss = default_loss(first.name, first.arrays, model, self.options, first.wording)
             self.note("Loss", f"{loss}, which the labels imply" if loss else "the model's scalar output")
             self.options = replace(self.options, loss=(loss,) if loss else ())
 
@@ -55,7 +58,16 @@ class ArrayTask(Task):
                 "--loss contrastive needs its batches in order, anchors before positives, and arrays are "
                 "shuffled. Give a table with the columns anchor and positive, or use Trainer."
             )
-        return [match_data(x.name, x.arrays, consumer, layout, self.filler) for x in self._sources]
+        return [match_data(x.name, x.arrays, consumer, layout, self.filler, x.wording) for x in self._sources]
+
+    @property
+    def record(self) -> DataRecord | None:
+        """Arrays name no classes and no columns."""
+        return None if self.job == "arrays" else super().record
+
+    def reported(self, score: Score) -> Score:
+        """For arrays, `accuracy` is a released key."""
+        return score if self.job == "arrays" else super().reported(score)
 
     def _shapes(self) -> Mapping[str, Sequence[int]]:
         return {name: array.shape for name, array in self._sources[0].arrays.items()}

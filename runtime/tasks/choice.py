@@ -17,11 +17,12 @@ from onnx_autodiff.passes.head.head import describe_head
 from onnx_autodiff.runtime.data.filling import token_input
 from onnx_autodiff.runtime.data.readers import array_files, open_arrays
 from onnx_autodiff.runtime.prepare.pictures import PictureFolder, is_picture_folder
+from onnx_autodiff.runtime.tables.leftovers import leftover_warnings
 from onnx_autodiff.runtime.tables.roles import Roles, find_roles
 from onnx_autodiff.runtime.tables.table import Table, is_table, open_table
 from onnx_autodiff.runtime.tasks.arrays import ArrayTask, NamedArrays
 from onnx_autodiff.runtime.tasks.numbers import NumberTask
-from onnx_autodiff.runtime.tasks.pictures import PictureTask
+from onnx_autodiff.runtime.tasks.pictures import PictureTask, values_of_a_picture
 from onnx_autodiff.runtime.tasks.published import Published
 from onnx_autodiff.runtime.tasks.task import Reading, Task
 from onnx_autodiff.runtime.tasks.text import TextTask, kinds_for
@@ -52,6 +53,7 @@ def open_task(
         return _table_task(published, loaded, tables, options, reading, trains=trains)
     if form == _PICTURES:
         pictures = PictureTask(published, options, reading, trains=trains)
+        pictures.recall(loaded)
         pictures.read([(os.fspath(path), PictureFolder(Path(path))) for path in sources], loaded)
         return pictures
     arrays = ArrayTask(published, options, reading, trains=trains)
@@ -96,6 +98,11 @@ def _table_task(
     trains: bool,
 ) -> Task:
     head = None if token_input(published.ports) is None else describe_head(loaded)
+    if head is None and len(tables[0].columns) < values_of_a_picture(published.ports):
+        raise AutodiffError(
+            f"This model takes pictures, and {tables[0].name} is a table with too few columns to hold their "
+            "pixels. Give --data a folder that has a folder of pictures for each class."
+        )
     kinds = ["numbers"] if head is None else kinds_for(head)
     sources: list[tuple[Table, Roles]] = []
     for table in tables:
@@ -109,10 +116,13 @@ def _table_task(
     task: Task
     if head is None:
         task = numbers = NumberTask(published, options, reading, trains=trains)
+        numbers.recall(loaded)
         numbers.read_tables(sources, loaded)
     else:
         task = text = TextTask(published, options, reading, trains=trains)
+        text.recall(loaded)
         text.read(sources, loaded, head)
+        text.warnings += leftover_warnings(*sources[0])
     if unused := sources[0][1].unused:
         task.note("Columns", f"Not used: {quoted(unused)}")
     return task

@@ -66,6 +66,8 @@ def settle_classes(task: Task, head: HeadKind, found: Labels) -> None:
         raise AutodiffError("The model has no head that gives classes, so train it first: autodiff train.")
     if not task.trains or (is_covered and task.options.new_head is None):
         task.labels = known
+        if task.model.companions.labels not in (None, task.class_names):
+            task.note("Labels", f"{listing(known or ())}, as the model records. Its config.json has others")
         return
     task.labels = classes = sorted(found.first_places, key=_natural)
     is_named = any(text.lower().startswith("label=") for text in task.reading.column)
@@ -82,6 +84,11 @@ def settle_classes(task: Task, head: HeadKind, found: Labels) -> None:
         raise AutodiffError(
             f"--new-head asks for {task.options.new_head:,} classes, and {found.source} has "
             f"{len(classes):,}: {quoted(classes)}. Leave the flag out."
+        )
+    if task.options.new_head is None and (doubt := _doubt_about_replacing(head, known, found)):
+        task.warnings.append(
+            f"The model's trained head is replaced. {doubt} If a new head is meant, "
+            f"say so with --new-head {len(classes)}."
         )
     ask_for_head(task, head, len(classes), f"for {len(classes):,} classes: {listing(classes)}")
     if known is not None and not is_covered:
@@ -102,7 +109,7 @@ def _classes_of(task: Task, head: HeadKind, found: Labels) -> list[str] | None:
     """Return the classes of a head that judges each example as a whole. Unnamed ones are numbers."""
     if not head.has_head or head.per_token:
         return None
-    named = task.model.companions.labels
+    named = task.class_names
     size = head.size or len(named or ())
     if size < 2:
         return None
@@ -111,6 +118,30 @@ def _classes_of(task: Task, head: HeadKind, found: Labels) -> list[str] | None:
     are_placeholders = named == [f"LABEL_{index}" for index in range(size)]
     uses_them = not found.first_places.keys().isdisjoint(named)
     return list(map(str, range(size))) if are_placeholders and not uses_them else [x.strip() for x in named]
+
+
+def _doubt_about_replacing(head: HeadKind, known: Sequence[str] | None, found: Labels) -> str | None:
+    """Return a sign that the labels were meant for the model's own head, with the cure."""
+    labels = list(found.first_places)
+    if head.has_head and head.size == 1 and not head.per_token:
+        are_numbers = all(map(_DECIMAL.fullmatch, labels))
+        cure = "give their column as --column score=NAME" if are_numbers else "write them as numbers"
+        return f"It gives one score, and {found.source} has labels. To keep it, {cure}."
+    if known is None:
+        return None
+    if not any(map(_DECIMAL.fullmatch, known)) and set(labels) == set(map(str, range(len(known)))):
+        return (
+            f"{found.source} numbers its labels, and the model names as many classes: {quoted(known)}. "
+            "To keep it, write those names in place of 0, 1 and so on."
+        )
+    folded = {label.casefold() for label in known}
+    if sum(label.casefold() in folded for label in labels) > max(len(labels), len(known)) / 2:
+        stranger = next(label for label in labels if label not in known)
+        return (
+            f"It has no class {stranger!r}, as in {found.first_places[stranger]} of {found.source}, but "
+            f"the labels are much like its own. To keep it, use only those: {quoted(known)}."
+        )
+    return None
 
 
 def _natural(label: str) -> tuple[bool, int, str]:

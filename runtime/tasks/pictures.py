@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,6 +38,7 @@ class PictureTask(Task):
         self._fill_all_but([str(self._port.name)])
         self.options = self.model.with_ties(self.options, for_text=False)
         self.files = [file for _, folder in folders for file in folder.files]
+        self.example_files = folders[0][1].files
         found = [Labels(f"'{name}'") for name, _ in folders]
         for labels, (name, folder) in zip(found, folders, strict=True):
             labels.extend(folder.labels, (f"'{label}'" for label in folder.labels), "the folder")
@@ -86,6 +88,20 @@ class PictureTask(Task):
             filled=self.filler.meanings,
             classes=classes,
         )
+
+
+def values_of_a_picture(ports: Ports) -> float:
+    """Return how many numbers the model takes for an RGB picture: 0 for none, and infinity for any size."""
+    try:
+        port, axis = _picture_input(ports)
+    except AutodiffError:
+        return 0
+    if port.shape is None:
+        return 0
+    sizes = [n for n in port.shape[1:] if isinstance(n, int) and n > 0]
+    if len(sizes) < 2:  # A table cannot fill two open axes.
+        return math.inf
+    return math.prod(sizes) if port.shape[axis] == _CHANNELS else 0
 
 
 def _picture_input(ports: Ports) -> tuple[ir.Value, int]:

@@ -8,10 +8,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnx_ir as ir
+
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
+from onnx_autodiff.compiler.hub.data_record import DataRecord
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout, find_layout
+from onnx_autodiff.runtime.checkpoints.history import Score
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss
 from onnx_autodiff.runtime.data.filling import Filler, required
 from onnx_autodiff.runtime.tasks.published import Published
@@ -46,6 +50,10 @@ class Task(abc.ABC):
     # The names of the classes, or of the one score.
     labels: list[str] | None = None
     batch_size = DEFAULT_BATCH_SIZE
+    # What the model remembers of the data that it was tuned on before.
+    earlier = DataRecord()
+    # The files of the first source's examples, if each has its own.
+    example_files: Sequence[Path] = ()
 
     def __init__(self, model: Published, options: Options, reading: Reading, *, trains: bool) -> None:
         self.model, self.options, self.reading, self.trains = model, options, reading, trains
@@ -66,6 +74,29 @@ class Task(abc.ABC):
     def inputs(self) -> list[Path]:
         """Every file that was read, none of which may be overwritten."""
         return [*self.model.files, *self.model.companions.files, *self.files]
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """Those of the model's own head. A config.json beside a tuned file may still be its source's."""
+        return self.earlier.labels or self.model.companions.labels
+
+    @property
+    def record(self) -> DataRecord | None:
+        """What the tuned model is to remember."""
+        if self.options.new_head is not None:
+            return replace(self.earlier, labels=self.labels)
+        is_named = self.labels is not None and len(self.labels) == len(self.class_names or ())
+        return replace(self.earlier, labels=self.class_names) if is_named else self.earlier
+
+    def recall(self, model: ir.Model) -> None:
+        self.earlier = DataRecord.of(model, self.model.companions)
+
+    def review_batches(self, examples: int, held_out: Dataset | None = None) -> None:  # noqa: B027
+        """Refuse batches of so many `examples` if the loss means nothing on them."""
+
+    def reported(self, score: Score) -> Score:
+        """Return it without the accuracy of a job that has no classes."""
+        return {name: x for name, x in score.items() if name != "accuracy" or x is not None}
 
     def note_filled(self, data: Dataset) -> None:
         for meaning in dict.fromkeys(data.filled.values()):

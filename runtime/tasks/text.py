@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.hub.data_record import DataRecord
 from onnx_autodiff.compiler.messages import counted
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout
@@ -51,6 +52,7 @@ def kinds_for(head: HeadKind) -> list[str]:
 class TextTask(Task):
     def read(self, sources: Sequence[tuple[Table, Roles]], model: ir.Model, head: HeadKind) -> None:
         roles, self._head = sources[0][1], head
+        self._roles = roles.columns
         self.job = "generate" if roles.kind in GENERATING else roles.kind
         self.rates = TEXT_RATES[self.job].for_width(self.model.width)
         self.options = self.model.with_ties(self.options, for_text=True)
@@ -70,6 +72,22 @@ class TextTask(Task):
         ports = {str(port.name): port for port in consumer.data_inputs}
         targets = [detached(ports[name]) for name in self._targets(consumer, **_TARGETS[self.job])]
         return [self._dataset(corpus, targets, layout) for corpus in self._corpora]
+
+    @property
+    def record(self) -> DataRecord:
+        return replace(super().record or DataRecord(), max_length=self.reading.max_length)
+
+    def review_batches(self, examples: int, held_out: Dataset | None = None) -> None:
+        if self.job != "embed" or "negative" in self._roles:
+            return
+        finding = "An anchor with no other positive to choose from is always right, with a loss of 0"
+        if examples < 2:
+            raise AutodiffError(
+                f"A batch has one pair. {finding}. Give it more, with --batch-size and enough rows for each "
+                "process, or add a `negative` column."
+            )
+        if held_out is not None and held_out.examples < 2:
+            self.warnings.append(f"Validation has one pair. {finding}. Give --validate more.")
 
     def layout(self) -> BatchLayout:
         """It also settles the recurrent states and the side of the padding."""
@@ -123,6 +141,12 @@ class TextTask(Task):
         if cut := sum(store.cut for store in corpus.stores):
             limit = counted(self.tokenizer.limit or 0, "token")
             self.note("Text", f"{counted(cut, 'text')} of {corpus.name} cut to {limit}")
+        tuned_on = None if self.trains or self.reading.max_length else self.earlier.max_length
+        if tuned_on and (longer := int(np.sum(corpus.lengths > tuned_on))):
+            self.warnings.append(
+                f"The model was tuned on texts cut to {tuned_on:,} tokens, and {corpus.name} has "
+                f"{counted(longer, 'longer example')}. To measure alike, add --max-length {tuned_on}."
+            )
         if self.job == "generate" and (idle := len(corpus.stores[0].uncounted)):
             finding = f"nothing to predict within {self.tokenizer.limit:,} tokens"
             advice = "Shorten the prompts, or raise --max-length."
@@ -140,12 +164,12 @@ class TextTask(Task):
             settle_classes(self, head, corpus.labels)
             self._use_loss("cross-entropy", of=None if self.options.new_head else head.output)
         else:
-            self._settle_score()
+            self._settle_score(corpus)
             self._use_loss("mse", of=None if self.options.new_head else head.output)
 
     def _use_contrastive_loss(self, negatives: int) -> None:
         head = self._head
-        if head.has_head and (head.per_token or self.model.companions.labels):
+        if head.has_head and (head.per_token or self.class_names):
             raise AutodiffError(
                 f"The model's '{head.output}' holds scores for classes or tokens, and anchors and positives "
                 "need embeddings. Use the model that was exported for feature extraction."
@@ -153,7 +177,7 @@ class TextTask(Task):
         pool = self.model.companions.pooling if head.per_token else None
         self._use_loss("contrastive", negatives=str(negatives or ""), pool=pool)
 
-    def _settle_score(self) -> None:
+    def _settle_score(self, corpus: Corpus) -> None:
         head, asked = self._head, self.options.new_head
         if asked not in (None, 1):
             raise AutodiffError(f"--new-head asks for {asked:,} outputs, and a score is one. Leave it out.")
@@ -162,6 +186,13 @@ class TextTask(Task):
         if not self.trains:
             raise AutodiffError(
                 "The model has no head that gives one score, so train it first: autodiff train."
+            )
+        classes = head.size if head.has_head and not head.per_token and asked is None else None
+        if classes and np.isin(corpus.scores, np.arange(classes + 1)).all():
+            self.warnings.append(
+                f"The model's trained head is replaced. It gives {classes:,} classes, and {corpus.name} has "
+                "scores. To keep it, give its classes as --column label=NAME. If a new head is meant, say so "
+                "with --new-head 1."
             )
         ask_for_head(self, head, 1, "for the score")
         self.labels = ["score"]

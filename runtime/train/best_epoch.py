@@ -63,7 +63,7 @@ class EpochSelection:
         )
         return [
             f"Validation ends worse than it began: its loss went from {losses[start]:.4g} to "
-            f"{losses[kept]:.4g}. {advice}, or check that the two files hold the same kind of data."
+            f"{losses[kept]:.4g}. {advice}, or check that the held-out data is like the rest."
         ]
 
 

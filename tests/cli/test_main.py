@@ -90,3 +90,10 @@ def test_an_interrupt_keeps_the_earlier_output(autodiff, files, monkeypatch):
     Path("t.onnx").write_text("earlier")
     assert autodiff("model.onnx", "-o", "t.onnx").status == 130
     assert (files(), Path("t.onnx").read_text()) == (["t.onnx"], "earlier")
+
+
+@pytest.mark.parametrize("flag", ["--lr", "--learning-rate"])
+def test_a_learning_rate_is_pointed_to_the_optimizer(autodiff, flag):
+    done = autodiff("train", "model.onnx", "--data", "data.npz", "-o", "t.onnx", flag, "0.1")
+    assert done.status == 2
+    assert "--optimizer adamw,lr=" in " ".join(done.err.split())

@@ -138,6 +138,8 @@ def test_turns_that_cannot_be_told_apart_are_refused(tmp_path, template):
         ([{"from": "human", "value": "Q"}], "turn 1 has no role"),
         (turns("Q", None), "turn 2 has no text"),
         (turns("Q"), "no 'assistant' turn"),
+        ([*turns("Q"), {"role": "assistant", "content": "A", "weight": 0}], "nothing to learn"),
+        ([*turns("Q"), {"role": "assistant", "content": "A", "weight": 0.5}], "turn 2 has the weight 0.5"),
         ([*turns("Q", "A", "R"), {"role": "Assistant", "content": "B"}], "turn 4 has the role 'Assistant'"),
         (turns("Q", [{"type": "text", "text": "A"}]), "list of parts"),
         (turns("Q", "\ud83d"), "half a character"),
@@ -180,3 +182,10 @@ def test_where_the_template_is_found(tmp_path, file, value):
     write_json(tmp_path / file, chat_template=value)
     assert marked(tmp_path, turns("Q", "A")) == "|user:Q<|end|>|assistant:{A<|end|>}"
     assert marked(tmp_path, turns("Q", "A"), PLAIN.replace(":", "=")) == "|user=Q<|end|>|assistant={A<|end|>}"
+
+
+def test_a_turn_of_weight_zero_is_context_only(tmp_path):
+    conversation = turns("Q", "A", "R", "B")
+    conversation[1]["weight"], conversation[3]["weight"] = 0, 1
+    text = marked(tmp_path, conversation, PLAIN)
+    assert text == "|user:Q<|end|>|assistant:A<|end|>|user:R<|end|>|assistant:{B<|end|>}"

@@ -48,7 +48,9 @@ def test_roles_are_found(header, given, kinds, kind, played):
     [
         ("id,body,team", "", ENCODER, "needs `text` and `label`"),
         ("text,team", "", None, "needs `text` and `label`"),
-        ("text", "", ENCODER, "needs `text` and `label`"),
+        ("id,text", "", ENCODER, "has no labels"),
+        ("anchor,positive,label", "", ENCODER, "every row for a good example, whatever its 'label'"),
+        ("prompt,completion,score", "", DECODER, "every row for a good example"),
         ("sentence1,sentence2,gold", "", ENCODER, "needs"),
         ("text,label", "prompt=text", ENCODER, "so far"),
         ("text,category,intent", "", None, "could be the `label`"),

@@ -50,3 +50,26 @@ def test_the_columns_must_fit_the_input_and_each_other():
     Path(table("target", X[:, 0], "acb")).rename("other.csv")
     with pytest.raises(AutodiffError, match="in the same order"):
         train(linear(1), data=table("target", X[:, 0]), validate="other.csv", output="tuned.onnx")
+
+
+def test_one_logit_takes_yes_and_no_but_no_labels_of_unknown_order():
+    is_yes, logits = X[:, 0] > 0, (X @ normal(3, 1))[:, 0]
+    found = evaluate(linear(1), data=table("label", np.where(is_yes, "Yes", "no")), loss="bce-with-logits")
+    assert found["loss"] == pytest.approx(np.mean(np.logaddexp(0, logits) - is_yes * logits))
+    flags = {"data": table("label", np.where(is_yes, "zebra", "ant")), "output": "t.onnx", "no_check": True}
+    with pytest.raises(AutodiffError, match="--new-head 2"):
+        train(linear(1), loss="bce-with-logits", **flags)
+    with pytest.warns(UserWarning, match="trained head is replaced"):
+        assert train(linear(1), **flags).labels == ["ant", "zebra"]
+
+
+def test_messages_speak_of_columns_and_rows():
+    with pytest.raises(AutodiffError, match=r"The column 'Class' of 'data\.csv' has 3 in row 4\."):
+        evaluate(linear(3), data=table("Class", np.arange(30) % 3 + 1))
+    with pytest.raises(AutodiffError, match=r"The column 'target' .* runs from 0 to 1, .* --loss mse"):
+        evaluate(linear(1), data=table("target", np.linspace(0, 1, 30)))
+
+
+def test_a_regression_has_no_accuracy_in_validation():
+    result = train(linear(1), data=table("target", X[:, 0]), validate=0.2, output="t.onnx", no_check=True)
+    assert list(result.validation[0]) == ["epoch", "loss", "spearman"]

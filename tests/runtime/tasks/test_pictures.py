@@ -37,3 +37,18 @@ def test_an_augmented_run_resumes_to_the_same_bytes_and_its_checkpoint_exports_w
 def test_a_model_for_text_says_what_it_takes():
     with pytest.raises(AutodiffError, match=r"Pictures need one float input .* 'input_ids"):
         evaluate(model_folder("classifier"), data=picture_folder(Path("photos")))
+
+
+def test_predictions_name_their_files_and_are_csv():
+    model, photos = model_folder("vision", id2label=dict(enumerate(COLOURS))), picture_folder(Path("photos"))
+    evaluate(model, data=photos, predictions="new/answers.csv")
+    rows = read_table("new/answers.csv")
+    assert {Path(row["file"]) for row in rows} == set(photos.glob("*/*"))
+    assert all(Path(row["file"]).parent.name == row["label"] for row in rows)
+    with pytest.raises(AutodiffError, match=r"writes CSV.* 'answers\.csv'"):
+        evaluate(model, data=photos, predictions="answers.jsonl")
+
+
+def test_a_table_is_told_that_the_model_takes_pictures():
+    with pytest.raises(AutodiffError, match="This model takes pictures"):
+        evaluate(model_folder("vision"), data={"file": ["a.png"], "label": ["red"]})

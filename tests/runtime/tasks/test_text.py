@@ -122,6 +122,8 @@ def test_long_texts_are_cut_and_counted(capsys):
         ("masked", {"text": SENTENCES}, {}, "no causal language model"),
         ("classifier", {"text": SENTENCES}, {}, "--column"),
         ("classifier", {"anchor": SENTENCES, "positive": SENTENCES}, {}, "need embeddings"),
+        ("encoder", {"anchor": SENTENCES, "positive": SENTENCES}, {"batch_size": 1}, "A batch has one pair"),
+        ("encoder", ROWS, {"lr": 0.1}, 'optimizer="adamw,lr=.* warm-up'),
         ("encoder", ROWS[:2], {}, "Every example .* has the label 'card'"),
         ("encoder", {"text": SENTENCES[:2], "label": [0.5, 2]}, {}, "--column score=NAME"),
         ("encoder", ROWS, {"new_head": 5}, "asks for 5 classes, and .* has 3"),
@@ -155,3 +157,39 @@ def test_a_foreign_tokenizer_is_noticed():
     onnx.save(model, path)
     with pytest.raises(AutodiffError, match="'table' has 20 entries"):
         evaluate("classifier", data=ROWS)
+
+
+def test_one_pair_measures_nothing():
+    folder, pairs = model_folder("encoder"), {"anchor": SENTENCES[:3], "positive": SENTENCES[3:]}
+    with pytest.raises(AutodiffError, match="A batch has one pair"):
+        evaluate(folder, data=pairs, batch_size=1)
+    with pytest.warns(UserWarning, match="Validation has one pair"):
+        train(folder, data=pairs, validate=0.1, output="tuned/", **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("column", "answers", "cure"),
+    [
+        ("label", [0, 1, 2], "write those names"),
+        ("label", ["rate", "card", "Age"], "no class 'Age', as in row 3"),
+        ("score", [1, 2, 3], "--column label=NAME"),
+    ],
+)
+def test_replacing_a_head_that_the_data_seems_meant_for_is_warned_of(column, answers, cure):
+    data = {"text": SENTENCES, column: answers * 2}
+    with pytest.warns(UserWarning, match=f"trained head is replaced.*{cure}"):
+        train(model_folder("classifier"), data=data, output="tuned/", **QUICK)
+
+
+def test_a_head_for_scores_is_replaced_with_a_warning_unless_that_is_asked_for():
+    train(model_folder("encoder"), data={"text": SENTENCES, "score": [0, 1] * 3}, output="scorer/", **QUICK)
+    flags = {"data": {"text": SENTENCES, "label": [0.0, 1.0] * 3}, "output": "tuned/", **QUICK}
+    with pytest.warns(UserWarning, match="It gives one score.*--column score=NAME"):
+        train("scorer", **flags)
+    assert train("scorer", new_head=2, **flags).warnings == []
+
+
+def test_an_unused_column_of_text_is_a_warning():
+    rows = [{"question": row["text"], "answer": "Yes", "label": row["label"]} for row in ROWS]
+    with pytest.warns(UserWarning, match="--column text_pair=answer"):
+        evaluate(model_folder("classifier"), data=rows, quiet=True)
