@@ -32,18 +32,20 @@ class Expr(Tensor):
     @property
     def dtype(self) -> ir.DataType:
         if self.facts.dtype is None:
-            raise Unsupported(
-                f"the type of '{self.value.name}' is unknown; declare it in the model's value_info"
-            )
+            raise self._unknown("type")
         return self.facts.dtype
 
     @property
     def rank(self) -> int:
         if self.facts.shape is None:
-            raise Unsupported(
-                f"the rank of '{self.value.name}' is unknown; declare it in the model's value_info"
-            )
+            raise self._unknown("rank")
         return len(self.facts.shape)
+
+    def _unknown(self, what: str) -> Unsupported:
+        cause = f" after {self.facts.lost_at}" if self.facts.lost_at else ""
+        return Unsupported(
+            f"the {what} of '{self.value.name}' is unknown{cause}; declare it in the model's value_info"
+        )
 
     @property
     def shape(self) -> tuple[Dim, ...]:

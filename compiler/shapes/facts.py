@@ -43,6 +43,8 @@ class Facts:
     quantized: bool = False
     # The rank is not just unknown, but can differ from run to run. No declaration can then be right.
     rank_varies: bool = False
+    # The node at which inference lost the type or the rank, for messages.
+    lost_at: str | None = None
 
     @property
     def rank(self) -> int | None:

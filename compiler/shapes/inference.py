@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.compiler.graph.graphs import is_op, operator_name, subgraphs
+from onnx_autodiff.compiler.graph.graphs import describe, is_op, operator_name, subgraphs
 from onnx_autodiff.compiler.graph.op_sets import source_through
 from onnx_autodiff.compiler.graph.ports import Body, bodies, scan_layout
 from onnx_autodiff.compiler.shapes import contents, onnx_ml, sizes, spatial  # noqa: F401  (for rules)
@@ -89,9 +89,11 @@ class Inference:
     def node(self, node: ir.Node, inputs: Sequence[Facts | None]) -> list[Facts]:
         results = self._infer(node, inputs)
         if results is None:
-            return [of_unknown_operator(value, inputs) for value in node.outputs]
-        results = [*results, *[Facts()] * len(node.outputs)]
-        return [completed(facts, value, inputs) for value, facts in zip(node.outputs, results, strict=False)]
+            found = [of_unknown_operator(value, inputs) for value in node.outputs]
+        else:
+            results = [*results, *[Facts()] * len(node.outputs)]
+            found = [completed(x, value, inputs) for value, x in zip(node.outputs, results, strict=False)]
+        return [_with_cause(facts, node, inputs) for facts in found]
 
     def _infer(self, node: ir.Node, inputs: Sequence[Facts | None]) -> list[Facts] | None:
         if (tensor := constant_tensor(node)) is not None:
@@ -186,6 +188,13 @@ class Inference:
             stacked(node, inner, axis) for (_, inner), (axis, _) in zip(body.outputs, layout, strict=True)
         ]
         return [*(outside(state, entered) for state in states), *stacks]
+
+
+def _with_cause(facts: Facts, node: ir.Node, inputs: Sequence[Facts | None]) -> Facts:
+    if facts.lost_at or facts.containers or (facts.dtype is not None and facts.shape is not None):
+        return facts
+    earlier = next((x.lost_at for x in inputs if x is not None and x.lost_at), None)
+    return replace(facts, lost_at=earlier or (describe(node) if node.name else None))
 
 
 _COUNTERS = (ir.DataType.INT64, ir.DataType.BOOL)

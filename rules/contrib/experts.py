@@ -186,5 +186,5 @@ def _activation(
         "use_sparse_mixer": use_sparse_mixer,
     }.items():
         if is_given:
-            raise Unsupported(f"{setting} is not covered; build the model for the CPU")
+            raise Unsupported(f"{setting} is not covered, because onnxruntime computes it only on a GPU")
     return functions[activation_type]

@@ -10,6 +10,7 @@ from onnx_autodiff.compiler.autodiff.registry import decomposition
 from onnx_autodiff.compiler.build.expr import FLOAT, INT64, Builder, Dim, Expr, Operand
 from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.rules.contrib.fused_norm import simplified_layer_norm
+from onnx_autodiff.rules.contrib.windowed_cache import unrolled, windowed
 from onnx_autodiff.rules.nn import attention_ops
 from onnx_autodiff.rules.nn.rotary import rotated
 
@@ -54,7 +55,12 @@ def group_query_attention(
     k_quant_type: str = "NONE",
     v_quant_type: str = "NONE",
 ) -> list[Expr]:
-    _refuse_other_caches(sliding_window_cache, k_quant_type, v_quant_type, kv_cache_bit_width)
+    _refuse_quantized_caches(k_quant_type, v_quant_type, kv_cache_bit_width)
+    is_plain = causal and not qk_output and bias is None and query_lengths is None
+    if sliding_window_cache and not (is_plain and local_window_size > 0):
+        raise Unsupported(
+            "its sliding_window_cache is covered only for a causal window; export a plain cache"
+        )
     query, key, value = _by_head(query, key, value, num_heads, kv_num_heads)
     if query_norm is not None or key_norm is not None:
         query = _normalised(node, query, query_norm, q_norm_epsilon or qk_norm_epsilon)
@@ -80,6 +86,13 @@ def group_query_attention(
             rows = op.where(is_token.squeeze(3), rows, 0)
         query, key = (_rotated(x, cos, sin, rows, rotary_interleaved == 1) for x in (query, key))
 
+    buffer = past_key if sliding_window_cache else None
+    if buffer is not None:
+        past_key, past_value = (
+            None if x is None else unrolled(x, _starts(lengths, filled), local_window_size, most)
+            for x in (past_key, past_value)
+        )
+
     width = most if past_key is None else op.maximum(most, past_key.shape[2])
     starts = _starts(lengths, filled)
     key, value = _cached(past_key, key, starts, width), _cached(past_value, value, starts, width)
@@ -104,6 +117,8 @@ def group_query_attention(
         key,
         value,
     ]
+    if buffer is not None:
+        results[1:] = (windowed(x, lengths, local_window_size, buffer.shape[2]) for x in (key, value))
     if qk_output:
         shown = (
             op.where(visible, attention_ops.plus(scores, bias), 0) if qk_output == 1 else weights * attends
@@ -112,9 +127,8 @@ def group_query_attention(
     return results
 
 
-def _refuse_other_caches(sliding: int, key_type: str, value_type: str, bits: int) -> None:
+def _refuse_quantized_caches(key_type: str, value_type: str, bits: int) -> None:
     unusual = {
-        "sliding_window_cache": sliding,
         "k_quant_type": key_type != "NONE",
         "v_quant_type": value_type != "NONE",
         "kv_cache_bit_width": bits,

@@ -15,7 +15,7 @@ TESTS = Path(__file__).parents[2]
 WITHOUT_A_SAMPLE = {
     "rules/control/test_control.py": "Scan",
     "rules/contrib/test_fused.py": "SwiGLU",
-    "rules/contrib/test_onnx_ml.py": "ai.onnx.ml::TreeEnsembleRegressor",
+    "rules/ml/test_onnx_ml.py": "ai.onnx.ml::TreeEnsembleRegressor",
     "rules/test_no_derivative.py": """
         Bernoulli BitCast MelWeightMatrix Multinomial RandomNormalLike RandomUniformLike
         ai.onnx.ml::Binarizer ai.onnx.ml::LabelEncoder ai.onnx.ml::OneHotEncoder ai.onnx.ml::TreeEnsemble

@@ -298,3 +298,13 @@ def test_what_the_optimiser_writes_has_the_gradients_of_its_source(tmp_path):
     optimised = onnx.load(options.optimized_model_filepath)
     assert count(optimised, "LayerNormalization") == count(optimised, "SimplifiedLayerNormalization") == 1
     assert_gradients_match(source, compile_model(optimised, wrt="x"), case.values)
+
+
+@pytest.mark.parametrize(
+    "reader", [f"{MS}.MultiHeadAttention<num_heads=1>(h, h, h)", "LayerNormalization(h, g)"]
+)
+def test_an_unknown_operator_before_the_path_is_named_where_it_hides_a_shape(reader):
+    source = f"""g (float[1, 2, 2] x, float[2, 2] w, float[2] g) => (float[1, 2, 2] y) {{
+        a = {MS}.Unheard(x) h = MatMul(a, w) y = {reader} }}"""
+    with pytest.raises(AutodiffError, match=f"unknown after node .*{MS}::Unheard"):
+        compile_model(source, wrt=["w", "g"], allow_unused=True)
