@@ -11,6 +11,7 @@ from docs.terminal import require, run_program
 # Scripts that download or take minutes, and the test that runs each.
 _TESTS = {
     "benchmarks/data_scale.py": "tests/benchmarks/test_data_scale.py",
+    "benchmarks/families.py": "tests/benchmarks/test_families.py",
     "benchmarks/fingerprints.py": "tests/benchmarks/test_fingerprints.py",
     "benchmarks/ranks.py": "tests/benchmarks/test_ranks.py",
     "benchmarks/run.py": "tests/benchmarks/test_run.py",
