@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_autodiff.cli.views.notebook import PythonConsole
-from onnx_autodiff.cli.views.training import JobView
+from onnx_autodiff.cli.views.training import JobView, note_merge
 from onnx_autodiff.runtime.jobs import evaluate as evaluating
 from onnx_autodiff.runtime.jobs import export as exporting
 from onnx_autodiff.runtime.jobs.finetune import TrainingResult, finetune
@@ -53,12 +53,15 @@ def evaluate(model: PathLike, *, data: Any, quiet: bool = False, **flags: Any) -
     return evaluating.evaluate(request, JobView(PythonConsole(quiet=quiet)))
 
 
-def export(model: PathLike, *, state: Any, output: PathLike, quiet: bool = False, **flags: Any) -> list[Path]:
+def export(
+    model: PathLike, *, state: Any = None, output: PathLike, quiet: bool = False, **flags: Any
+) -> list[Path]:
     """Write `model` with trained weights, as `autodiff export` does, and return the files.
 
     Args:
         model: The model that the training model was compiled from.
         state: A checkpoint, a file or dict of arrays, or a `Trainer`, which knows its own adapters and head.
+            It may be left out with `adapter`, a folder in PEFT's format.
         output: A file or a folder, as for `train`.
         quiet: Show no progress of a download.
         **flags: The flags that shaped the weights, such as `lora` and `new_head`.
@@ -66,4 +69,6 @@ def export(model: PathLike, *, state: Any, output: PathLike, quiet: bool = False
     Example:
         export("model.onnx", state=trainer, output="tuned.onnx")
     """
-    return exporting.export(Exporting.parse(model=model, state=state, output=output, **flags), quiet=quiet)
+    done = exporting.export(Exporting.parse(model=model, state=state, output=output, **flags), quiet=quiet)
+    note_merge(PythonConsole(quiet=quiet), done.merge_error)
+    return done.files

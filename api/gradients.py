@@ -47,6 +47,8 @@ def differentiate(
     dropout: str | None = None,
     tune: str = "cpu",
     memory_budget: float | None = None,
+    quantized: str = "frozen",
+    teacher: str | PathLike[str] | None = None,
 ) -> onnx.ModelProto:
     """Compile a model into a training model, by reverse-mode automatic differentiation.
 
@@ -80,6 +82,8 @@ def differentiate(
         dropout: "on" or "off". By default as exported.
         tune: "cpu" or "gpu": what to make the graph fast for.
         memory_budget: The fraction of the saved bytes to keep. The rest is recomputed.
+        quantized: "frozen", or "train" for integer weights to train through float copies.
+        teacher: "MODEL[,temperature=T,scale=S]" adds the distance to that model's outputs to the loss.
 
     Returns:
         The training model. The JSON in its `metadata_props["autodiff"]` names its inputs and outputs.

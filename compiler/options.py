@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from os import PathLike
+from os import PathLike, fspath
 from types import UnionType
 from typing import Any
 
@@ -20,6 +20,7 @@ BATCH_NORM_MODES = ("frozen", "train")
 TARGETS = ("cpu", "gpu")
 DROPOUT_MODES = ("on", "off")
 SCHEDULES = ("constant", "linear", "cosine")
+QUANTIZED_MODES = ("frozen", "train")
 KEEP_MODES = ("last", "best")
 # The options that decide what trained weights mean, and so how they are exported.
 SHAPING = ("lora", "new_head", "head_pool", "tie", "untie", "tie_embeddings")
@@ -28,6 +29,7 @@ _NUMBERS: dict[str, type | UnionType] = {"clip_norm": int | float, "accumulate":
 _CHOICES = {
     "batch_norm": BATCH_NORM_MODES,
     "dropout": DROPOUT_MODES,
+    "quantized": QUANTIZED_MODES,
     "tune": TARGETS,
     "ties": TIES,
     "weights": WEIGHT_MODES,
@@ -57,6 +59,8 @@ class Options:
     # "DOMAIN::NAME" to a model or the path of one.
     gradient: Mapping[str, Any] = field(default_factory=dict)
     loss: tuple[str, ...] = ()
+    # "MODEL[,temperature=T,scale=S,mask=NAME]".
+    teacher: str | None = None
     optimizer: str | None = None
     clip_norm: float | None = None
     accumulate: int = 1
@@ -65,6 +69,11 @@ class Options:
     # That factor for the weights of a new head, unless `lr_scale` names them.
     head_lr_scale: float = 1.0
     lora: str | None = None
+    # Whether `lora` without targets leaves the output layer alone, as PEFT does.
+    lora_spares_head: bool = False
+    # PEFT's folder, which chooses the layers to adapt and their starting values.
+    adapter: str | None = None
+    quantized: str = "frozen"
     # The N and the pool of `--new-head N[,pool=...]`.
     new_head: int | None = None
     head_pool: str | None = None
@@ -92,6 +101,8 @@ class Options:
                 parsed[name] = {re.sub(r"^(ai\.onnx)?::", "", str(key)): file for key, file in pairs.items()}
             elif name == "new_head" and isinstance(value, str):
                 parsed |= _head(value)
+            elif name in ("teacher", "adapter") and isinstance(value, PathLike):
+                parsed[name] = fspath(value)
             elif name == "lr_scale" and isinstance(value, Mapping):
                 parsed[name] = tuple(f"{glob}={factor}" for glob, factor in value.items())
             else:
@@ -106,7 +117,7 @@ class Options:
             if name in parsed and not (isinstance(parsed[name], kind) and 0 < parsed[name] < 2**31):
                 whole = "whole " if kind is int else ""
                 raise UsageError(f"{flag(name)} takes a positive {whole}number, not {parsed[name]!r}.")
-        for name in "optimizer", "lora":
+        for name in "optimizer", "lora", "teacher", "adapter":
             if not isinstance(parsed.get(name, ""), str):
                 raise UsageError(f"{flag(name)} takes a string, not {parsed[name]!r}.")
         return cls(**parsed)
@@ -128,6 +139,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.head_pool not in (None, *POOLINGS):
             raise UsageError(f"--new-head pool is one of {', '.join(POOLINGS)}, not {self.head_pool!r}.")
+        if self.quantized == "train" and (self.lora or self.adapter):
+            raise UsageError("--quantized train changes the weights that adapters keep frozen. Choose one.")
         if self.lr_scales and self.optimizer is None:
             raise UsageError("--lr-scale needs an --optimizer.")
         if self.optimizer is None and (self.clip_norm or self.accumulate > 1):

@@ -48,6 +48,7 @@ from onnx_autodiff.passes.optimise.late_unpacking import unpack_late
 from onnx_autodiff.passes.optimise.long_loops import chunk_long_loops
 from onnx_autodiff.passes.optimise.scalars import raise_scalars
 from onnx_autodiff.passes.optimise.sparse_embeddings import keep_rows_sparse
+from onnx_autodiff.passes.quantized.masters import attach_masters
 from onnx_autodiff.passes.replicate.loss_weights import weigh_losses
 from onnx_autodiff.passes.replicate.split_step import split_step
 from onnx_autodiff.passes.step.accumulation import loss_parts
@@ -78,13 +79,14 @@ def normalise(model: ir.Model, options: Options, adapted: Adapted, quirks: Quirk
     """Bring the model to the one form that the rules know, and infer its shapes."""
     to_normal_form(model, options)
     context = Context(model, options, quirks)
+    masters = attach_masters(context)
     set_modes(context)
     statistics = carry_statistics(context)
     files = supply_gradients(context)
     annotate(context)
     respell_pools(context)
     expand_gradient_nodes(context)
-    return Program(context, adapted, statistics, files)
+    return Program(context, adapted, statistics, files, masters)
 
 
 def choose_objective(program: Program) -> Objective:

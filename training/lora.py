@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import zlib
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.training.settings import parse_settings
 
 SUFFIXES = (".lora_A", ".lora_B")
+_PEFT_KEYS = {"r": "rank", "lora_alpha": "alpha", "target_modules": "target"}
 _LARGEST_RANK = 4096
 Shape = tuple[int, ...]
 
@@ -26,6 +28,9 @@ class Lora:
 
     @classmethod
     def parse(cls, text: str) -> Lora:
+        text = re.sub(
+            r"(^|,)\s*(r|lora_alpha|target_modules)\s*=", lambda x: f"{x[1]}{_PEFT_KEYS[x[2]]}=", text
+        )
         settings = parse_settings("--lora", text, {"rank": 8, "alpha": math.nan, "target": None})
         rank, target = settings["rank"], settings["target"]
         alpha = rank if math.isnan(settings["alpha"]) else settings["alpha"]
@@ -33,7 +38,11 @@ class Lora:
             raise UsageError(f"--lora rank is from 1 to {_LARGEST_RANK}, not {rank}.")
         if alpha <= 0:
             raise UsageError(f"--lora alpha is positive, not {alpha:g}.")
-        return cls(rank, alpha / rank, () if target is None else tuple(map(str.strip, target.split("|"))))
+        return cls(
+            rank,
+            alpha / rank,
+            () if target in (None, "all-linear") else tuple(map(str.strip, target.split("|"))),
+        )
 
     def shapes(self, inputs: int, outputs: int, window: Shape = (), groups: int = 1) -> tuple[Shape, Shape]:
         """Return those of A and B. A kernel's groups each have `inputs`, and part of the rank."""

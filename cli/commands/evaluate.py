@@ -18,7 +18,7 @@ from onnx_autodiff.compiler.messages import counted
 @flags.data_flags
 @click.option("--predictions", type=PATH, metavar="FILE.csv", help="Write a row for each example.")
 @click.option("--plot", type=PATH, metavar="FILE.png", help="Draw the confusion matrix. Needs matplotlib.")
-@flags.loss_flag
+@flags.loss_flags
 @click.option("--of", multiple=True, metavar="NAME", help="The tensor that the loss judges, or is.")
 @flags.engine_flags
 @flags.with_console

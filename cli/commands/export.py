@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any
 
 import click
@@ -16,12 +17,11 @@ from onnx_autodiff.cli.views.console import Console
     "export", cls=GroupedCommand, short_help="Put trained weights back into MODEL, with adapters merged."
 )
 @flags.model_argument
-@click.option(
-    "--state", type=PATH, metavar="FILE", required=True, help="A checkpoint, or an .npz or .safetensors file."
-)
+@click.option("--state", type=PATH, metavar="FILE", help="A checkpoint, or an .npz or .safetensors file.")
 @flags.tuned_flag
 @flags.processor_flag
 @flags.adapter_flags
+@flags.adapter_file_flags
 @flags.sharing_flags
 @flags.with_console
 def export_command(console: Console, **given: Any) -> None:
@@ -29,12 +29,16 @@ def export_command(console: Console, **given: Any) -> None:
 
     \b
         autodiff export model.onnx --state checkpoints/ --lora rank=8 -o tuned.onnx
+        autodiff export smollm2/ --adapter my-adapter/ -o tuned/
 
     Give the --lora, --new-head, --tie and --untie that the weights were trained with.
     """
+    from onnx_autodiff.cli.views.training import note_merge
     from onnx_autodiff.runtime.jobs.export import export
     from onnx_autodiff.runtime.jobs.requests import Exporting
 
-    written = list(map(str, export(Exporting.parse(**given), quiet=console.quiet)))
+    done = export(Exporting.parse(**given), quiet=console.quiet)
+    written = list(map(str, done.files))
+    note_merge(console, done.merge_error)
     console.note("Wrote", ", ".join(written), colour="green")
-    console.result({"files": written})
+    console.result({"files": written, "merge_error": done.merge_error and asdict(done.merge_error)})

@@ -13,6 +13,7 @@ from onnx_autodiff.cli.views.console import Console
 from onnx_autodiff.compiler.options import (
     BATCH_NORM_MODES,
     DROPOUT_MODES,
+    QUANTIZED_MODES,
     ROUNDING_OPERATORS,
     STRATEGIES,
     TARGETS,
@@ -93,6 +94,7 @@ derivative_flags = _together(
 )
 
 adapter_flags = _together(
+    _choice("quantized", QUANTIZED_MODES, "Whether integer weights stay, or train through float copies."),
     click.option(
         "--lora", metavar="rank=R[,...]", help="Train low-rank adapters alone. Also alpha=A and target=GLOB."
     ),
@@ -103,12 +105,17 @@ adapter_flags = _together(
     ),
 )
 
-loss_flag = click.option(
-    "--loss", multiple=True, metavar="NAME|FILE", help="A loss, such as cross-entropy,of=logits or mse."
+loss_flags = _together(
+    click.option(
+        "--loss", multiple=True, metavar="NAME|FILE", help="A loss, such as cross-entropy,of=logits or mse."
+    ),
+    click.option(
+        "--teacher", metavar="MODEL", help="Match this model's outputs. Also temperature=T and scale=S."
+    ),
 )
 
 step_flags = _together(
-    loss_flag,
+    loss_flags,
     click.option("--optimizer", metavar="NAME", help="Update the weights, such as with adamw,lr=1e-4."),
     click.option("--lr-scale", multiple=True, metavar="GLOB=F", help="Multiply the rate of some weights."),
     click.option("--clip-norm", type=float, metavar="X", help="Limit the norm of all gradients together."),
@@ -151,6 +158,19 @@ check_flags = _together(
         "--inputs", type=PATH, metavar="FILE.npz", help="Check on these inputs, not on synthetic ones."
     ),
     click.option("--strict", is_flag=True, help="Let an inconclusive check fail."),
+)
+
+adapter_file_flags = _together(
+    click.option("--adapter", type=PATH, metavar="DIR", help="Take the adapters of this PEFT folder."),
+    click.option(
+        "--save-adapter",
+        type=PATH,
+        metavar="DIR",
+        help="Also write the adapters alone, for PEFT, or as a FILE.onnx_adapter.",
+    ),
+    click.option(
+        "--merge", is_flag=True, help="Fold adapters into quantized weights too, which rounds them."
+    ),
 )
 
 processor_flag = click.option(

@@ -10,8 +10,10 @@ SECTIONS = {
     "The run": "epochs batch-size seed checkpoint resume",
     "Validation": "validate keep metric patience",
     "What to differentiate": "wrt of freeze stop-gradient allow-unused",
-    "Adapters, heads and shared weights": "lora new-head tie untie",
-    "Loss and optimizer": "loss optimizer lr-scale warmup schedule clip-norm accumulate batch-norm dropout",
+    "Adapters, heads and shared weights": "lora adapter save-adapter merge quantized new-head tie untie",
+    "Loss and optimizer": (
+        "loss teacher optimizer lr-scale warmup schedule clip-norm accumulate batch-norm dropout"
+    ),
     "Derivatives": "ties straight-through gradient",
     "Speed and memory": "provider threads tune memory-budget stitch save recompute weights size stitching",
     "The numerical check": "inputs strict no-check",

@@ -49,6 +49,7 @@ from onnx_autodiff.runtime.ranks.base import Ranks
 @flags.selection_flags
 @flags.derivative_flags
 @flags.adapter_flags
+@flags.adapter_file_flags
 @flags.step_flags
 @flags.cost_flags
 @click.option("--strict", is_flag=True, help="Let an inconclusive check fail.")

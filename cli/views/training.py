@@ -11,7 +11,8 @@ from onnx_autodiff.cli.views.console import Console
 from onnx_autodiff.cli.views.sharing import advice, changes
 from onnx_autodiff.cli.views.summary import note_choice
 from onnx_autodiff.cli.views.verdict import announce
-from onnx_autodiff.compiler.messages import counted, listing
+from onnx_autodiff.compiler.messages import counted, listing, quoted
+from onnx_autodiff.passes.adapt.merging import MergeError
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.checkpoints.history import History, Score
 from onnx_autodiff.runtime.jobs.finetune import TrainingResult
@@ -21,6 +22,7 @@ from onnx_autodiff.runtime.step.plan import Plan
 
 _STEPS_AVERAGED = 20
 _MOST_FILES = 4
+_MOST_MERGE_ERROR = 0.5
 
 
 class JobView(Observer):
@@ -88,6 +90,7 @@ class JobView(Observer):
         if 0 in scores and result.kept_epoch in scores:
             before, after = (_described(scores[epoch]) for epoch in (0, result.kept_epoch))
             console.note("Held out", f"before: {before}", f"after:  {after}")
+        note_merge(console, result.merge_error)
         console.note("Wrote", listing(result.files, _MOST_FILES), colour="green")
 
     def _note_epoch(self, history: History, plan: Plan) -> None:
@@ -118,3 +121,21 @@ def _rates(outline: Outline) -> list[str]:
     if plan.schedule != "constant":
         parts.append(f"a {plan.schedule} schedule")
     return [", ".join(parts)] if parts else []
+
+
+def note_merge(console: Console, error: MergeError | None) -> None:
+    if error is None:
+        return
+    if error.merged:
+        console.note(
+            "Merged",
+            f"{counted(error.merged, 'adapter')} into integer weights. Rounding adds an error of "
+            f"{error.of_weights:.2%} of the weights, or {error.of_adapters:.0%} of the adapters' change",
+        )
+    if error.of_adapters > _MOST_MERGE_ERROR:
+        console.warn(
+            f"Rounding blurs what the adapters learned: its error is {error.of_adapters:.0%} of their "
+            "change. Evaluate the result, or leave --merge out."
+        )
+    if error.left:
+        console.warn(f"The adapters of {quoted(error.left)} cannot be merged, and stay side branches.")

@@ -19,6 +19,8 @@ from onnx_autodiff.compiler.graph.op_sets import COPYING
 from onnx_autodiff.compiler.graph.ports import bodies
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, input_facts, record
 
+# On a wide integer that a Cast makes as codes. Nothing else would tell it from an index.
+CODES = "autodiff.codes"
 # Their results say where or how many, whatever their operands stand for.
 _COUNTING = ("ArgMax", "ArgMin", "NonZero", "Shape", "Size")
 # Only their first result holds values. The others are indices or zero points.
@@ -56,8 +58,10 @@ def _closure(starts: Iterable[ir.Value], flows: Iterable[tuple[ir.Value, ir.Valu
 def _is_cast_to_bytes(value: ir.Value) -> bool:
     """Return whether `value` ends a quantizer that is spelled out with Round, Clip and Cast."""
     node, dtype = value.producer(), facts_of(value).dtype
-    if node is None or not is_op(node, "Cast", "CastLike") or dtype is None or dtype.bitwidth > 8:
+    if node is None or not is_op(node, "Cast", "CastLike") or dtype is None:
         return False
+    if dtype.bitwidth > 8:
+        return CODES in value.metadata_props
     source = input_facts(node)[0]
     return source is not None and source.dtype is not None and source.dtype.is_floating_point()
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -14,8 +15,16 @@ from onnx_autodiff.compiler.files.repair import FIRST_IR_WITH_CONSTANT_INITIALIZ
 from onnx_autodiff.compiler.graph.graphs import nested, release_outputs, remove
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapt.lora import Adapter, add_side_branches, can_merge, merge, plan_adapters
+from onnx_autodiff.passes.adapt.lora import (
+    Adapter,
+    add_side_branches,
+    in_layout,
+    is_transposed,
+    plan_adapters,
+)
+from onnx_autodiff.passes.adapt.merging import MergeError, fold_in
 from onnx_autodiff.passes.adapt.modes import set_for_inference
+from onnx_autodiff.passes.adapt.peft_files import Peft, read_peft
 from onnx_autodiff.passes.adapt.running_stats import separate_as_in
 from onnx_autodiff.passes.adapt.tying import share_as_asked
 from onnx_autodiff.passes.base.results import Origin
@@ -23,35 +32,102 @@ from onnx_autodiff.passes.base.storage import ConstantLocations, discard, set_va
 from onnx_autodiff.passes.head.head import attach_head
 from onnx_autodiff.passes.normalise.attributes import attribute_weights, store_attributes
 from onnx_autodiff.passes.normalise.normal_form import gather_weights
+from onnx_autodiff.passes.quantized.masters import store_masters
+from onnx_autodiff.passes.weights.aliases import find_aliases
 from onnx_autodiff.training.lora import SUFFIXES, Lora
 
 State = Mapping[str, Array]
 
 
-def export_model(source: Source, options: Options, state: State) -> ir.Model:
-    """Return the tuned model, made of the freshly loaded `source`. `state` is keyed by state input names."""
-    model = source.model
+@dataclass(frozen=True)
+class _Trained:
+    """A model with its trained weights, whose adapters are not yet part of it."""
+
+    model: ir.Model
+    locations: ConstantLocations
+    ties: Mapping[str, Origin]
+    # The whole weights that were trained.
+    weights: list[ir.Value]
+    adapters: list[Adapter]
+
+
+def export_model(
+    source: Source, options: Options, state: State, on_merge: Callable[[MergeError], None] | None = None
+) -> ir.Model:
+    """Return the tuned model, made of the freshly loaded `source`. `state` is keyed by state input names.
+
+    With `on_merge`, adapters are folded into integer weights too, and it is told the error of that.
+    """
+    trained = _trained(source.model, options, state)
+    if options.lora is not None:
+        context, lora = Context(source.model, options), Lora.parse(options.lora)
+        if (error := fold_in(context, trained.adapters, lora, requantize=bool(on_merge))) and on_merge:
+            on_merge(error)
+    return _finished(trained, source)
+
+
+def export_base(source: Source, options: Options, state: State) -> tuple[ir.Model, dict[str, Array]]:
+    """Return the model with an optional input for each factor, which is 0 by default, and the factors."""
+    trained = _trained(source.model, options, state)
+    add_side_branches(Context(source.model, options), trained.adapters, Lora.parse(str(options.lora)))
+    factors = {x: values_of(x) for adapter in trained.adapters for x in adapter.factors}
+    for factor, values in factors.items():
+        set_values(factor, np.zeros_like(values))
+    model = _finished(trained, source)
+    model.graph.inputs.extend(x for x in factors if not x.is_graph_input())
+    return model, {str(x.name): values for x, values in factors.items()}
+
+
+def export_peft(source: Source, options: Options, state: State) -> Peft:
+    """Return the adapters by PyTorch's module, with any whole weights that were trained beside them."""
+    trained, lora = _trained(source.model, options, state), Lora.parse(str(options.lora))
+    aliases, functions = find_aliases(source.model), source.model.functions
+    factors: dict[str, tuple[Array, Array]] = {}
+    for adapter in trained.adapters:
+        if adapter.groups != 1:
+            raise AutodiffError(
+                f"PEFT has no form for the adapter of the grouped convolution '{adapter.weight.name}'. "
+                "Leave it out with target=GLOB, or save a FILE.onnx_adapter."
+            )
+        a, b = in_layout(*map(values_of, adapter.factors))
+        factors |= {module: (a, b[part]) for module, part in adapter.modules.items()}
+    weights = {
+        aliases.get(str(x.name), str(x.name)): values_of(x).T if is_transposed(x, functions) else values_of(x)
+        for x in trained.weights
+    }
+    earlier = read_peft(options.adapter).weights if options.adapter else {}
+    return Peft(lora.rank, lora.scale, factors, {**earlier, **weights})
+
+
+def _trained(model: ir.Model, options: Options, state: State) -> _Trained:
     locations = ConstantLocations(model)
     gather_weights(model)
     ties = share_as_asked(model, options).tied
     separate_as_in(state, model)
     head = attach_head(model, options, state)
-    lora = None if options.lora is None else Lora.parse(options.lora)
-    planned = [] if lora is None else plan_adapters(model, lora, head, state)
-    # An adapter that is left out of the state was frozen, and so still adds nothing.
-    adapters = [x for x in planned if any(factor.name in state for factor in x.factors)]
-    weights = [*model.graph.initializers.values(), *(x for adapter in adapters for x in adapter.factors)]
+    planned = [] if options.lora is None else plan_adapters(model, options, head, state)
+    # An adapter that is left out of the state was frozen, and so is as it started.
+    adapters = [x for x in planned if options.adapter or any(factor.name in state for factor in x.factors)]
     in_attributes = attribute_weights(model)
-    weights += [x for held in in_attributes.values() for x in held.values()]
-    _require_a_match(state, {x.name or "" for x in weights}, head, options)
+    whole = [
+        *model.graph.initializers.values(),
+        *(x for held in in_attributes.values() for x in held.values()),
+    ]
+    weights = [*whole, *(x for adapter in adapters for x in adapter.factors)]
+    requantized = store_masters(model, state)
+    if state or options.adapter is None:
+        _require_a_match(state, {x.name or "" for x in weights} | requantized, head, options)
     for weight in weights:
-        if weight.name and weight.name in state:
+        if weight.name and weight.name in state and weight.name not in requantized:
             set_values(weight, _checked(weight, np.asarray(state[weight.name])))
     store_attributes(in_attributes)
-    if lora is not None:
-        _fold_in(Context(model, options), adapters, lora)
-    _restore_copies(model.graph, ties)
-    locations.restore()
+    return _Trained(model, locations, ties, [x for x in whole if x.name in state or x in head], adapters)
+
+
+def _finished(trained: _Trained, source: Source) -> ir.Model:
+    model = trained.model
+    _restore_copies(model.graph, trained.ties)
+    trained.locations.restore()
     set_for_inference(model)
     if source.ir_version < FIRST_IR_WITH_CONSTANT_INITIALIZERS:
         model.ir_version = source.ir_version
@@ -98,15 +174,6 @@ def _checked(weight: ir.Value, values: Array) -> Array:
             f"'{name}' holds NaN or infinity in the state. Export an earlier one, or train at a lower rate."
         )
     return values
-
-
-def _fold_in(context: Context, adapters: list[Adapter], lora: Lora) -> None:
-    model = context.model
-    branches = [x for x in adapters if not can_merge(x, model.functions)]
-    for adapter in adapters:
-        if adapter not in branches:
-            merge(context, adapter, lora)
-    add_side_branches(context, branches, lora)
 
 
 def _restore_copies(graph: ir.Graph, ties: Mapping[str, Origin]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,15 +11,26 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.graph.graphs import Names
+from onnx_autodiff.compiler.graph.graphs import Names, nested
 from onnx_autodiff.compiler.graph.ports import Functions
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.compiler.shapes.facts import Array
+from onnx_autodiff.passes.adapt.peft_files import read_peft
+from onnx_autodiff.passes.adapt.peft_modules import (
+    Factors,
+    counterpart,
+    factors_for,
+    is_called,
+    module_of,
+    parts_of,
+)
 from onnx_autodiff.passes.adapt.side_branch import add_side_branch
 from onnx_autodiff.passes.base.inlining import inline_call
 from onnx_autodiff.passes.base.storage import new_weight, set_values, values_of
+from onnx_autodiff.passes.head.last_layer import last_layers
 from onnx_autodiff.passes.normalise.normal_form import gather_weights
 from onnx_autodiff.passes.weights.aliases import find_aliases, is_generated, name_for_input
-from onnx_autodiff.passes.weights.layers import Layer, Readers, is_looked_up, layers_of, readers_of
+from onnx_autodiff.passes.weights.layers import Layer, is_looked_up, layers_of
 from onnx_autodiff.passes.weights.names import Matcher, NoMatch
 from onnx_autodiff.passes.weights.trainable import classify_weights
 from onnx_autodiff.training.lora import SUFFIXES, Lora, initial_values
@@ -34,6 +45,8 @@ class Adapter:
     # The layout of the weight's first layer, which the factors follow.
     outputs_first: bool
     groups: int
+    # The PyTorch modules that the layer computes, each with its part of the outputs.
+    modules: Mapping[str, slice]
 
 
 def attach_adapters(model: ir.Model, options: Options, head: list[ir.Value]) -> list[ir.Value]:
@@ -42,18 +55,19 @@ def attach_adapters(model: ir.Model, options: Options, head: list[ir.Value]) -> 
         return []
     lora = Lora.parse(options.lora)
     gather_weights(model)
-    adapters = plan_adapters(model, lora, head, options.wrt)
+    adapters = plan_adapters(model, options, head, options.wrt)
     add_side_branches(Context(model, options), adapters, lora)
     return [factor for adapter in adapters for factor in adapter.factors]
 
 
 def plan_adapters(
-    model: ir.Model, lora: Lora, head: Collection[ir.Value], named: Collection[str]
+    model: ir.Model, options: Options, head: Collection[ir.Value], named: Collection[str]
 ) -> list[Adapter]:
-    """Return fresh adapters for the weights that `lora` asks for. The model does not change yet.
+    """Return the adapters that `--lora` or `--adapter` asks for. No layer changes yet.
 
     Without targets, a fixed kernel gets one too if it is `named`, as a checkpoint may hold it.
     """
+    lora = Lora.parse(str(options.lora))
     layers = {x: found for x, found in _candidates(model).items() if x not in head}
     names, aliases = Names.of_values(model), find_aliases(model)
     for weight, layer in layers.items():
@@ -61,16 +75,28 @@ def plan_adapters(
         if name not in aliases and is_generated(name) and (alias := name_for_input(layer.node, 1)):
             aliases[name] = names.fresh(alias)
     stems = {weight: aliases.get(weight.name or "", weight.name or "") for weight in layers}
+    if options.adapter is not None:
+        peft = read_peft(options.adapter)
+        _load_weights(model, peft.weights, aliases)
+        starts = factors_for({x: (stems[x], layer) for x, layer in layers.items()}, peft.factors)
+        return [
+            _adapter(x, layer, stems[x], names, in_layout(*starts[x]))
+            for x, layer in layers.items()
+            if x in starts
+        ]
     wanted = {weight for weight, stem in stems.items() if any(stem + x in named for x in SUFFIXES)}
-    chosen = (
-        _targets(Matcher(layers, aliases), lora, layers) if lora.targets else _defaults(model, layers, wanted)
-    )
+    if lora.targets:
+        modules = {x: [module_of(stems[x]), *parts_of(stems[x], layer)] for x, layer in layers.items()}
+        chosen = {x for target in lora.targets for x in _targets(Matcher(layers, aliases), target, modules)}
+    else:
+        chosen = _defaults(model, layers, wanted)
+        chosen -= _output_layers(model, layers) - wanted if options.lora_spares_head else set()
     if not chosen:
         raise AutodiffError(
             f"--lora finds no weight to adapt. {_KINDS} An embedding table needs target=NAME."
         )
     return [
-        _fresh_adapter(weight, layer, stems[weight], lora, names)
+        _adapter(weight, layer, stems[weight], names, lora)
         for weight, layer in layers.items()
         if weight in chosen
     ]
@@ -90,11 +116,44 @@ def _candidates(model: ir.Model) -> dict[ir.Value, Layer]:
     }
 
 
-def _targets(weights: Matcher, lora: Lora, adaptable: Collection[ir.Value]) -> set[ir.Value]:
+def _targets(weights: Matcher, target: str, modules: Mapping[ir.Value, Sequence[str]]) -> list[ir.Value]:
     try:
-        return set(weights.match_all("--lora target", lora.targets, adaptable))
+        return weights.match("--lora target", target, modules)
     except NoMatch as error:
+        if found := [x for x, names in modules.items() if any(is_called(name, target) for name in names)]:
+            return found
         raise NoMatch(f"{error} {_KINDS}") from error
+
+
+def _output_layers(model: ir.Model, layers: Mapping[ir.Value, Layer]) -> set[ir.Value]:
+    """Those of a decoder with `use_cache_branch` lie in its branches. A cache is no result of a layer."""
+    last = {x.layer.node for graph in nested(model.graph) for x in last_layers(model, graph)}
+    found = {weight: layer.sizes[1] for weight, layer in layers.items() if layer.node in last}
+    return {weight for weight, size in found.items() if size == max(found.values())}
+
+
+def _load_weights(model: ir.Model, given: Mapping[str, Array], aliases: Mapping[str, str]) -> None:
+    """Give the model an adapter folder's whole weights, which are in PyTorch's layout."""
+    ours = {aliases.get(name, name): x for name, x in model.graph.initializers.items()}
+    for name, values in given.items():
+        weight = ours[counterpart(name, ours)]
+        stored = values.T if is_transposed(weight, model.functions) else values
+        if stored.shape != values_of(weight).shape or not (weight.dtype and weight.dtype.is_floating_point()):
+            raise AutodiffError(
+                f"The adapter has '{name}' in the shape {list(values.shape)}, which does not fit "
+                f"'{weight.name}'. Give the model that it was trained on, and any --new-head."
+            )
+        set_values(weight, stored)
+
+
+def is_transposed(weight: ir.Value, functions: Functions) -> bool:
+    """Return whether it is stored as the transpose of its PyTorch module's weight."""
+    return any(not layer.outputs_first for layer in layers_of(weight, functions)[:1])
+
+
+def in_layout(a: Array, b: Array) -> tuple[Array, Array]:
+    """Return PyTorch's factors in this project's layout, or the reverse. Kernels are alike in both."""
+    return (a.T, b.T) if a.ndim == 2 else (a, b)
 
 
 def _defaults(model: ir.Model, layers: dict[ir.Value, Layer], wanted: set[ir.Value]) -> set[ir.Value]:
@@ -107,15 +166,14 @@ def _defaults(model: ir.Model, layers: dict[ir.Value, Layer], wanted: set[ir.Val
     }
 
 
-def _fresh_adapter(weight: ir.Value, layer: Layer, stem: str, lora: Lora, names: Names) -> Adapter:
-    inputs, outputs = layer.sizes
-    a_shape, b_shape = lora.shapes(inputs, outputs, layer.window, layer.groups)
+def _adapter(weight: ir.Value, layer: Layer, stem: str, names: Names, start: Lora | Factors) -> Adapter:
     a_name, b_name = (names.fresh(stem + suffix) for suffix in SUFFIXES)
-    a = new_weight(
-        a_name, initial_values(a_name, a_shape, inputs * math.prod(layer.window)), layer.route.dtype
-    )
-    b = new_weight(b_name, np.zeros(b_shape), layer.route.dtype)
-    return Adapter(weight, (a, b), layer.outputs_first, layer.groups)
+    if isinstance(start, Lora):
+        inputs, outputs = layer.sizes
+        a_shape, b_shape = start.shapes(inputs, outputs, layer.window, layer.groups)
+        start = initial_values(a_name, a_shape, inputs * math.prod(layer.window)), np.zeros(b_shape)
+    a, b = (new_weight(name, x, layer.route.dtype) for name, x in zip((a_name, b_name), start, strict=True))
+    return Adapter(weight, (a, b), layer.outputs_first, layer.groups, parts_of(stem, layer))
 
 
 def add_side_branches(context: Context, adapters: Sequence[Adapter], lora: Lora) -> None:
@@ -130,27 +188,3 @@ def add_side_branches(context: Context, adapters: Sequence[Adapter], lora: Lora)
         for layer in layers_of(adapter.weight, model.functions):
             backwards = layer.outputs_first != adapter.outputs_first
             add_side_branch(context, layer, adapter.factors, lora.scale, backwards)
-
-
-def can_merge(adapter: Adapter, functions: Functions) -> bool:
-    return all(map(_takes_merged, readers_of(adapter.weight, functions).values()))
-
-
-def _takes_merged(readers: Readers) -> bool:
-    return not any(layer.route.quantized or readers.others for layer in readers.layers)
-
-
-def merge(context: Context, adapter: Adapter, lora: Lora) -> None:
-    """Add the adapter to its weight, or to a copy for the layers if anything else reads the weight."""
-    weight, (a, b) = adapter.weight, map(values_of, adapter.factors)
-    change = lora.change(a, b, adapter.groups)
-    merged = values_of(weight) + (change.T if adapter.outputs_first and change.ndim == 2 else change)
-    readers = readers_of(weight, context.model.functions)
-    if weight.is_graph_output() or any(x.others for x in readers.values()):
-        assert weight.dtype is not None
-        own = new_weight(context.names.fresh(f"{weight.name}.merged"), merged, weight.dtype)
-        context.model.graph.register_initializer(own)
-        for node, index in (use for use, found in readers.items() if found.layers):
-            node.replace_input_with(index, own)
-    else:
-        set_values(weight, merged)

@@ -54,6 +54,8 @@ class Program:
     statistics: Mapping[ir.Value, ir.Value]
     # The files of `--gradient`.
     files: Sequence[Path]
+    # What `--quantized train` added: float copies of integer weights, and gains on the activations' scales.
+    masters: Sequence[ir.Value] = ()
 
 
 @dataclass(frozen=True)

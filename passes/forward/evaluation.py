@@ -78,7 +78,9 @@ def build_evaluation(source: Source, options: Options, state: Collection[str] = 
     inference = replace(options, replicated=False, dropout="off", batch_norm="frozen")
     program = run(normalise, model, inference, adapted, target.quirks)
     about_modes = program.context.warnings  # The user did not ask for those.
-    objective = run(choose_objective if state or not options.loss else _attach_losses_alone, program)
+    objective = run(
+        choose_objective if state or not (options.loss or options.teacher) else _attach_losses_alone, program
+    )
     # Lowering takes apart the operators that show a loss's kind.
     terms, accuracy, scores = _expose_measures(program, objective)
     if state:
@@ -125,7 +127,8 @@ def _expose_measures(
     understood = [_understood(program, objective.selection, op, term) for term in objective.terms]
     terms = [Term(exposed(x.value), exposed(x.count) if x.count else None, x.is_sum) for x in understood]
     accuracy = [(exposed(right), exposed(counted)) for right, counted in objective.loss.accuracy]
-    scores = exposed(objective.loss.scores[0]) if len(objective.loss.scores) == len(terms) == 1 else None
+    is_alone = len(objective.loss.scores) == len(context.options.loss) == 1
+    scores = exposed(objective.loss.scores[0]) if is_alone else None
     context.forget_analyses()
     return terms, accuracy, scores
 

@@ -25,6 +25,7 @@ from onnx_autodiff.passes.objective.custom_loss import inline_loss
 from onnx_autodiff.passes.objective.prediction import embedding_pool, judged_tensor, warn_of_hidden_units
 from onnx_autodiff.passes.objective.probabilities import Reader
 from onnx_autodiff.passes.objective.selection import float_outputs
+from onnx_autodiff.passes.objective.teacher import Teacher, distillation_terms
 from onnx_autodiff.passes.weights.aliases import find_aliases
 from onnx_autodiff.passes.weights.names import Matcher
 from onnx_autodiff.training.losses.catalogue import LOG_LOSSES, LOSSES
@@ -55,12 +56,12 @@ class _Request:
 def attach_losses(program: Program) -> Loss:
     """Return what `--loss` added to the top graph."""
     context = program.context
-    if not context.options.loss:
+    if not (context.options.loss or context.options.teacher):
         return Loss()
     graph, aliases = context.model.graph, find_aliases(context.model)
     requests = [_parsed(program, aliases, text) for text in context.options.loss]
     patterns = {x.settings.get("of", "") for x in requests}
-    if None not in patterns and not patterns.issuperset(context.options.of):
+    if requests and None not in patterns and not patterns.issuperset(context.options.of):
         context.warn("--of has no effect, because each loss names its own tensors")
     Reader(context, aliases).inline_activations(
         x.tensor for x in requests if x.tensor is not None and x.seeks_logits
@@ -69,6 +70,8 @@ def attach_losses(program: Program) -> Loss:
     name = context.names.fresh("loss")
     losses = _Losses(program, aliases)
     built = [losses.build(request, position) for position, request in enumerate(requests)]
+    if context.options.teacher:
+        built += losses.distil(Teacher.parse(context.options.teacher))
     terms = [losses.op.wrap(term.value) for term in built]
     dtype = DOUBLE if any(term.dtype == DOUBLE for term in terms) else FLOAT
     first, *others = (term.cast(dtype) for term in terms)
@@ -92,11 +95,11 @@ def attach_losses(program: Program) -> Loss:
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _blaming(name: str, flag: str = "--loss") -> Iterator[None]:
     try:
         yield
     except AutodiffError as error:
-        raise type(error)(f"--loss {name}: {error}") from error
+        raise type(error)(f"{flag} {name}: {error}") from error
 
 
 def _parsed(program: Program, aliases: Mapping[str, str], text: str) -> _Request:
@@ -151,6 +154,11 @@ class _Losses:
             if count is None
             else LossTerm(value, count.value)
         )
+
+    def distil(self, teacher: Teacher) -> list[LossTerm]:
+        with _blaming(teacher.model, "--teacher"):
+            terms = list(distillation_terms(self.op, teacher, self.reader, self.files))
+        return [LossTerm(self.op.copy(total * (1 / count)).value, count.value) for total, count in terms]
 
     def _built_in(self, request: _Request, judged: ir.Value, position: int) -> tuple[Expr, Expr | None]:
         """The loss's total, and what to divide it by."""

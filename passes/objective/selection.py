@@ -16,7 +16,7 @@ from onnx_autodiff.passes.base.infer_shapes import annotate
 from onnx_autodiff.passes.base.results import Loss, Program, Selection
 from onnx_autodiff.passes.weights.aliases import find_aliases
 from onnx_autodiff.passes.weights.names import Matcher
-from onnx_autodiff.passes.weights.trainable import judge_weights
+from onnx_autodiff.passes.weights.trainable import Verdict, judge_weights
 
 
 def select(program: Program, loss: Loss) -> Selection:
@@ -42,7 +42,7 @@ def select(program: Program, loss: Loss) -> Selection:
 def _wanted(program: Program, loss: Loss, tensors: Matcher, stopped: list[ir.Value]) -> Selection:
     """The tensors that the flags or the defaults ask for, whether or not a seed reaches them."""
     model, options, adapted = program.context.model, program.context.options, program.adapted
-    weights = judge_weights(model)
+    weights = judge_weights(model) | dict.fromkeys(program.masters, Verdict(trained=True))
     trainable = [weight for weight, verdict in weights.items() if verdict.trained]
     inputs = [x for x in model.graph.inputs if _is_float_tensor(x) and not x.is_initializer()]
     inputs = [x for x in inputs if x not in loss.tensors]

@@ -53,8 +53,10 @@ def _recompute_for(context: Context, reader: ir.Node, index: int, waited: list[i
         for operand in node.inputs:
             clone(operand)
         copy = cloner.node(node)
-        if not any(x in cloner.copies for x in node.inputs) and copy.inputs:
-            wait_for(op, copy, 0, until)
+        # A barrier is a Reshape, which takes nothing narrower than a byte.
+        delayable = [i for i, x in enumerate(node.inputs) if x is not None and _bits(x) >= 8]
+        if delayable and not any(x in cloner.copies for x in node.inputs):
+            wait_for(op, copy, delayable[0], until)
         nodes.extend([*op.release(), copy])
 
     clone(weight := reader.inputs[index])
@@ -81,5 +83,9 @@ def _is_large(value: ir.Value) -> bool:
 
 
 def _is_integer_weight(value: ir.Value) -> bool:
+    return value.is_initializer() and _is_large(value) and 0 < _bits(value) <= 8
+
+
+def _bits(value: ir.Value) -> int:
     dtype = facts_of(value).dtype
-    return value.is_initializer() and _is_large(value) and dtype is not None and dtype.bitwidth <= 8
+    return 0 if dtype is None or dtype in (ir.DataType.STRING, ir.DataType.BOOL) else dtype.bitwidth

@@ -102,7 +102,7 @@ class Layer:
     @property
     def last(self) -> ir.Node:
         """The node that gives the layer's result."""
-        return _rescaling(self.node) or self.node
+        return rescaling_of(self.node) or self.node
 
     @property
     def operand(self) -> ir.Value:
@@ -245,7 +245,7 @@ def _as_layer(layer: Layer) -> Layer | None:
     index, typed = _QUANTIZED.get(operator_name(node), (None, None))
     if layer.index != index:
         return None
-    if is_op(node, *_INTEGER) and not (_rescaling(node) and _before_quantization(node.inputs[0])):
+    if is_op(node, *_INTEGER) and not (rescaling_of(node) and _before_quantization(node.inputs[0])):
         return None
     return replace(layer, route=replace(layer.route, dtype=_real_type(node, typed), quantized=True))
 
@@ -263,8 +263,8 @@ def _before_quantization(codes: ir.Value | None) -> ir.Value | None:
     return node.inputs[0] if node is not None and is_op(node, "DynamicQuantizeLinear") else None
 
 
-def _rescaling(node: ir.Node) -> ir.Node | None:
-    """The Mul of the Cast and Mul that turn an integer product back into real numbers."""
+def rescaling_of(node: ir.Node) -> ir.Node | None:
+    """Return the Mul of the Cast and Mul that turn an integer product back into real numbers."""
     if not is_op(node, *_INTEGER):
         return None
     for op_type in "Cast", "Mul":

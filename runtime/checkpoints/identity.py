@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.hub.location import locate
 from onnx_autodiff.compiler.options import SHAPING, Options, flag
+from onnx_autodiff.passes.adapt.peft_files import peft_files
+from onnx_autodiff.passes.objective.teacher import Teacher
 from onnx_autodiff.runtime.checkpoints.file import read_record
 from onnx_autodiff.runtime.step.plan import Plan
 from onnx_autodiff.training.lora import Lora
@@ -40,6 +43,11 @@ def identify(model_files: Sequence[Path], options: Options, augment: Sequence[st
     }
     if options.loss:
         given["loss"] = list(map(_by_content, options.loss))
+    if options.teacher:
+        teacher = Teacher.parse(options.teacher)
+        given["teacher"] = options.teacher.replace(teacher.model, _digest(locate(teacher.model).file), 1)
+    if options.adapter:
+        given["adapter"] = _digest(*peft_files(options.adapter))
     if augment:
         given["augment"] = sorted(augment)
     if options.gradient:
@@ -115,6 +123,8 @@ def shaped_as_saved(state: Path, options: Options) -> Options:
     options = replace(options, tie_embeddings=bool(run.get("tie_embeddings")))
     if record.get("labels") and options.new_head in (None, run.get("new_head")) and not options.head_pool:
         options = replace(options, new_head=run.get("new_head"), head_pool=run.get("head_pool"))
+    if run.get("adapter") and options.adapter is None:
+        raise AutodiffError(f"The checkpoint '{state}' started from an --adapter. Repeat that flag.")
     ours = json.loads(json.dumps({key: getattr(options, key) or None for key in SHAPING}))
     if differing := [key for key in SHAPING if _meaning(key, run.get(key)) != _meaning(key, ours[key])]:
         found = "; ".join(_difference(key, run.get(key), ours[key]) for key in differing)

@@ -141,6 +141,14 @@ def _require_numbers(array: Any) -> None:
         raise RunError("onnxruntime binds only tensors of numbers. Feed this model through its `run`.")
 
 
+def write_adapter(factors: Mapping[str, Array], path: Path) -> None:
+    """Write an .onnx_adapter, whose tensors feed the inputs of those names."""
+    adapter = onnxruntime.AdapterFormat()
+    with _explained():
+        adapter.set_parameters({name: Buffer.ortvalue_from_numpy(x) for name, x in factors.items()})
+        adapter.export_adapter(str(path))
+
+
 def find_provider(name: str | None) -> str:
     """The full name of an execution provider: `cuda` stands for CUDAExecutionProvider."""
     available: list[str] = onnxruntime.get_available_providers()

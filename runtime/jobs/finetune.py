@@ -12,12 +12,12 @@ from pathlib import Path
 
 from onnx_autodiff.compiler.errors import AutodiffError, Stopped
 from onnx_autodiff.compiler.files.atomic import handling, staged
+from onnx_autodiff.passes.adapt.merging import MergeError
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.checkpoints.file import FILE_NAME
 from onnx_autodiff.runtime.checkpoints.history import Score
 from onnx_autodiff.runtime.engine.ort import find_provider
 from onnx_autodiff.runtime.jobs.evaluate import finite
-from onnx_autodiff.runtime.jobs.export import write_tuned
 from onnx_autodiff.runtime.jobs.observer import Observer
 from onnx_autodiff.runtime.jobs.preparation import Setup
 from onnx_autodiff.runtime.jobs.requests import Training
@@ -50,6 +50,7 @@ class TrainingResult:
     doubtful: Mapping[str, str] = field(repr=False)
     warnings: list[str]
     check: Report | None = field(repr=False)
+    merge_error: MergeError | None = field(repr=False)
 
 
 def finetune(request: Training, observer: Observer, ranks: Ranks) -> TrainingResult | None:
@@ -79,7 +80,7 @@ def _finish(run: Run, setup: Setup) -> TrainingResult:
     setup.warn(*run.review(last))
     with _rescuing(run, setup):
         weights = run.selection.kept(history, last)
-        written = write_tuned(setup.destination, setup.options, weights, task.labels, setup.inputs)
+        written = setup.delivery.write(setup.options, weights, task.labels, setup.inputs)
     if request.plot is not None:
         with staged([request.plot], inputs=setup.inputs, make_parents=True) as drafts:
             plot_history(
@@ -87,7 +88,7 @@ def _finish(run: Run, setup: Setup) -> TrainingResult:
             )
     updates, skipped = count_updates(run.stepper.manifest, last)
     return TrainingResult(
-        files=[str(path) for path in (*written, request.log, request.plot) if path is not None],
+        files=[str(path) for path in (*written.files, request.log, request.plot) if path is not None],
         losses=history.losses,
         steps=history.steps,
         epochs=history.epochs,
@@ -103,6 +104,7 @@ def _finish(run: Run, setup: Setup) -> TrainingResult:
         doubtful=setup.choice.doubtful,
         warnings=setup.warnings,
         check=setup.report,
+        merge_error=written.merge_error,
     )
 
 
@@ -123,7 +125,7 @@ def _rescuing(run: Run, setup: Setup) -> Iterator[None]:
 
 def _rescue(run: Run, setup: Setup) -> str:
     """Save the run, and return how to go on, as a sentence to append."""
-    run.rescue(setup.destination.path)
+    run.rescue(setup.delivery.destination.path)
     if run.folder is not None and run.saved_step is not None and (run.folder / FILE_NAME).exists():
         return (
             f" The run is saved up to step {run.saved_step:,}. "

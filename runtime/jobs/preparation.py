@@ -13,6 +13,7 @@ from onnx_autodiff.compiler.files.save import data_path, write_model
 from onnx_autodiff.compiler.hub.destination import Destination
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.passes.adapt.export import export_model
+from onnx_autodiff.passes.adapt.peft_files import peft_files
 from onnx_autodiff.passes.base.compiled import Choice, Compiled
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.passes.forward.program import resumed_options
@@ -29,6 +30,7 @@ from onnx_autodiff.runtime.data.hidden_probabilities import correct_losses
 from onnx_autodiff.runtime.data.readers import Arrays
 from onnx_autodiff.runtime.jobs import run_warnings
 from onnx_autodiff.runtime.jobs.compile import compile_file
+from onnx_autodiff.runtime.jobs.export import Delivery
 from onnx_autodiff.runtime.jobs.observer import Observer, Outline
 from onnx_autodiff.runtime.jobs.requests import Training
 from onnx_autodiff.runtime.measure.metrics import metrics_of
@@ -67,8 +69,11 @@ class Setup:
         if task.rates is not None and not request.has_optimizer:
             self.options = task.rates.applied_to(task.options)
             self._warmup, self._schedule = rates.WARMUP, rates.SCHEDULE
+        if task.job == "generate" and self.options.lora:
+            self.options = replace(self.options, lora_spares_head=True)
+        self.inputs += peft_files(self.options.adapter) if self.options.adapter else []
         destination = Destination.of(request.output, task.model.location, task.model.companions)
-        self.destination = destination.recording(task.record)
+        self.delivery = Delivery(destination.recording(task.record), request.save_adapter, request.merge)
         if request.checkpoint is not None and ranks.is_first:
             held.enter_context(held_folder(request.checkpoint, resume=request.resume))
         self._require_writable()
@@ -129,8 +134,9 @@ class Setup:
         request = self.request
         if self._ranks.is_first:
             others = request.log, request.plot, request.checkpoint and request.checkpoint / FILE_NAME
-            self.destination.require_writable(self.inputs)
-            targets = [self.destination.file, data_path(self.destination.file), *filter(None, others)]
+            self.delivery.require_writable(self.options, self.inputs)
+            file = self.delivery.destination.file
+            targets = [file, data_path(file), *filter(None, others)]
             require_writable(targets, self.inputs, make_parents=True)
 
     def _saved_run(self, identity: Identity) -> Saved | None:

@@ -13,23 +13,24 @@ from typing import Any, TypeAlias
 from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.messages import did_you_mean, near_names, optimizer_advice
 from onnx_autodiff.compiler.options import KEEP_MODES, SCHEDULES, Options, flag, strings
+from onnx_autodiff.passes.adapt.peft_files import with_adapter
 from onnx_autodiff.runtime.measure.metrics import METRICS
 from onnx_autodiff.runtime.prepare.augment import parse_augment
 from onnx_autodiff.runtime.tasks.task import Reading
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-EXPORT_OPTIONS = ("lora", "new_head", "tie", "untie")
+EXPORT_OPTIONS = ("lora", "new_head", "tie", "untie", "quantized", "adapter")
 _TRAINING_OPTIONS = (
     *("wrt", "of", "freeze", "stop_gradient", "allow_unused", "ties", "straight_through", "gradient"),
-    *("loss", "optimizer", "lr_scale", "clip_norm", "accumulate", "batch_norm", "dropout"),
+    *("loss", "teacher", "optimizer", "lr_scale", "clip_norm", "accumulate", "batch_norm", "dropout"),
     *("stitch", "tune", "memory_budget", "save", "recompute", *EXPORT_OPTIONS),
 )
 _READING = [field.name for field in fields(Reading)]
 _RANGES = {"epochs": 1, "batch_size": 1, "patience": 1, "max_length": 1, "threads": 1, "seed": 0}
 _LIMITS = {"threads": 4096, "seed": math.inf}
 _CHOICES = {"schedule": SCHEDULES, "keep": KEEP_MODES, "metric": METRICS}
-_PATHS = ("checkpoint", "log", "plot", "predictions")
+_PATHS = ("checkpoint", "log", "plot", "predictions", "save_adapter")
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,15 @@ class Training:
     threads: int | None = None
     log: Path | None = None
     plot: Path | None = None
+    save_adapter: Path | None = None
+    merge: bool = False
     strict: bool = False
     no_check: bool = False
 
     @classmethod
     def parse(cls, **given: Any) -> Training:
         own, reading, shaping = _sorted(cls, given, _READING, _TRAINING_OPTIONS)
-        options = Options.parse(**{"optimizer": "adamw"} | shaping)
+        options = with_adapter(Options.parse(**{"optimizer": "adamw"} | shaping))
         own["validate"] = _as_fraction(own.get("validate"))
         return cls(**own, options=options, reading=reading, has_optimizer="optimizer" in shaping)
 
@@ -98,23 +101,29 @@ class Evaluating:
 
     @classmethod
     def parse(cls, **given: Any) -> Evaluating:
-        own, reading, shaping = _sorted(cls, given, [x for x in _READING if x != "augment"], ("loss", "of"))
+        own, reading, shaping = _sorted(
+            cls, given, [x for x in _READING if x != "augment"], ("loss", "of", "teacher")
+        )
         return cls(**own, options=Options.parse(**shaping), reading=reading)
 
 
 @dataclass(frozen=True)
 class Exporting:
     model: PathLike
-    # A path, a mapping of arrays, or a Trainer.
-    state: Any
     output: PathLike
     options: Options
     reading: Reading
+    # A path, a mapping of arrays, or a Trainer.
+    state: Any = None
+    save_adapter: Path | None = None
+    merge: bool = False
 
     @classmethod
     def parse(cls, **given: Any) -> Exporting:
         own, reading, shaping = _sorted(cls, given, ["processor"], EXPORT_OPTIONS)
-        return cls(**own, options=Options.parse(**shaping), reading=reading)
+        if "state" not in own and "adapter" not in shaping:
+            raise UsageError("There is nothing to export. Give --state FILE or --adapter DIR.")
+        return cls(**own, options=with_adapter(Options.parse(**shaping)), reading=reading)
 
 
 def _sorted(
@@ -127,7 +136,7 @@ def _sorted(
         advice = optimizer_advice(unknown[0]) if "optimizer" in known else None
         advice = advice or did_you_mean(near_names(unknown[0], known))
         raise UsageError(f"There is no keyword '{unknown[0]}'. {advice}".strip())
-    if absent := [x for x in ("model", "data", "state", "output") if x in own and given.get(x) is None]:
+    if absent := [x for x in ("model", "data", "output") if x in own and given.get(x) is None]:
         raise UsageError(f"{absent[0]} is required, and cannot be None.")
     typed = {name: _typed(name, value) for name, value in given.items() if value is not None}
     own_part, reading_part, shaping_part = (

@@ -57,11 +57,11 @@ class Validator:
         ranks.all_sum(totals)
         *losses, (right, counted) = totals.tolist()
         pairs = zip(names.terms, losses, strict=True)
-        loss = sum(total if term.is_sum else total / (weight or 1) for term, (total, weight) in pairs)
+        terms = [total if term.is_sum else total / (weight or 1) for term, (total, weight) in pairs]
         return {
-            "loss": loss,
+            "loss": sum(terms),
             "accuracy": right / counted if counted else None,
-            **self.meter.metrics(loss, ranks),
+            **self.meter.metrics(terms[0], ranks),  # Without a teacher's terms.
         }
 
     def _batches(self) -> Iterator[Microbatch]:

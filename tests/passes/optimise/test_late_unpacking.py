@@ -11,14 +11,18 @@ CODES = np.random.default_rng(0).integers(0, 256, (SIZE, SIZE), np.uint8)
 PRODUCTS = {
     "packed": "{y} = com.microsoft.MatMulNBits<K=256, N=256, block_size=32>({x}, {y}_packed, steps)",
     "pair": "{y}_real = DequantizeLinear({y}_codes, scale, zero)  {y} = MatMul({x}, {y}_real)",
+    "nibbles": "{y}_real = DequantizeLinear({y}_nibbles, scale)  {y} = MatMul({x}, {y}_real)",
     "dynamic": "{y} = com.microsoft.DynamicQuantizeMatMul({x}, {y}_codes, scale, zero)",
 }
 
 
 def model_of(body):
-    model = parse(f"g (float[N, {SIZE}] x) => (float[N, {SIZE}] y) {{ {body} }}")
+    model = parse(f"g (float[N, {SIZE}] x) => (float[N, {SIZE}] y) {{ {body} }}", opset=21)
     tensors = {"steps": 0.01 * normal(SIZE, SIZE // 32), "scale": np.float32(0.001), "zero": np.uint8(128)}
     for layer, codes in ("h", CODES), ("y", CODES.T):
+        tensors[f"{layer}_nibbles"] = (codes % 16).astype(
+            onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.UINT4)
+        )
         tensors[f"{layer}_codes"] = codes
         tensors[f"{layer}_packed"] = codes[:, ::2].reshape(SIZE, -1, 16)
     used = {name: x for name, x in tensors.items() if name in body}
@@ -50,7 +54,7 @@ def test_the_backward_pass_does_not_keep_the_forward_pass_s_copy():
 
 
 @pytest.mark.parametrize("chunk", [2**23, 100 * SIZE])
-@pytest.mark.parametrize("form", ["packed", "pair"])
+@pytest.mark.parametrize("form", ["packed", "pair", "nibbles"])
 def test_the_gradient_is_that_of_the_kernel(form, chunk, monkeypatch):
     monkeypatch.setattr(packed, "_CHUNK", chunk)
     source, seed = two_layers(form), normal(3, SIZE)
