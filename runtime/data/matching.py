@@ -142,6 +142,10 @@ def _reads_both_ways(column: Column, axis: int) -> bool:
     return not column.stored_axis and column.array.shape[0] == column.array.shape[axis] > 1
 
 
+def has_targets(arrays: Collection[str], inputs: Collection[str]) -> bool:
+    return any(key in LABEL_KEYS or key.endswith("_target") for key in arrays if key not in inputs)
+
+
 def label_key(path: str, arrays: Collection[str], inputs: Collection[str]) -> str | None:
     found = [key for key in LABEL_KEYS if key in arrays and key not in inputs]
     if len(found) > 1:

@@ -46,17 +46,23 @@ def is_picture_folder(path: str | os.PathLike[str]) -> bool:
 
 
 class PictureFolder:
-    """`files` and their `labels`, in sorted order. Opening reads each file's header; `load` decodes it."""
+    """`files` and their `labels`, in sorted order. Opening reads each file's header; `load` decodes it.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    A folder that `may_be_flat` needs no classes. Without any, it has no labels.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, may_be_flat: bool = False) -> None:
         require_extra("data", "PIL", "A folder of pictures")
         folder = Path(path)
         found = list(_walk(folder))
         depth = len(folder.parts)
         self.files = [file for file in found if _is_picture(file) and len(file.parts) > depth + 1]
-        self.skipped = len(found) - len(self.files)
-        _check_layout(folder, [file.parts[depth:] for file in self.files])
         self.labels = [_composed(file.parts[depth]).strip() for file in self.files]
+        if may_be_flat and not self.files and (flat := list(filter(_is_picture, found))):
+            self.files = flat
+        else:
+            _check_layout(folder, [file.parts[depth:] for file in self.files])
+        self.skipped = len(found) - len(self.files)
         _check_headers(self.files)
 
     def __len__(self) -> int:
@@ -66,7 +72,7 @@ class PictureFolder:
     def checksum(self) -> str:
         """A digest of each picture's label and bytes, in order, wherever the folder lies."""
         digest = hashlib.sha256()
-        for file, label in zip(self.files, self.labels, strict=True):
+        for file, label in zip(self.files, self.labels or [""] * len(self), strict=True):
             with _naming(file), file.open("rb") as stream:
                 digest.update(hashlib.file_digest(stream, "sha256").digest() + os.fsencode(label) + b"/")
         return digest.hexdigest()

@@ -41,6 +41,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode([int(token) for token in ids], skip_special_tokens=False))
 
+    def token(self, number: int) -> str | None:
+        found = self._backend.id_to_token(number)
+        return None if found is None else str(found)
+
     def texts(self, texts: Sequence[str], pairs: Sequence[str] | None = None) -> list[Encoded]:
         """Return each text or pair with its special tokens, cut as transformers' `truncation=True` cuts."""
         _check(texts, "text")

@@ -39,17 +39,26 @@ class Roles:
 
 
 def find_roles(
-    table: Table, given: Sequence[str], *, numbers: bool, kinds: Collection[str] | None = None
+    table: Table,
+    given: Sequence[str],
+    *,
+    numbers: bool,
+    kinds: Collection[str] | None = None,
+    has_teacher: bool = False,
 ) -> Roles:
     """Return the one reading of the columns that fits `given`, the ROLE=NAME strings, and the model.
 
     The model takes a vector if `numbers`. Otherwise it can do the jobs in `kinds`, by default all.
+    With a teacher, a table that describes no job needs no labels.
     """
     named = _named_columns(table, given)
     if numbers:
-        return _number_roles(table, named)
-    possible = [kind for kind in SCHEMAS if kinds is None or kind in kinds]
+        return _number_roles(table, named, needs_target=not has_teacher)
+    possible = [kind for kind in SCHEMAS if kind != "distil" and (kinds is None or kind in kinds)]
     fitting = {kind: found for kind in possible if (found := _fit(table, kind, named, possible))}
+    if has_teacher and not fitting:
+        possible.append("distil")
+        fitting = {"distil": found} if (found := _fit(table, "distil", named, possible)) else {}
     # A job that leaves out columns which another one uses is the worse reading.
     best = {
         kind: found
@@ -81,7 +90,7 @@ def _require_more_than_text(table: Table) -> None:
     if len(columns) == 1 and is_named_like_text(columns[0]):
         raise AutodiffError(
             f"{_has(table)} It has no labels, and this model needs them. Add a column `label` or `score`, "
-            "or one that you name with --column ROLE=NAME."
+            "or one that you name with --column ROLE=NAME. With --teacher, text alone is enough."
         )
 
 
@@ -124,16 +133,16 @@ def _fit(table: Table, kind: str, named: _Candidates, possible: Collection[str])
     }
     if not {*named, *schema.required} <= set(found):
         return None
-    # These two jobs need no label, so they would also fit a table whose label has not been recognised.
+    # These jobs need no label, so they would also fit a table whose label has not been recognised.
     rest = [column for column in _others(table, _columns_of(found)) if not is_index(column)]
-    if rest and kind == "documents" and not named and {"classify", "regress"} & set(possible):
+    if rest and kind in ("documents", "distil") and not named and {"classify", "regress"} & set(possible):
         return None
     if rest and kind == "embed" and not named and not certain["positive"]:
         return None
     return found
 
 
-def _number_roles(table: Table, named: _Candidates) -> Roles:
+def _number_roles(table: Table, named: _Candidates, *, needs_target: bool) -> Roles:
     if "score" in named and "target" not in named:
         named = {"target" if role == "score" else role: columns for role, columns in named.items()}
     free = _others(table, _columns_of(named))
@@ -142,19 +151,18 @@ def _number_roles(table: Table, named: _Candidates) -> Roles:
         or [(role, column) for role in TARGETS for column in _called(free, role)]
         or [(role, column) for role, names in TARGETS.items() for column in _called(free, names)]
     )
-    if len(targets) != 1 or not set(named) <= {*TARGETS, "feature"}:
+    if len(targets) > 1 or (needs_target and not targets) or not set(named) <= {*TARGETS, "feature"}:
         needs = "This model takes numbers, and needs one column as `label` (a class) or `target` (a number)."
         raise _unclear(table, needs, named)
-    ((role, target),) = targets
+    columns = dict(targets)
     if "feature" in named:
         features = [column for column in table.columns if column in named["feature"]]
     else:
-        features = _numeric(table, [x for x in _others(table, [target]) if not is_index(x)])
+        features = _numeric(table, [x for x in _others(table, columns.values()) if not is_index(x)])
     if not features:
-        raise AutodiffError(
-            f"{_has(table)} This model takes numbers, and no column beside '{target}' has any."
-        )
-    return Roles("numbers", {role: target}, tuple(features), _others(table, [target, *features]))
+        beside = f" beside {quoted(columns.values())}" if columns else ""
+        raise AutodiffError(f"{_has(table)} This model takes numbers, and no column{beside} has any.")
+    return Roles("numbers", columns, tuple(features), _others(table, [*columns.values(), *features]))
 
 
 def _numeric(table: Table, columns: Sequence[str]) -> list[str]:

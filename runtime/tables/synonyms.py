@@ -55,6 +55,7 @@ SCHEMAS = {
         {"prompt": "instruction question query input", "completion": "response answer output reply"},
     ),
     "chats": Schema("to chat", {"messages": "conversations conversation chat dialogue dialog"}),
+    "distil": Schema("to learn from the teacher", {"text": _TEXT, "text_pair": _PAIR}, optional="text_pair"),
 }
 # For a model that takes numbers. One of the two is needed.
 TARGETS = {"label": f"{_CLASS} species", "target": "targets y score outcome"}

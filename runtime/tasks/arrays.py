@@ -16,7 +16,7 @@ from onnx_autodiff.runtime.checkpoints.history import Score
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss
 from onnx_autodiff.runtime.data.default_loss import default_loss
 from onnx_autodiff.runtime.data.filling import MASK, required
-from onnx_autodiff.runtime.data.matching import Wording, match_data
+from onnx_autodiff.runtime.data.matching import Wording, has_targets, match_data
 from onnx_autodiff.runtime.data.stored import AnyArray
 from onnx_autodiff.runtime.tasks.task import Task
 
@@ -47,7 +47,9 @@ class ArrayTask(Task):
             for name, meaning in self.filler.meanings.items()
             if MASK.fullmatch(name) and meaning == "ones"
         ]
-        if not (self.options.loss or self.options.of):
+        if self.options.teacher and not has_targets(first.arrays, self.model.ports):
+            self._use_teacher_alone()
+        elif not (self.options.loss or self.options.of):
             loss = default_loss(first.name, first.arrays, model, self.options, first.wording)
             self.note("Loss", f"{loss}, which the labels imply" if loss else "the model's scalar output")
             self.options = replace(self.options, loss=(loss,) if loss else ())

@@ -17,14 +17,15 @@ from onnx_autodiff.passes.head.head import describe_head
 from onnx_autodiff.runtime.data.filling import token_input
 from onnx_autodiff.runtime.data.readers import array_files, open_arrays
 from onnx_autodiff.runtime.prepare.pictures import PictureFolder, is_picture_folder
-from onnx_autodiff.runtime.tables.leftovers import leftover_warnings
 from onnx_autodiff.runtime.tables.roles import Roles, find_roles
 from onnx_autodiff.runtime.tables.table import Table, is_table, open_table
 from onnx_autodiff.runtime.tasks.arrays import ArrayTask, NamedArrays
+from onnx_autodiff.runtime.tasks.leftovers import leftover_warnings
 from onnx_autodiff.runtime.tasks.numbers import NumberTask
 from onnx_autodiff.runtime.tasks.pictures import PictureTask, values_of_a_picture
 from onnx_autodiff.runtime.tasks.published import Published
 from onnx_autodiff.runtime.tasks.task import Reading, Task
+from onnx_autodiff.runtime.tasks.teacher import PublishedTeacher
 from onnx_autodiff.runtime.tasks.text import TextTask, kinds_for
 
 _ARRAYS, _TABLE, _PICTURES = "arrays", "a table", "pictures"
@@ -48,17 +49,23 @@ def open_task(
     for name, wanted in _FLAGS_FOR.items():
         if getattr(reading, name) and form != wanted:
             raise UsageError(f"{flag(name)} is for {wanted}, and --data is {form}.")
+    teacher = PublishedTeacher.open(options.teacher, quiet=quiet) if options.teacher else None
+    task: Task
     if form == _TABLE:
         tables = [open_table(source, reading.encoding) for source in sources]
-        return _table_task(published, loaded, tables, options, reading, trains=trains)
-    if form == _PICTURES:
-        pictures = PictureTask(published, options, reading, trains=trains)
+        kind = NumberTask if token_input(published.ports) is None else TextTask
+        task = kind(published, options, reading, trains=trains, teacher=teacher)
+        _read_tables(task, loaded, tables)
+    elif form == _PICTURES:
+        task = pictures = PictureTask(published, options, reading, trains=trains, teacher=teacher)
         pictures.recall(loaded)
-        pictures.read([(os.fspath(path), PictureFolder(Path(path))) for path in sources], loaded)
-        return pictures
-    arrays = ArrayTask(published, options, reading, trains=trains)
-    arrays.read(list(map(_named_arrays, sources, ("data", "validate"))), loaded)
-    return arrays
+        pictures.read([(os.fspath(x), PictureFolder(x, may_be_flat=bool(teacher))) for x in sources], loaded)
+    else:
+        task = arrays = ArrayTask(published, options, reading, trains=trains, teacher=teacher)
+        arrays.read(list(map(_named_arrays, sources, ("data", "validate"))), loaded)
+    if teacher is not None:
+        teacher.require_same_order(task.labels or (not task.options.new_head and task.class_names) or ())
+    return task
 
 
 def _form_of(source: Any, published: Published) -> str:
@@ -88,41 +95,36 @@ def _named_arrays(source: Any, keyword: str) -> NamedArrays:
         raise AutodiffError(f"'{keyword}' holds rows of unequal length. Pad them alike.") from error
 
 
-def _table_task(
-    published: Published,
-    loaded: ir.Model,
-    tables: Sequence[Table],
-    options: Options,
-    reading: Reading,
-    *,
-    trains: bool,
-) -> Task:
-    head = None if token_input(published.ports) is None else describe_head(loaded)
-    if head is None and len(tables[0].columns) < values_of_a_picture(published.ports):
+def _read_tables(task: Task, loaded: ir.Model, tables: Sequence[Table]) -> None:
+    head = describe_head(loaded) if isinstance(task, TextTask) else None
+    if head is None and len(tables[0].columns) < values_of_a_picture(task.model.ports):
         raise AutodiffError(
             f"This model takes pictures, and {tables[0].name} is a table with too few columns to hold their "
             "pixels. Give --data a folder that has a folder of pictures for each class."
         )
-    kinds = ["numbers"] if head is None else kinds_for(head)
+    has_teacher = task.teacher is not None
+    kinds = ["numbers"] if head is None else kinds_for(head, has_teacher=has_teacher)
     sources: list[tuple[Table, Roles]] = []
     for table in tables:
-        sources.append((table, find_roles(table, reading.column, numbers=head is None, kinds=kinds)))
-        first, roles = sources[0][1], sources[-1][1]
+        roles = find_roles(
+            table, task.reading.column, numbers=head is None, kinds=kinds, has_teacher=has_teacher
+        )
+        sources.append((table, roles))
+        first = sources[0][1]
+        if bool(roles.columns) != bool(first.columns):
+            raise AutodiffError(
+                f"Only one of {tables[0].name} and {table.name} has labels. Give both or neither."
+            )
         if (roles.kind, roles.columns.keys()) != (first.kind, first.columns.keys()) and head is not None:
             raise AutodiffError(
                 f"{table.name} has the roles {quoted(roles.columns)}, and {tables[0].name} "
                 f"{quoted(first.columns)}. Give both the same columns."
             )
-    task: Task
-    if head is None:
-        task = numbers = NumberTask(published, options, reading, trains=trains)
-        numbers.recall(loaded)
-        numbers.read_tables(sources, loaded)
-    else:
-        task = text = TextTask(published, options, reading, trains=trains)
-        text.recall(loaded)
-        text.read(sources, loaded, head)
-        text.warnings += leftover_warnings(*sources[0])
+    task.recall(loaded)
+    if isinstance(task, NumberTask):
+        task.read_tables(sources, loaded)
+    elif isinstance(task, TextTask) and head is not None:
+        task.read(sources, loaded, head)
+        task.warnings += leftover_warnings(*sources[0])
     if unused := sources[0][1].unused:
         task.note("Columns", f"Not used: {quoted(unused)}")
-    return task

@@ -70,6 +70,8 @@ def settle_classes(task: Task, head: HeadKind, found: Labels) -> None:
             task.note("Labels", f"{listing(known or ())}, as the model records. Its config.json has others")
         return
     task.labels = classes = sorted(found.first_places, key=_natural)
+    if task.teacher is not None and set(classes) <= set(task.teacher.labels):
+        task.labels = classes = task.teacher.labels  # The outputs are compared by position.
     is_named = any(text.lower().startswith("label=") for text in task.reading.column)
     if not is_named and all(map(_DECIMAL.fullmatch, classes)) and any(float(x) % 1 for x in classes):
         raise AutodiffError(

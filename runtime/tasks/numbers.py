@@ -21,6 +21,7 @@ from onnx_autodiff.runtime.data.filling import required
 from onnx_autodiff.runtime.data.matching import Wording
 from onnx_autodiff.runtime.tables.decimals import is_words
 from onnx_autodiff.runtime.tables.roles import Roles
+from onnx_autodiff.runtime.tables.synonyms import is_index
 from onnx_autodiff.runtime.tables.table import Table
 from onnx_autodiff.runtime.tasks.arrays import ArrayTask, NamedArrays
 from onnx_autodiff.runtime.tasks.labels import Labels, settle_classes
@@ -43,7 +44,12 @@ class NumberTask(ArrayTask):
         self._features = list(roles.features)
         if (earlier := self.earlier.features) and _folded(earlier) != _folded(roles.features):
             self.warnings.append(_about_other_columns(first, roles.features, earlier))
-        targets = self._targets_of(sources, model)
+        targets = self._targets_of(sources, model) if roles.columns else [None] * len(sources)
+        if not roles.columns and (spare := [x for x in roles.unused if not is_index(x)]):
+            self.warnings.append(
+                f"{first.name} is read as having no labels. If '{spare[0]}' holds them, "
+                "name it with --column label=NAME."
+            )
         self.read([_as_arrays(*x, port, y) for x, y in zip(sources, targets, strict=True)], model)
         self.job = "numbers"
 
@@ -62,9 +68,10 @@ class NumberTask(ArrayTask):
             )
         sizes = _example_shape(ports[0])
         if -1 not in sizes and math.prod(sizes) != len(roles.features):
+            beside = " beside its label" if roles.columns else ""
             raise AutodiffError(
                 f"'{ports[0].name}' takes {counted(math.prod(sizes), 'number')}, and {table.name} has "
-                f"{len(roles.features):,} beside its label: {quoted(roles.features)}. Add or remove columns."
+                f"{len(roles.features):,}{beside}: {quoted(roles.features)}. Add or remove columns."
             )
         return ports[0]
 
@@ -120,10 +127,11 @@ def _about_other_columns(table: Table, features: Sequence[str], earlier: Sequenc
     )
 
 
-def _as_arrays(table: Table, roles: Roles, port: ir.Value, targets: Array) -> NamedArrays:
+def _as_arrays(table: Table, roles: Roles, port: ir.Value, targets: Array | None) -> NamedArrays:
     features, rows = _features(table, roles, port)
     arrays, titles = {str(port.name): features}, {str(port.name): f"The table {table.name}"}
-    arrays["labels"], titles["labels"] = targets, f"The column '{_target_column(roles)}' of {table.name}"
+    if targets is not None:
+        arrays["labels"], titles["labels"] = targets, f"The column '{_target_column(roles)}' of {table.name}"
     return NamedArrays(table.name.strip("'"), arrays, table.files, Wording(titles, rows))
 
 

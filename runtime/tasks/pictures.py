@@ -1,4 +1,4 @@
-"""Classifying pictures, from a folder for each class."""
+"""Classifying pictures, from a folder for each class. A teacher needs no classes."""
 
 from __future__ import annotations
 
@@ -39,28 +39,41 @@ class PictureTask(Task):
         self.options = self.model.with_ties(self.options, for_text=False)
         self.files = [file for _, folder in folders for file in folder.files]
         self.example_files = folders[0][1].files
-        found = [Labels(f"'{name}'") for name, _ in folders]
-        for labels, (name, folder) in zip(found, folders, strict=True):
-            labels.extend(folder.labels, (f"'{label}'" for label in folder.labels), "the folder")
+        self._folders = [(f"'{name}'", folder) for name, folder in folders]
+        for name, folder in self._folders:
             if folder.skipped:
-                self.warnings.append(f"{counted(folder.skipped, 'file')} in '{name}' skipped: no pictures.")
-        head = describe_head(model)
-        settle_classes(self, head, found[0])
-        self._use_loss("cross-entropy", of=None if self.options.new_head else head.output)
-        self._sources = [
-            (labels.source, folder, labels.indices(self.labels or ()))
-            for labels, (_, folder) in zip(found, folders, strict=True)
-        ]
+                self.warnings.append(f"{counted(folder.skipped, 'file')} in {name} skipped: no pictures.")
+        if len({bool(folder.labels) for _, folder in folders}) > 1:
+            names = quoted(name for name, _ in folders)
+            raise AutodiffError(f"Of {names}, only one has a folder for each class. Lay both out alike.")
+        self._classes: Sequence[Array | None] = [None] * len(folders)
+        if folders[0][1].labels:
+            self._classes = self._settle_classes(model)
+        else:
+            self.job = "distil"
+            self._use_teacher_alone()
         if self.reading.augment:
             self.note("Augment", listing(self.reading.augment))
 
     def datasets(self, consumer: ModelWithLoss, layout: BatchLayout) -> list[Dataset]:
         self._zero_states([str(self._port.name)], BatchLayout())
-        targets = self._targets(consumer, holds="classes", axes=[0])
-        return [self._dataset(*source, targets, layout) for source in self._sources]
+        expected = {"holds": "classes", "axes": [0]} if self.job == "classify" else {}
+        targets = self._targets(consumer, **expected)
+        pairs = zip(self._folders, self._classes, strict=True)
+        return [self._dataset(*source, classes, targets, layout) for source, classes in pairs]
+
+    def _settle_classes(self, model: ir.Model) -> list[Array]:
+        """Return the class of each picture of each folder."""
+        found = [Labels(name) for name, _ in self._folders]
+        for labels, (_, folder) in zip(found, self._folders, strict=True):
+            labels.extend(folder.labels, (f"'{label}'" for label in folder.labels), "the folder")
+        head = describe_head(model)
+        settle_classes(self, head, found[0])
+        self._use_loss("cross-entropy", of=None if self.options.new_head else head.output)
+        return [labels.indices(self.labels or ()) for labels in found]
 
     def _dataset(
-        self, name: str, folder: PictureFolder, classes: Array, targets: list[str], layout: BatchLayout
+        self, name: str, folder: PictureFolder, classes: Array | None, targets: list[str], layout: BatchLayout
     ) -> Dataset:
         def picture(row: int, seed: Seed) -> Array:
             # Seeded for each picture, so that ranks draw what one process would.
@@ -72,16 +85,18 @@ class PictureTask(Task):
                 np.stack([picture(row, seed) for row in rows.tolist()]), 1, self._channel_axis
             )
             batch = self.filler.completed({str(self._port.name): as_fed(self._port, pixels)}, len(rows))
-            return batch | dict.fromkeys(targets, classes[rows].astype(np.int64))
+            return (
+                batch if classes is None else batch | dict.fromkeys(targets, classes[rows].astype(np.int64))
+            )
 
         fingerprint: dict[str, int | str] = {
             "pictures": folder.checksum,
             "preparation": checksum_of(picture(0, None)),
-            "labels": checksum_of(classes),
+            "labels": 0 if classes is None else checksum_of(classes),
         }
         return Dataset(
             name,
-            len(classes),
+            len(folder),
             read,
             fingerprint | self.filler.fingerprint,
             layout.fixed_batch,

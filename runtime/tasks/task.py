@@ -20,6 +20,7 @@ from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss
 from onnx_autodiff.runtime.data.filling import Filler, required
 from onnx_autodiff.runtime.tasks.published import Published
 from onnx_autodiff.runtime.tasks.rates import Rates
+from onnx_autodiff.runtime.tasks.teacher import PublishedTeacher
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -42,7 +43,7 @@ class Task(abc.ABC):
     A task that `trains` may give the model a new head. One that only measures takes it as it is.
     """
 
-    # "classify", "regress", "embed", "generate", "numbers" or "arrays".
+    # "classify", "regress", "embed", "generate", "distil" (a teacher alone), "numbers" or "arrays".
     job: str
     filler: Filler
     # None leaves the optimizer's own defaults.
@@ -55,7 +56,16 @@ class Task(abc.ABC):
     # The files of the first source's examples, if each has its own.
     example_files: Sequence[Path] = ()
 
-    def __init__(self, model: Published, options: Options, reading: Reading, *, trains: bool) -> None:
+    def __init__(
+        self,
+        model: Published,
+        options: Options,
+        reading: Reading,
+        *,
+        trains: bool,
+        teacher: PublishedTeacher | None,
+    ) -> None:
+        self.teacher = teacher
         self.model, self.options, self.reading, self.trains = model, options, reading, trains
         # The data's files.
         self.files: list[Path] = []
@@ -73,7 +83,8 @@ class Task(abc.ABC):
     @property
     def inputs(self) -> list[Path]:
         """Every file that was read, none of which may be overwritten."""
-        return [*self.model.files, *self.model.companions.files, *self.files]
+        taught = self.teacher.files if self.teacher else ()
+        return [*self.model.files, *self.model.companions.files, *taught, *self.files]
 
     @property
     def class_names(self) -> list[str] | None:
@@ -134,6 +145,12 @@ class Task(abc.ABC):
         if not self.options.loss:
             self.note("Loss", losses[0])
         self.options = replace(self.options, loss=tuple(losses))
+
+    def _use_teacher_alone(self) -> None:
+        if self.teacher is not None and self.options.new_head == len(self.teacher.labels):
+            self.labels = self.teacher.labels
+        if not self.options.loss:
+            self.note("Loss", "the teacher's alone, since the data has no labels")
 
     def _targets(self, consumer: ModelWithLoss, **expected: object) -> list[str]:
         """Return the inputs that the losses added. Each must take what the task has for it."""

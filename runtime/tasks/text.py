@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from onnx_autodiff.compiler.hub.data_record import DataRecord
 from onnx_autodiff.compiler.messages import counted
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout
+from onnx_autodiff.passes.head.added_head import LOGITS
 from onnx_autodiff.passes.head.head import HeadKind
 from onnx_autodiff.runtime.data.columns import table_sizes, zero_column
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss, Seed, checksum_of
@@ -40,26 +42,33 @@ _TARGETS: dict[str, dict[str, object]] = {
     "classify": {"holds": "classes", "axes": [0]},
     "regress": {"holds": None},
     "embed": {},
+    "distil": {},
     "generate": {"holds": "classes", "shift": True, "ignore_index": IGNORED_LABEL},
 }
 
 
-def kinds_for(head: HeadKind) -> list[str]:
+def kinds_for(head: HeadKind, *, has_teacher: bool) -> list[str]:
     """Return the kinds of table that a model with this head can learn from."""
-    return ["classify", "regress", "embed", *(GENERATING if head.has_head and head.per_token else ())]
+    # Two sentences without a label are then a pair for the teacher to judge.
+    embeds = not (has_teacher and head.has_head and head.output == LOGITS)
+    generates = head.has_head and head.per_token
+    return ["classify", "regress", *["embed"] * embeds, *(GENERATING if generates else ())]
 
 
 class TextTask(Task):
     def read(self, sources: Sequence[tuple[Table, Roles]], model: ir.Model, head: HeadKind) -> None:
         roles, self._head = sources[0][1], head
         self._roles = roles.columns
-        self.job = "generate" if roles.kind in GENERATING else roles.kind
-        self.rates = TEXT_RATES[self.job].for_width(self.model.width)
         self.options = self.model.with_ties(self.options, for_text=True)
         self.files = [file for table, _ in sources for file in table.files]
         self._inputs = TokenInputs.of(self.model.ports)
         self._fill_all_but(self._inputs.names)
         self.tokenizer = self._tokenizer()
+        self._mask_teacher()
+        if roles.kind == "documents" and self.options.teacher and not self._is_causal():
+            sources = [(table, replace(x, kind="distil")) for table, x in sources]
+        self.job = "generate" if (kind := sources[0][1].kind) in GENERATING else kind
+        self.rates = TEXT_RATES["embed" if self.job == "distil" else self.job].for_width(self.model.width)
         self._corpora = [Corpus.read(table, x, self.tokenizer) for table, x in sources]
         self.note("Columns", ", ".join(f"{role} is '{name}'" for role, name in roles.columns.items()))
         (ids,) = (port for port in model.graph.inputs if port.name == self._inputs.ids.name)
@@ -97,22 +106,42 @@ class TextTask(Task):
                 "A contrastive loss compares the texts of a batch, and the model's batch size is fixed. "
                 "Export it with a dynamic batch axis."
             )
+        self._settle_states(layout)
+        # Padding on the right is behind every token that a causal model is asked about.
+        if not (self.job == "generate" and self.model.is_causal):
+            self._try_out(self._probe(layout))
+        return layout
+
+    def _mask_teacher(self) -> None:
+        """Padding does not count."""
+        teacher, masks = self.options.teacher, self._inputs.masks
+        if teacher and masks and not re.search(r",\s*mask\s*=", teacher, re.IGNORECASE):
+            self.options = replace(self.options, teacher=f"{teacher},mask={masks[0].name}")
+
+    def _is_causal(self) -> bool:
+        """Where the model's files do not say so, a run tells it from one that labels or fills in tokens."""
+        if self.model.is_causal:
+            return True
+        layout = super().layout()
+        self._settle_states(layout)
+        return self._probe(layout).is_causal(np.arange(1, _PROBE_TOKENS // 2)[: self.tokenizer.limit])
+
+    def _settle_states(self, layout: BatchLayout) -> None:
         zeroed = self._zero_states(self._inputs.names, layout)
         states = {name: zero_column(self.model.ports[name], 1, layout.axes.get(name, 0)) for name in zeroed}
         self._inputs = replace(self._inputs, states=states)
-        # Padding on the right is behind every token that a causal model is asked about.
-        if not (self.job == "generate" and self.model.is_causal):
-            self._probe(layout)
-        return layout
 
-    def _probe(self, layout: BatchLayout) -> None:
+    def _probe(self, layout: BatchLayout) -> Probe:
+        session = self.model.session()
+        output = self._head.output or session.outputs[0]
+        return Probe(
+            session, output, self._inputs, self.filler, self.tokenizer.pad_id, layout.fixed_batch or 1
+        )
+
+    def _try_out(self, probe: Probe) -> None:
         store = self._corpora[0].stores[0]
         shortest = np.argsort(np.where(store.lengths > 1, store.lengths, 2**30))[:1]
         ids = store.padded(shortest, self.tokenizer.pad_id).ids[0]
-        session = self.model.session()
-        copies = layout.fixed_batch or 1
-        output = self._head.output or session.outputs[0]
-        probe = Probe(session, output, self._inputs, self.filler, self.tokenizer.pad_id, copies)
         if self.job == "generate":
             probe.require_causal(ids[:_PROBE_TOKENS])
             return
@@ -138,6 +167,9 @@ class TextTask(Task):
                     f"The tokenizer gives the token {highest:,} for {corpus.name}, and the model's table "
                     f"'{table}' has {rows:,} entries. Name the model's own tokenizer with --processor."
                 )
+        if self.teacher is not None:
+            for store in corpus.stores:
+                self.teacher.require_same_tokens(self.tokenizer, store.distinct_ids().tolist())
         if cut := sum(store.cut for store in corpus.stores):
             limit = counted(self.tokenizer.limit or 0, "token")
             self.note("Text", f"{counted(cut, 'text')} of {corpus.name} cut to {limit}")
@@ -158,6 +190,8 @@ class TextTask(Task):
         head = self._head
         if self.job == "generate":
             self._use_loss("cross-entropy", of=head.output, shift="true")
+        elif self.job == "distil":
+            self._use_teacher_alone()
         elif self.job == "embed":
             self._use_contrastive_loss(len(corpus.stores) - 2)
         elif self.job == "classify":

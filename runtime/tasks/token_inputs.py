@@ -90,12 +90,16 @@ class Probe:
             "depends on its batch. Export the model with an attention mask, or use --batch-size 1."
         ]
 
-    def require_causal(self, ids: Array) -> None:
-        """A model that sees the token that it is to predict would learn nothing."""
+    def is_causal(self, ids: Array) -> bool:
+        """Whether the last token leaves the outputs for the earlier ones as they are."""
         padding = (0, (self.inputs.width or len(ids)) - len(ids))
         other = np.append(ids[:-1], abs(int(ids[-1]) - 1))
         earlier, moved = (self._run(x, padding)[: len(ids) - 1] for x in (ids, other))
-        if _change(earlier, moved) > _ROUNDING:
+        return _change(earlier, moved) <= _ROUNDING
+
+    def require_causal(self, ids: Array) -> None:
+        """A model that sees the token that it is to predict would learn nothing."""
+        if not self.is_causal(ids):
             raise AutodiffError(
                 "The model is no causal language model: a later token changes its earlier outputs, so it "
                 "cannot learn to generate. If the table has labels, name them with --column label=NAME."

@@ -1,8 +1,8 @@
 import pytest
 
-from onnx_autodiff.runtime.tables.leftovers import leftover_warnings
 from onnx_autodiff.runtime.tables.roles import find_roles
 from onnx_autodiff.runtime.tables.table import open_table
+from onnx_autodiff.runtime.tasks.leftovers import leftover_warnings
 
 
 def warnings(row, *given):
