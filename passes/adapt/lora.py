@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.graph.graphs import Names, nested
+from onnx_autodiff.compiler.graph.graphs import Names, nested, operator_name
 from onnx_autodiff.compiler.graph.ports import Functions
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Array
@@ -92,8 +92,11 @@ def plan_adapters(
         chosen = _defaults(model, layers, wanted)
         chosen -= _output_layers(model, layers) - wanted if options.lora_spares_head else set()
     if not chosen:
+        weights = model.graph.initializers.values()
+        readers = sorted({operator_name(node) for x in weights for node in x.consumers() if node.domain})
+        found = f" This model's weights are read by {', '.join(readers)}." if readers else ""
         raise AutodiffError(
-            f"--lora finds no weight to adapt. {_KINDS} An embedding table needs target=NAME."
+            f"--lora finds no weight to adapt. {_KINDS} An embedding table needs target=NAME.{found}"
         )
     return [
         _adapter(weight, layer, stems[weight], names, lora)

@@ -10,7 +10,9 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.analysis.replicas import differing_values
 from onnx_autodiff.compiler.build.expr import Builder
+from onnx_autodiff.compiler.build.replace import substitute
 from onnx_autodiff.compiler.files.load import Source
+from onnx_autodiff.compiler.graph.graphs import all_nodes
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
@@ -85,6 +87,7 @@ def build_evaluation(source: Source, options: Options, state: Collection[str] = 
     terms, accuracy, scores = _expose_measures(program, objective)
     if state:
         run(lower, program, objective)
+    run(_write_out_sliding_caches, program)
     graph, loss = model.graph, objective.loss
     fed = [x for x in graph.inputs if x.name not in state]
     graph.inputs.extend(
@@ -103,6 +106,15 @@ def build_evaluation(source: Source, options: Options, state: Collection[str] = 
         [str(x.name) for x in fed if x in loss.tensors],
         [warning for warning in program.context.warnings if warning not in about_modes],
     )
+
+
+def _write_out_sliding_caches(program: Program) -> None:
+    """GroupQueryAttention's kernel for them takes neither an empty cache nor a padded batch."""
+    for node in list(all_nodes(program.context.model)):
+        if node.op_type == "GroupQueryAttention" and node.attributes.get_int("sliding_window_cache"):
+            op = Builder(program.context)
+            inputs = [None if x is None else op.wrap(x) for x in node.inputs]
+            substitute(op, node, program.context.decompose(op, node, inputs) or [])
 
 
 def _attach_losses_alone(program: Program) -> Objective:

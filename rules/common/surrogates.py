@@ -33,7 +33,7 @@ def surrogate(
                 results = call(formula, [s.op, s.node, *inputs], attributes)
             outputs = [results] if isinstance(results, Expr) else results
             seeds = {y.value: g.value for y, g in zip(outputs, gs, strict=False) if g is not None}
-            yield from _pull_back(s, graph, {x.value: x for x in inputs if s.needs(x)}, seeds)
+            yield from pull_back(s, graph, {x.value: x for x in inputs if s.needs(x)}, seeds)
 
         vjp(*names, multi_output=True, surrogate=formula, rounds=rounds)(rule)
         return formula
@@ -41,7 +41,7 @@ def surrogate(
     return register
 
 
-def _pull_back(
+def pull_back(
     s: Site, graph: ir.Graph, wanted: dict[ir.Value, Expr], seeds: dict[ir.Value, ir.Value]
 ) -> Grads:
     """Emit `graph` and its backward graph. Whatever no gradient reads is pruned later."""

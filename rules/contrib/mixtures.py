@@ -15,7 +15,7 @@ from onnx_autodiff.compiler.autodiff.registry import Function, Grads, call, vjp
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.expr import Builder, Expr, prod, widened
-from onnx_autodiff.rules.common.surrogates import STRAIGHT_THROUGH, _pull_back
+from onnx_autodiff.rules.common.surrogates import STRAIGHT_THROUGH, pull_back
 from onnx_autodiff.rules.tensor.index import scatter_slices
 
 # Gives one expert's part of a tensor whose first axis runs over the experts.
@@ -94,7 +94,7 @@ def _gradients(s: Site, layer: Mixture, g: Expr) -> Grads:
 def _vjp(s: Site, formula: Callable[[], Expr], wrt: Sequence[Expr], seed: Expr) -> list[Expr]:
     with s.op.scope("formula") as graph:
         y = formula()
-    found = _pull_back(s, graph, {x.value: x for x in wrt}, {y.value: seed.value})
+    found = pull_back(s, graph, {x.value: x for x in wrt}, {y.value: seed.value})
     gradients = {x.value: gradient for x, gradient in found if isinstance(gradient, Expr)}
     return [gradients[x.value].shaped_as(x) for x in wrt]
 

@@ -27,3 +27,7 @@ def test_lora_adapts_it():
     shapes = {x.name: tuple(x.dims) for x in compiled.graph.initializer}
     assert [shapes[name] for name in manifest(compiled)["gradients"]] == [(64, 2), (2, 8)]
     assert count(compiled, "MatMulBnb4") == 1
+
+
+def test_its_scales_are_not_trained_by_default():
+    assert list(manifest(compile_model(layer(1, (2, 64)).model(dynamic=False)))["gradients"]) == ["x"]
