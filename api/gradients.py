@@ -49,6 +49,7 @@ def differentiate(
     memory_budget: float | None = None,
     quantized: str = "frozen",
     teacher: str | PathLike[str] | None = None,
+    precision: str = "float32",
 ) -> onnx.ModelProto:
     """Compile a model into a training model, by reverse-mode automatic differentiation.
 
@@ -84,6 +85,7 @@ def differentiate(
         memory_budget: The fraction of the saved bytes to keep. The rest is recomputed.
         quantized: "frozen", or "train" for integer weights to train through float copies.
         teacher: "MODEL[,temperature=T,scale=S]" adds the distance to that model's outputs to the loss.
+        precision: "float32", or "int8" for the products by frozen weights to run in integers.
 
     Returns:
         The training model. The JSON in its `metadata_props["autodiff"]` names its inputs and outputs.

@@ -21,6 +21,7 @@ TARGETS = ("cpu", "gpu")
 DROPOUT_MODES = ("on", "off")
 SCHEDULES = ("constant", "linear", "cosine")
 QUANTIZED_MODES = ("frozen", "train")
+PRECISIONS = ("float32", "int8")
 KEEP_MODES = ("last", "best")
 # The options that decide what trained weights mean, and so how they are exported.
 SHAPING = ("lora", "new_head", "head_pool", "tie", "untie", "tie_embeddings")
@@ -30,12 +31,30 @@ _CHOICES = {
     "batch_norm": BATCH_NORM_MODES,
     "dropout": DROPOUT_MODES,
     "quantized": QUANTIZED_MODES,
+    "precision": PRECISIONS,
     "tune": TARGETS,
     "ties": TIES,
     "weights": WEIGHT_MODES,
     "stitch": STRATEGIES,
     "straight_through": ROUNDING_OPERATORS,
 }
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """What a job knows of all its batches. It reads nothing of the model but the loss and the state."""
+
+    # The inputs that are always an empty cache, and those that are always false.
+    empty: tuple[str, ...] = ()
+    false: tuple[str, ...] = ()
+    # The input that takes token ids, every id that it will get, and the most tokens of an example.
+    tokens: str = ""
+    ids: tuple[int, ...] | None = None
+    longest: int = 0
+    # The mask of the tokens, if neither the model's result nor the loss depends on what it hides.
+    ignored_padding: str = ""
+    # Whether an example gives the model the same values in every epoch and batch.
+    is_repeatable: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,6 +98,7 @@ class Options:
     head_pool: str | None = None
     batch_norm: str | None = None
     dropout: str | None = None
+    precision: str = "float32"
     tune: str = "cpu"
     memory_budget: float | None = None
     # Whether the backward graph becomes a model of its own.
@@ -87,6 +107,7 @@ class Options:
     replicated: bool = False
     # The names of the state that a resumed run takes up. Statistics are shared or separate as they are there.
     resumed_state: tuple[str, ...] = ()
+    feeding: Feeding | None = None
 
     @classmethod
     def parse(cls, **given: Any) -> Options:

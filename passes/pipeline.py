@@ -13,7 +13,7 @@ from onnx_autodiff.passes.differentiate.lower import require_rules
 from onnx_autodiff.passes.runner import Runner
 from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES, Target
 
-STAGE_COUNT = 10
+STAGE_COUNT = 11
 
 
 @collector_paused()
@@ -27,6 +27,7 @@ def compile_source(
     program = run(stages.normalise, model, options, adapted, target.quirks)
     objective = run(stages.choose_objective, program)
     choice = describe_choice(program, objective)
+    objective = run(stages.specialise, program, objective)
     require_rules(run(stages.lower, program, objective).blocked)
     gradients = run(stages.grow_and_sum, program, objective)
     training = run(stages.stitch, program, objective, gradients)
@@ -68,4 +69,5 @@ def _compiled(
         files=[*source.files, *program.files, *objective.loss.files],
         external=source.external,
         warnings=training.context.warnings,
+        shortcuts=objective.shortcuts,
     )

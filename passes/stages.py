@@ -23,6 +23,7 @@ from onnx_autodiff.passes.base.results import (
     Lowered,
     Objective,
     Program,
+    Shortcuts,
     TrainingModel,
 )
 from onnx_autodiff.passes.conv_layout.fold_norms import fold_norms
@@ -31,7 +32,7 @@ from onnx_autodiff.passes.differentiate.gradient_nodes import expand_gradient_no
 from onnx_autodiff.passes.differentiate.growth import grow_backward
 from onnx_autodiff.passes.differentiate.guarded_calls import inline_guarded_calls
 from onnx_autodiff.passes.differentiate.lower import decompose_path
-from onnx_autodiff.passes.differentiate.stitching import stitch_backward
+from onnx_autodiff.passes.differentiate.stitching import saved_activations, stitch_backward
 from onnx_autodiff.passes.head.head import attach_head
 from onnx_autodiff.passes.normalise.custom_gradients import supply_gradients
 from onnx_autodiff.passes.normalise.modifying import refuse_modifying_nodes
@@ -48,9 +49,15 @@ from onnx_autodiff.passes.optimise.late_unpacking import unpack_late
 from onnx_autodiff.passes.optimise.long_loops import chunk_long_loops
 from onnx_autodiff.passes.optimise.scalars import raise_scalars
 from onnx_autodiff.passes.optimise.sparse_embeddings import keep_rows_sparse
+from onnx_autodiff.passes.quantized.int8 import multiply_in_integers
 from onnx_autodiff.passes.quantized.masters import attach_masters
 from onnx_autodiff.passes.replicate.loss_weights import weigh_losses
 from onnx_autodiff.passes.replicate.split_step import split_step
+from onnx_autodiff.passes.specialise.fixed_inputs import fix_inputs
+from onnx_autodiff.passes.specialise.frozen_prefix import split_frozen_prefix
+from onnx_autodiff.passes.specialise.recomputation import recompute_cheap_values
+from onnx_autodiff.passes.specialise.tokens import skip_tokens, without_skipped
+from onnx_autodiff.passes.specialise.used_rows import cut_tables
 from onnx_autodiff.passes.step.accumulation import loss_parts
 from onnx_autodiff.passes.step.decay import undecayed_weights
 from onnx_autodiff.passes.step.interface import expose_state, finish_interface
@@ -79,6 +86,7 @@ def normalise(model: ir.Model, options: Options, adapted: Adapted, quirks: Quirk
     """Bring the model to the one form that the rules know, and infer its shapes."""
     to_normal_form(model, options)
     context = Context(model, options, quirks)
+    fix_inputs(context)
     masters = attach_masters(context)
     set_modes(context)
     statistics = carry_statistics(context)
@@ -99,6 +107,25 @@ def choose_objective(program: Program) -> Objective:
     settle_axes(context, selection)
     objective = Objective(selection, loss, scalar, undecayed, loss_weights=None)
     return replace(objective, loss_weights=weigh_losses(program, objective))
+
+
+def specialise(program: Program, objective: Objective) -> Objective:
+    """Leave out the work that a job's loss and data do not need, and lower the precision if that is asked."""
+    context, selection, loss = program.context, objective.selection, objective.loss
+    options, shortcuts = context.options, Shortcuts()
+    if (feeding := options.feeding) is not None and loss.name:
+        pinned = [*selection.of, *selection.stopped, *objective.counts, *program.statistics.values()]
+        if (reference := skip_tokens(context, objective, pinned)) is not None:
+            loss = without_skipped(loss)
+        trained, prefix = [*selection.wrt, *program.statistics], None
+        if feeding.is_repeatable and not options.replicated:
+            prefix = split_frozen_prefix(context, trained, [*pinned, *loss.predictions], loss.tensors)
+        shortcuts = Shortcuts(reference, prefix, tuple(cut_tables(context, selection)))
+    if options.precision == "int8":
+        multiply_in_integers(context, selection.wrt)
+    if shortcuts != Shortcuts() or options.precision == "int8":
+        annotate(context, selection)
+    return replace(objective, loss=loss, shortcuts=shortcuts)
 
 
 def lower(program: Program, objective: Objective) -> Lowered:
@@ -122,6 +149,9 @@ def grow_and_sum(program: Program, objective: Objective) -> Gradients:
 
 def stitch(program: Program, objective: Objective, gradients: Gradients) -> TrainingModel:
     """Join the backward graph to the forward one, or make it a model of its own."""
+    if program.context.options.feeding is not None:
+        saved = saved_activations(program.context, gradients.backward)
+        recompute_cheap_values(program.context, objective.selection, saved)
     training = stitch_backward(program.context, objective, gradients)
     guard_axes(program.context)
     return training

@@ -13,6 +13,7 @@ from onnx_autodiff.cli.views.console import Console
 from onnx_autodiff.compiler.options import (
     BATCH_NORM_MODES,
     DROPOUT_MODES,
+    PRECISIONS,
     QUANTIZED_MODES,
     ROUNDING_OPERATORS,
     STRATEGIES,
@@ -135,6 +136,7 @@ cost_flags = _together(
         f"How a backward graph gets forward values: {', '.join(STRATEGIES)}.",
         "STRATEGY",
     ),
+    _choice("precision", PRECISIONS, "With int8, products by frozen weights run in integers."),
     _choice("tune", TARGETS, "What to make the graph fast for. Either runs anywhere."),
     click.option(
         "--memory-budget",

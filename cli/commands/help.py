@@ -15,7 +15,9 @@ SECTIONS = {
         "loss teacher optimizer lr-scale warmup schedule clip-norm accumulate batch-norm dropout"
     ),
     "Derivatives": "ties straight-through gradient",
-    "Speed and memory": "provider threads tune memory-budget stitch save recompute weights size stitching",
+    "Speed and memory": (
+        "provider threads precision tune memory-budget stitch save recompute weights size stitching"
+    ),
     "The numerical check": "inputs strict no-check",
     "Reporting": "json quiet verbose dump debug help",
 }

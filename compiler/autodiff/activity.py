@@ -75,7 +75,8 @@ class Activity:
         rule = RULES.get(operator_name(node))
         if rule and rule.constant_outputs:
             outputs = [y for y in outputs if y.index() not in rule.constant_outputs]
-        read = [x for i, x in enumerate(node.inputs) if i not in rule.ignores] if rule else operands(node)
+        ignored = rule.ignores if rule else ()
+        read = [x for i, x in enumerate(node.inputs) if i not in ignored] if ignored else operands(node)
         return dict.fromkeys(outputs, tuple(x for x in read if x is not None and carries_gradient(x)))
 
     def varied(

@@ -20,10 +20,12 @@ from onnx_autodiff.compiler.graph.graphs import all_nodes, operator_name
 from onnx_autodiff.compiler.graph.ports import Body, bodies
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.quirks import Quirks
+from onnx_autodiff.compiler.shapes import sizes
 from onnx_autodiff.compiler.shapes.facts import Facts
 from onnx_autodiff.compiler.shapes.inference import Inference, attribute_values
 
 CALL = "(call)"
+_OWN_RULE = "own rule"
 
 
 class Context(Workspace):
@@ -36,6 +38,7 @@ class Context(Workspace):
         self.overrides: dict[str, bool] = {}
         # Backward functions, by what they differentiate.
         self.grown: dict[Hashable, Any] = {}
+        self._decomposed: dict[Hashable, list[Facts]] = {}
         self.last_stages = last_stages(model)
         self.forget_analyses()
 
@@ -44,8 +47,15 @@ class Context(Workspace):
         self.activity = Activity(self.transparent_bodies)
         self.effects = Effects(self.model.functions)
 
+    def supply(self, node: ir.Node, rule: Rule) -> None:
+        """Give one node that a pass has built a rule of its own."""
+        node.meta[_OWN_RULE] = f"({node.name})"
+        self.supplied[node.meta[_OWN_RULE]] = rule
+
     def source_name(self, node: ir.Node) -> str:
         """Return the name of a node's operator, or the name that its function has in the source model."""
+        if _OWN_RULE in node.meta:
+            return str(node.meta[_OWN_RULE])
         function = self.model.functions.get(node.op_identifier())
         name: str = (
             operator_name(node)
@@ -92,14 +102,33 @@ class Context(Workspace):
         function = DECOMPOSITIONS.get(operator_name(node)) or (rule.surrogate if rule else None)
         if function is None:
             return None
-        op = Builder(self)
+        key = (
+            operator_name(node),
+            len(node.outputs),
+            *map(_comparable, (*node.attributes.values(), *inputs)),
+        )
+        if key in self._decomposed:
+            return self._decomposed[key]
+        op, moment = Builder(self), sizes.now()
         try:
             outputs = _expand(
                 function, op, node, [None if x is None else op.placeholder("trial", x) for x in inputs]
             )
         except Unsupported:
             return None
-        return None if outputs is None else [Facts() if x is None else x.facts for x in outputs]
+        found = None if outputs is None else [Facts() if x is None else x.facts for x in outputs]
+        # The layers of a model are alike. But a size that only a run can tell is each node's own.
+        if found is not None and all(x.shape is None or x.shape_fixed_before(moment) for x in found):
+            self._decomposed[key] = found
+        return found
+
+
+def _comparable(item: ir.Attr | Facts | None) -> Hashable:
+    if isinstance(item, ir.Attr):
+        return item.name, item.value if isinstance(item.value, int | float | str | tuple) else item
+    if item is None or item.containers:
+        return item
+    return item.dtype, item.shape, item.quantized, None if item.data is None else tuple(item.data.flat)
 
 
 def _expand(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,7 +19,7 @@ from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.autodiff.summation import Contribution, Unselected, total, zeros
 from onnx_autodiff.compiler.build.expr import Builder, Expr
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
-from onnx_autodiff.compiler.graph.graphs import captures, describe, operands, operator_name, prune
+from onnx_autodiff.compiler.graph.graphs import captures, describe, operands, operator_name, prune, redirect
 from onnx_autodiff.compiler.shapes.facts import facts_of, record
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 
@@ -71,6 +71,26 @@ def grow(
         walk.visit(node)
     walk.finish(sparse)
     return walk.backward
+
+
+def backpropagate(
+    op: Builder,
+    graph: ir.Graph,
+    wrt: Sequence[ir.Value],
+    seeds: Mapping[ir.Value, ir.Value],
+    sparse: Collection[ir.Value],
+) -> dict[ir.Value, Expr]:
+    """Move `graph` and its backward graph to where `op` builds. What no gradient reads is pruned later."""
+    assert isinstance(op.context, Context)
+    backward = grow(op.context, graph, wrt, list(seeds), sparse=sparse)
+    for port, seed in zip(backward.seeds, seeds.values(), strict=True):
+        redirect(port, seed)
+    for value, port in backward.values.items():
+        redirect(port, value)
+    for part in graph, backward.graph:
+        for node in Builder(op.context, part).release():
+            op.append(node, [facts_of(value) for value in node.outputs])
+    return {value: op.wrap(gradient) for value, gradient in backward.gradients.items()}
 
 
 class _Walk:

@@ -7,6 +7,7 @@ import re
 import stat
 import warnings
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 from google.protobuf import json_format, text_format
@@ -14,8 +15,10 @@ from google.protobuf.message import DecodeError
 
 from onnx_autodiff.compiler import limits
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files.in_place import Extent, skim
 
 _HEAD_BYTES = 4096
+_SKIMMED_BYTES = 2**24
 _EXPORT = "Export the network to ONNX first, as torch.onnx.export does."
 _UNPACK = "Unpack it first."
 _OTHER_FILES = {
@@ -43,29 +46,28 @@ _TEXT_ERRORS = (
 )
 
 
-def read_proto(path: Path) -> onnx.ModelProto:
-    """Return the model in a binary, text or JSON file. Its external data is not read."""
-    content = _content(path)
-    # Text holds no control byte, and a binary model starts with one: the tag of ir_version.
-    if _CONTROL_BYTE.search(content, 0, _HEAD_BYTES):
-        return _parse_binary(content, path)
-    return _parse_text(content, path)
+def read_proto(path: Path) -> tuple[onnx.ModelProto, dict[int, Extent]]:
+    """Return the model in a binary, text or JSON file, and where its large initializers lie, by position.
 
-
-def _content(path: Path) -> bytes:
+    Neither those nor its external data are read.
+    """
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
             raise AutodiffError(f"'{path}' is {kind}. Name the model's .onnx file.")
         with path.open("rb") as file:
-            _refuse_other_files(file.read(_HEAD_BYTES), path)
-        if status.st_size > limits.MAX_FILE_BYTES:
-            raise AutodiffError(
-                f"'{path}' is beyond the limit of 2 GiB for an ONNX file. "
-                "Save the model with external data, and name its .onnx file."
-            )
-        return path.read_bytes()
+            _refuse_other_files(head := file.read(_HEAD_BYTES), path)
+            if status.st_size > limits.MAX_FILE_BYTES:
+                raise AutodiffError(
+                    f"'{path}' is beyond the limit of 2 GiB for an ONNX file. "
+                    "Save the model with external data, and name its .onnx file."
+                )
+            file.seek(0)
+            # Text holds no control byte, and a binary model starts with one: the tag of ir_version.
+            if not _CONTROL_BYTE.search(head):
+                return _parse_text(file.read(), path), {}
+            return _parse_binary(file, status.st_size, path)
     except OSError as error:
         raise AutodiffError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
 
@@ -78,12 +80,14 @@ def _refuse_other_files(head: bytes, path: Path) -> None:
             raise AutodiffError(f"'{path}' is not an ONNX model: it is {kind}")
 
 
-def _parse_binary(content: bytes, path: Path) -> onnx.ModelProto:
+def _parse_binary(file: BinaryIO, size: int, path: Path) -> tuple[onnx.ModelProto, dict[int, Extent]]:
     try:
-        return onnx.load_model_from_string(content, format="protobuf")
+        content, extents = skim(file, size) if size > _SKIMMED_BYTES else (file.read(), {})
+        return onnx.load_model_from_string(content, format="protobuf"), extents
     except DecodeError as error:
         _refuse_deep_nesting(error, path)
-        if content.startswith(b"\x08"):
+        file.seek(0)
+        if file.read(1) == b"\x08":
             raise AutodiffError(
                 f"'{path}' starts like an ONNX model, but is truncated or damaged. Copy or download it again."
             ) from error

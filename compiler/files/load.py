@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files import protos, tensors, validate
 from onnx_autodiff.compiler.files.formats import read_proto
+from onnx_autodiff.compiler.files.in_place import Extent, StoredTensor
 from onnx_autodiff.compiler.files.maps import hide_maps
 from onnx_autodiff.compiler.files.nesting import check_nesting
 from onnx_autodiff.compiler.files.repair import repair
@@ -31,21 +32,26 @@ class Source:
 
 
 def load_model(source: Model) -> Source:
-    """Load a model, leaving `source` as it is and large external tensors on disk.
+    """Load a model, leaving `source` as it is and large tensors on disk.
 
     Every graph comes back sorted, with uniquely named nodes, and no name hides one of an outer graph.
     """
-    proto, path = _own_proto(source)
+    proto, path, extents = _own_proto(source)
     validate.check_header(proto, f"'{path}'" if path else "The model")
     check_nesting(proto)
-    parts = protos.Parts.of(proto)
+    parts, skimmed = protos.Parts.of(proto), [proto.graph.initializer[position] for position in extents]
+    lengths = {id(tensor): extent.length for tensor, extent in zip(skimmed, extents.values(), strict=True)}
     for tensor in parts.tensors:
-        tensors.check_tensor(tensor)
+        tensors.check_tensor(tensor, lengths.get(id(tensor)))
     ir_version = proto.ir_version
     repair(proto, parts)
     validate.check_bodies(proto)
     data = [tensors.link_external(t, path) for t in parts.tensors if tensors.is_external(t)]
     model = _deserialize(proto)
+    for tensor, extent in zip(skimmed, extents.values(), strict=True):
+        value = model.graph.initializers[tensor.name]
+        if path is not None and value.const_value is not None and not tensors.is_external(tensor):
+            value.const_value = StoredTensor.of(value.const_value, path.resolve(), extent)
     resolve_scopes(model)
     for graph in graphs.all_graphs(model):
         for value in graph.initializers.values():
@@ -55,18 +61,19 @@ def load_model(source: Model) -> Source:
 
 def external_locations(path: Path) -> list[str]:
     """The files that a model's external data is said to be in, relative to its folder. None is opened."""
-    stored = filter(tensors.is_external, protos.Parts.of(read_proto(path)).tensors)
+    stored = filter(tensors.is_external, protos.Parts.of(read_proto(path)[0]).tensors)
     return sorted({entry.value for x in stored for entry in x.external_data if entry.key == "location"})
 
 
-def _own_proto(source: object) -> tuple[onnx.ModelProto, Path | None]:
+def _own_proto(source: object) -> tuple[onnx.ModelProto, Path | None, dict[int, Extent]]:
     if isinstance(source, onnx.ModelProto):
         # onnx-ir's tensors wrap the proto's and rename them, so they need a copy.
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
-        return proto, None
+        return proto, None, {}
     if isinstance(source, str | os.PathLike):
-        return read_proto(Path(source)), Path(source)
+        proto, extents = read_proto(Path(source))
+        return proto, Path(source), extents
     raise AutodiffError(f"A model is an onnx.ModelProto or a path, and this is a {type(source).__name__}.")
 
 

@@ -22,7 +22,7 @@ from onnx_autodiff.compiler.graph import graphs
 
 _ALIGNMENT = 64  # onnxruntime maps the data file, and vector instructions read it in place.
 _STRUCTURE_BYTES = 2**27  # Room in the model file for everything but tensors.
-_STREAMED_BYTES = 2**20
+_STREAMED_BYTES = 2**16
 _Store = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
 
@@ -110,9 +110,8 @@ def _read_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     # `tobytes` would keep a file descriptor open for each tensor.
     content = io.BytesIO()
     tensor.tofile(content)
-    proto = onnx.TensorProto(
-        name=tensor.name, data_type=tensor.dtype, dims=tensor.shape.numpy(), raw_data=content.getvalue()
-    )
+    proto = ir.serde.serialize_tensor(streaming.hollow(tensor))
+    proto.raw_data = content.getvalue()
     return ir.serde.TensorProtoTensor(proto)
 
 

@@ -13,7 +13,7 @@ from onnx_autodiff.compiler import limits
 
 # An encoded message, in which a tensor stands for its bytes.
 Pieces = list[bytes | ir.TensorProtocol]
-_LENGTH_DELIMITED = 2
+LENGTH_DELIMITED = 2
 
 
 def hollow(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -36,7 +36,10 @@ def write_filled(file: BinaryIO, proto: onnx.ModelProto, contents: Mapping[str, 
     if _length(pieces) > limits.MAX_FILE_BYTES:
         raise EncodeError
     for piece in pieces:
-        file.write(piece if isinstance(piece, bytes) else piece.tobytes())
+        if isinstance(piece, ir.ExternalTensor):
+            piece.tofile(file)
+        else:
+            file.write(piece if isinstance(piece, bytes) else piece.tobytes())
 
 
 def _with_field(message: Message, name: str, entries: Iterable[Pieces]) -> Pieces:
@@ -47,7 +50,7 @@ def _with_field(message: Message, name: str, entries: Iterable[Pieces]) -> Piece
     tail = _encoded(type(message)(**later))
     pieces: Pieces = [_encoded(message).removesuffix(tail)]
     for entry in entries:
-        pieces += [_varint(number << 3 | _LENGTH_DELIMITED) + _varint(_length(entry)), *entry]
+        pieces += [varint(number << 3 | LENGTH_DELIMITED) + varint(_length(entry)), *entry]
     return [*pieces, tail]
 
 
@@ -59,6 +62,6 @@ def _length(pieces: Pieces) -> int:
     return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
 
 
-def _varint(number: int) -> bytes:
+def varint(number: int) -> bytes:
     rest, low = divmod(number, 128)
-    return bytes([low + 128]) + _varint(rest) if rest else bytes([low])
+    return bytes([low + 128]) + varint(rest) if rest else bytes([low])

@@ -25,20 +25,22 @@ def _damaged(tensor: onnx.TensorProto, fault: str) -> AutodiffError:
     return AutodiffError(f"The tensor '{tensor.name}' is damaged: {fault}. Export the model again.")
 
 
-def check_tensor(tensor: onnx.TensorProto) -> None:
-    """Refuse a tensor whose type, shape and data disagree."""
+def check_tensor(tensor: onnx.TensorProto, unread: int | None = None) -> None:
+    """Refuse a tensor whose type, shape and data disagree. `unread` counts its bytes on disk."""
     if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
         raise _damaged(tensor, f"{tensor.data_type} is not an element type")
     if any(size < 0 for size in tensor.dims):
         raise _damaged(tensor, f"its shape is {list(tensor.dims)}")
-    if not is_external(tensor) and not _is_filled(tensor):
+    if not is_external(tensor) and not _is_filled(tensor, unread):
         raise _damaged(tensor, f"its data does not match its type and its shape {list(tensor.dims)}")
 
 
-def _is_filled(tensor: onnx.TensorProto) -> bool:
+def _is_filled(tensor: onnx.TensorProto, unread: int | None) -> bool:
     if tensor.data_type == onnx.TensorProto.STRING:
         return len(tensor.string_data) == math.prod(tensor.dims)
     wrapped = ir.serde.TensorProtoTensor(tensor)
+    if unread is not None:
+        return unread == wrapped.nbytes
     if tensor.HasField("raw_data"):  # Each access copies it.
         return len(tensor.raw_data) == wrapped.nbytes
     try:

@@ -65,6 +65,16 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return found
 
 
+def needed_nodes(graph: ir.Graph, wanted: Iterable[ir.Value]) -> list[ir.Node]:
+    """Return the nodes that compute `wanted`, in order."""
+    live, nodes = set(wanted), []
+    for node in reversed(graph):
+        if not live.isdisjoint(node.outputs):
+            live.update(operands(node))
+            nodes.append(node)
+    return nodes[::-1]
+
+
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Return whether `node` is one of these standard operators."""
     return node is not None and node.op_type in op_types and node.domain == ""

@@ -24,6 +24,26 @@ REARRANGING = (*IN_ORDER, "Transpose")
 BROADCASTS = ("Expand", "Tile")
 # Each entry of the result is one of the first operand's, which may be dropped or repeated.
 COPYING = (*REARRANGING, *BROADCASTS, "Gather", "Slice", "Split")
+# Each entry of the result depends only on the operands' entries at its own place, after broadcasting.
+ELEMENTWISE = (
+    *("Abs", "Add", "And", "Cast", "Celu", "Clip", "Cos", "Div", "Elu", "Equal", "Erf", "Exp", "Gelu"),
+    *("Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "Identity", "IsNaN", "LeakyRelu", "Less"),
+    *("LessOrEqual", "Log", "Max", "Min", "Mish", "Mul", "Neg", "Not", "Or", "Pow", "PRelu", "Reciprocal"),
+    *(
+        "Relu",
+        "Selu",
+        "Sigmoid",
+        "Sin",
+        "Softplus",
+        "Softsign",
+        "Sqrt",
+        "Sub",
+        "Sum",
+        "Swish",
+        "Tanh",
+        "Where",
+    ),
+)
 
 
 def source_through(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -30,16 +31,23 @@ _REDERIVE: dict[str, Callable[[Size, Size], Size]] = {
 
 
 class InputAxis(Atom):
-    __slots__ = ("broadcasts_to", "equals", "index", "input", "nominal")
+    __slots__ = ("_input", "broadcasts_to", "equals", "index", "nominal")
 
     def __init__(self, value: ir.Value, index: int, name: str, repeat: int) -> None:
         super().__init__("unknown", (), signed=False, name=name)
-        self.input, self.index = value, index
+        # Weak, since sizes lie in NumPy's object arrays, through which Python collects no cycle.
+        self._input, self.index = weakref.ref(value), index
         # Some files give every axis one name. Then the second of one input goes with the second of another.
         self.nominal = sizes.derived(f"axis {repeat} named {name}")
         # The assumptions: it equals an earlier axis, or it is 1 or as long as each of some others.
         self.equals: InputAxis | None = None
         self.broadcasts_to: dict[InputAxis, None] = {}
+
+    @property
+    def input(self) -> ir.Value:
+        value = self._input()
+        assert value is not None
+        return value
 
     @property
     def first(self) -> InputAxis:

@@ -77,7 +77,7 @@ class Symbol:
 Size: TypeAlias = int | Symbol
 Sizes: TypeAlias = tuple[Size, ...]
 
-_derived: weakref.WeakValueDictionary[Hashable, Atom] = weakref.WeakValueDictionary()
+_derived: weakref.WeakValueDictionary[tuple[object, ...], Atom] = weakref.WeakValueDictionary()
 
 
 def unknown(name: str | None = None, *, signed: bool = False) -> Symbol:
@@ -87,9 +87,14 @@ def unknown(name: str | None = None, *, signed: bool = False) -> Symbol:
 
 def derived(kind: str, *operands: Size, signed: bool = False) -> Symbol:
     """Return an opaque function of other sizes: the same again for the same kind and operands."""
-    atom = _derived.get((kind, operands))
+    # The key holds no atom, or the table would keep its own entries alive.
+    key: tuple[object, ...] = (
+        kind,
+        *(frozenset((*(x.serial for x in m), n) for m, n in _terms(size).items()) for size in operands),
+    )
+    atom = _derived.get(key)
     if atom is None:
-        atom = _derived[kind, operands] = Atom(kind, operands, signed)
+        atom = _derived[key] = Atom(kind, operands, signed)
     return of_atom(atom)
 
 

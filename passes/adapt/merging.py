@@ -13,7 +13,7 @@ from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.graph.ports import Functions
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.adapt.lora import Adapter, add_side_branches
-from onnx_autodiff.passes.base.storage import new_weight, set_values, values_of
+from onnx_autodiff.passes.base.storage import add_on_demand, new_weight, values_of
 from onnx_autodiff.passes.quantized.weights import integer_weights
 from onnx_autodiff.passes.weights.layers import Readers, readers_of
 from onnx_autodiff.training.lora import Lora
@@ -81,13 +81,13 @@ def change_of(adapter: Adapter, lora: Lora) -> Array:
 def merge(context: Context, adapter: Adapter, lora: Lora) -> None:
     """Add the adapter to its weight, or to a copy for the layers if anything else reads the weight."""
     weight = adapter.weight
-    merged = values_of(weight) + change_of(adapter, lora)
     readers = readers_of(weight, context.model.functions)
     if weight.is_graph_output() or any(x.others for x in readers.values()):
         assert weight.dtype is not None
+        merged = values_of(weight) + change_of(adapter, lora)
         own = new_weight(context.names.fresh(f"{weight.name}.merged"), merged, weight.dtype)
         context.model.graph.register_initializer(own)
         for node, index in (use for use, found in readers.items() if found.layers):
             node.replace_input_with(index, own)
     else:
-        set_values(weight, merged)
+        add_on_demand(weight, lambda: change_of(adapter, lora))

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
-from onnx_autodiff.passes.base.results import Closing, Origin, Sharing
+from onnx_autodiff.passes.base.results import Closing, Origin, Sharing, Shortcuts
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,7 @@ class Compiled:
     files: Sequence[Path]
     external: bool
     warnings: Sequence[str]
+    shortcuts: Shortcuts
 
     @property
     def models(self) -> list[ir.Model]:
@@ -96,6 +97,8 @@ class Compiled:
     @property
     def data_inputs(self) -> list[ir.Value]:
         """The inputs that replicas may be fed differently."""
+        if self.shortcuts.prefix is not None:
+            return list(self.shortcuts.prefix.ports)
         shared = {*(x.name for x in self.choice.wrt), *self.manifest.state, self.manifest.learning_rate}
         return [x for x in self.model.graph.inputs if x.name not in shared]
 

@@ -14,6 +14,8 @@ from onnx_autodiff.compiler.autodiff.reverse import Backward
 from onnx_autodiff.compiler.graph.graphs import all_graphs
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.compiler.shapes.facts import Array
+from onnx_autodiff.training.losses.prediction import LabelledSum
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ class Loss:
     files: Sequence[Path] = ()
     # What each built-in loss judged in the end, and dropped likewise: log-probabilities, values or cosines.
     scores: Sequence[ir.Value] = ()
+    sums: Sequence[LabelledSum] = ()
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,35 @@ class LossWeights:
 
 
 @dataclass(frozen=True)
+class CutTable:
+    """An embedding table of which the model has the rows `ids`, and then one that keeps the others' decay."""
+
+    name: str
+    whole: ir.TensorProtocol
+    ids: Array
+
+
+@dataclass(frozen=True)
+class FrozenPrefix:
+    """Its model's outputs are inputs of the training model, beside the `passed` ones of the data."""
+
+    model: ir.Model
+    passed: Sequence[str]
+    # The inputs that the data was matched to before the split.
+    ports: Sequence[ir.Value]
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """What was left out of a job's model, because its loss and its data do not need it."""
+
+    # The forward model with its loss, from before any token was skipped.
+    reference: ir.Model | None = None
+    prefix: FrozenPrefix | None = None
+    tables: Sequence[CutTable] = ()
+
+
+@dataclass(frozen=True)
 class Objective:
     """What is differentiated, and for what."""
 
@@ -133,10 +165,19 @@ class Objective:
     # The weights that `decay=matrices` spares.
     undecayed: Sequence[ir.Value]
     loss_weights: LossWeights | None
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
     @property
     def terms(self) -> Sequence[LossTerm]:
         return self.loss.terms or [LossTerm(self.selection.of[0])]
+
+    @property
+    def counts(self) -> list[ir.Value]:
+        """What weighs this replica's loss."""
+        weights = self.loss_weights
+        return (
+            [] if weights is None else list(filter(None, [*weights.totals, weights.weight, weights.examples]))
+        )
 
 
 @dataclass(frozen=True)

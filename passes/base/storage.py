@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.files.in_place import StoredTensor
 from onnx_autodiff.compiler.graph.graphs import is_op, nested, remove
 from onnx_autodiff.compiler.shapes.facts import Array
 
@@ -13,7 +16,7 @@ from onnx_autodiff.compiler.shapes.facts import Array
 def values_of(weight: ir.Value) -> Array:
     tensor = weight.const_value
     assert tensor is not None
-    if not isinstance(tensor, ir.ExternalTensor):
+    if isinstance(tensor, StoredTensor) or not isinstance(tensor, ir.ExternalTensor):
         return tensor.numpy()
     values = tensor.numpy().copy()
     tensor.release()  # Or each would keep a file descriptor open.
@@ -31,6 +34,20 @@ def set_values(weight: ir.Value, values: Array) -> None:
     if weight.const_value is None or tuple(weight.const_value.shape.numpy()) != stored.shape:
         weight.shape = ir.Shape(stored.shape)
     weight.const_value = ir.Tensor(stored, weight.dtype, name=weight.name)
+
+
+def add_on_demand(weight: ir.Value, change: Callable[[], Array]) -> None:
+    """Add `change()` to a weight whenever it is read, so that a model is never in memory as a whole."""
+    before = ir.Value(name=weight.name, type=weight.type, const_value=weight.const_value)
+    assert before.const_value is not None
+    dtype, shape = before.const_value.dtype, ir.Shape(before.const_value.shape.numpy())
+
+    def changed() -> ir.TensorProtocol:
+        tensor = new_weight(str(before.name), values_of(before) + change(), dtype).const_value
+        assert tensor is not None
+        return tensor
+
+    weight.const_value = ir.LazyTensor(changed, dtype, shape, name=weight.name)
 
 
 def new_weight(name: str, values: Array, dtype: ir.DataType) -> ir.Value:

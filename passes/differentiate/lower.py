@@ -49,11 +49,15 @@ def decompose_path(
         on_path = _on_path(
             context, context.model.graph, selection.wrt, selection.of, set(selection.stopped), set()
         )
+        # One builder serves the top graph, so that its layers share their masks and tables.
+        shared = None if context.last_stages else Builder(context)
         for node in dict.fromkeys(on_path):
+            is_plain = node.graph is context.model.graph and SIDE_EFFECT not in node.metadata_props
             try:
-                changed |= _lower(context, node)
+                changed |= _lower(shared if shared and is_plain else Builder(context), context, node)
             except Unsupported as error:
                 blocked[f"{context.source_name(node)}: {error}"].append(node)
+                shared = None  # It may hold half a decomposition.
         if not changed:
             return blocked
         annotate(context, assumed)
@@ -81,7 +85,7 @@ def _on_path(
                 yield from _on_path(context, inner.body.graph, inner.wrt, inner.of, (), seen)
 
 
-def _lower(context: Context, node: ir.Node) -> bool:
+def _lower(op: Builder, context: Context, node: ir.Node) -> bool:
     name = context.source_name(node)
     if name in context.supplied:
         return False
@@ -91,10 +95,10 @@ def _lower(context: Context, node: ir.Node) -> bool:
         return False
     if computes_on_codes(node):
         raise Unsupported("it has no gradient rule for quantized integers; dequantize its operands first")
-    op = Builder(context)
     with op.serving(node.name or name) as emitted:
         results = context.decompose(op, node, _inputs(op, node))
         if results is None and context.rule_for(node) is not None:
+            node.prepend(op.release())  # A later decomposition may share what this one tried.
             return False
         substitute(op, node, _inline_schema_body(op, node) if results is None else results)
     placement.inherit(emitted, node, {})

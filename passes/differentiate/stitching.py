@@ -47,7 +47,7 @@ def stitch_backward(context: Context, objective: Objective, gradients: Gradients
 
 def _unstitched(context: Context, objective: Objective, gradients: Gradients) -> TrainingModel:
     """Return the model with the manifest of its gradients, and the tensors that this names."""
-    selection, loss, weights = objective.selection, objective.loss, objective.loss_weights
+    selection, loss = objective.selection, objective.loss
     manifest = Manifest(
         shaping=context.options.shaping if context.options.optimizer else {},
         seeds=gradients.seed_names,
@@ -59,8 +59,7 @@ def _unstitched(context: Context, objective: Objective, gradients: Gradients) ->
         estimated=[value.name or "" for value in selection.wrt if value in gradients.backward.approximate],
         ties=context.options.ties,
     )
-    counts = [] if weights is None else filter(None, [*weights.totals, weights.weight, weights.examples])
-    return TrainingModel(context, manifest, [*selection.tensors, *loss.predictions, *counts])
+    return TrainingModel(context, manifest, [*selection.tensors, *loss.predictions, *objective.counts])
 
 
 def _take_seeds_of_any_rank(context: Context, selection: Selection, backward: Backward) -> None:

@@ -16,12 +16,20 @@ from onnx_autodiff.compiler.graph.graphs import all_nodes
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
-from onnx_autodiff.passes.base.results import LossTerm, Objective, Program, Selection, TrainingModel
+from onnx_autodiff.passes.base.results import (
+    FrozenPrefix,
+    LossTerm,
+    Objective,
+    Program,
+    Selection,
+    TrainingModel,
+)
 from onnx_autodiff.passes.objective.loss import attach_losses
 from onnx_autodiff.passes.optimise.cleanup import clean_up
 from onnx_autodiff.passes.replicate.loss_form import Reductions
 from onnx_autodiff.passes.replicate.loss_weights import data_inputs
 from onnx_autodiff.passes.runner import Runner
+from onnx_autodiff.passes.specialise.frozen_prefix import split_frozen_prefix
 from onnx_autodiff.passes.stages import adapt, choose_objective, lower, normalise
 from onnx_autodiff.passes.step.stateless_rng import Keys, use_stateless_rng
 from onnx_autodiff.passes.targets.onnxruntime_kernels import fill_kernel_gaps
@@ -58,6 +66,8 @@ class Evaluation:
     data_inputs: list[ir.Value]
     loss_inputs: list[str]
     warnings: list[str]
+    # Where the layers before the trained ones were split off.
+    prefix: FrozenPrefix | None
 
     @property
     def scores(self) -> ir.Value | None:
@@ -96,6 +106,10 @@ def build_evaluation(source: Source, options: Options, state: Collection[str] = 
     measured = {scores, *(name for names in (*terms, *accuracy) for name in names[:2])}
     graph.outputs[:] = [value for value in graph.outputs if value.name in measured]
     forward = TrainingModel(program.context, Manifest(), objective.selection.tensors if state else [])
+    prefix = None
+    if options.feeding is not None and options.feeding.is_repeatable and not options.replicated:
+        trained = [x for x in graph.inputs if x.name in state]
+        prefix = run(split_frozen_prefix, program.context, trained, list(graph.outputs), loss.tensors)
     run(fill_kernel_gaps, forward, target.kernel_gaps)
     run(clean_up, forward)
     return Evaluation(
@@ -105,6 +119,7 @@ def build_evaluation(source: Source, options: Options, state: Collection[str] = 
         fed,
         [str(x.name) for x in fed if x in loss.tensors],
         [warning for warning in program.context.warnings if warning not in about_modes],
+        prefix,
     )
 
 

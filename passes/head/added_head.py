@@ -18,6 +18,8 @@ from onnx_autodiff.training.lora import initial_values
 from onnx_autodiff.training.losses.pooling import is_attention_mask, mask_inputs, pooled, pooling_weights
 
 LOGITS = "logits"
+# Starts the name of the product that pools with a weight of 1 for a single token.
+ONE_TOKEN = "classifier/one_token"
 _WEIGHT, _BIAS = "classifier.weight", "classifier.bias"
 
 
@@ -75,7 +77,8 @@ def _pooled_tokens(tokens: Expr, pool: str) -> Expr:
         return pooled(tokens, None, pool)
     # float16 counts no further than 2,048. A product needs no copy of the tokens.
     weights = pooling_weights(mask.cast(ir.DataType.BOOL).cast(FLOAT), pool).cast(tokens.dtype)
-    return op.Flatten(op.Reshape(weights, [0, 1, -1]) @ tokens, axis=1)
+    with op.serving("classifier" if pool == "mean" else ONE_TOKEN):
+        return op.Flatten(op.Reshape(weights, [0, 1, -1]) @ tokens, axis=1)
 
 
 def _attention_mask(tokens: Expr) -> Expr | None:

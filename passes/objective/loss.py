@@ -31,7 +31,7 @@ from onnx_autodiff.passes.weights.names import Matcher
 from onnx_autodiff.training.losses.catalogue import LOG_LOSSES, LOSSES
 from onnx_autodiff.training.losses.masks import Mask, laid_over, matching_axes
 from onnx_autodiff.training.losses.pooling import is_attention_mask, mask_inputs
-from onnx_autodiff.training.losses.prediction import LEAST_COUNT, Prediction
+from onnx_autodiff.training.losses.prediction import LEAST_COUNT, LabelledSum, Prediction
 from onnx_autodiff.training.losses.targets import Targets
 from onnx_autodiff.training.probabilities.forms import Probabilities, rounded
 from onnx_autodiff.training.settings import defaults_of, parse_settings, split_name, split_path
@@ -91,6 +91,7 @@ def attach_losses(program: Program) -> Loss:
         targets.expectations,
         losses.files,
         losses.scores,
+        losses.sums,
     )
 
 
@@ -134,6 +135,7 @@ class _Losses:
         self.predictions: list[ir.Value] = []
         self.accuracy: list[tuple[ir.Value, ir.Value]] = []
         self.scores: list[ir.Value] = []
+        self.sums: list[LabelledSum] = []
         self.files: list[Path] = []
         self.tensors = {value.name or "": value for value in defined(self.graph)}
         self.matcher = Matcher(self.tensors.values(), aliases)
@@ -171,6 +173,7 @@ class _Losses:
         )
         term = LOSSES[name](p, **{key: settings[key] for key in defaults_of(LOSSES[name])})
         self.scores.append(term.scores.value)
+        self.sums += [term.labelled] if term.labelled else []
         entry = self.targets.latest
         if request.seeks_logits and found is None and not self.reader.is_from_layer(judged):
             entry.setdefault("assumed_logits", []).append(position)

@@ -29,7 +29,7 @@ def unpack_late(training: TrainingModel) -> None:
     for model in training.models:
         constants = {x for x in model.graph.initializers.values() if not x.is_graph_input()}
         if unpacked := set(filter(_is_integer_weight, constants)):
-            for node in _nodes_run_once(model.graph):
+            for node in _outside_loops(training.context, model.graph):
                 read = [x for x in node.inputs if x is not None]
                 if _is_pure(node) and constants.issuperset(read):
                     constants.update(node.outputs)
@@ -65,12 +65,13 @@ def _recompute_for(context: Context, reader: ir.Node, index: int, waited: list[i
     replace_input(reader, index, cloner.copies[weight])
 
 
-def _nodes_run_once(graph: ir.Graph) -> Iterator[ir.Node]:
-    """In a loop, a weight would be unpacked in every iteration."""
+def _outside_loops(context: Context, graph: ir.Graph) -> Iterator[ir.Node]:
+    """A recurrence would unpack its weight at every step. A loop over chunks, with its own rule, may."""
     for node in list(graph):
         yield node
-        for branch in subgraphs(node) if is_op(node, "If") else ():
-            yield from _nodes_run_once(branch)
+        if is_op(node, "If") or context.source_name(node) in context.supplied:
+            for inner in subgraphs(node):
+                yield from _outside_loops(context, inner)
 
 
 def _is_pure(node: ir.Node) -> bool:

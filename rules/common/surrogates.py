@@ -8,11 +8,9 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.registry import Function, Grads, call, vjp
-from onnx_autodiff.compiler.autodiff.reverse import grow
+from onnx_autodiff.compiler.autodiff.reverse import backpropagate
 from onnx_autodiff.compiler.autodiff.site import Site
-from onnx_autodiff.compiler.build.expr import Builder, Expr
-from onnx_autodiff.compiler.graph.graphs import redirect
-from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.compiler.build.expr import Expr
 
 STRAIGHT_THROUGH = "Quantization is differentiated by a straight-through estimate, which ignores its rounding"
 
@@ -44,15 +42,6 @@ def surrogate(
 def pull_back(
     s: Site, graph: ir.Graph, wanted: dict[ir.Value, Expr], seeds: dict[ir.Value, ir.Value]
 ) -> Grads:
-    """Emit `graph` and its backward graph. Whatever no gradient reads is pruned later."""
-    op = s.op
-    backward = grow(s.context, graph, list(wanted), list(seeds), sparse=wanted)
-    for port, seed in zip(backward.seeds, seeds.values(), strict=True):
-        redirect(port, seed)
-    for value, port in backward.values.items():
-        redirect(port, value)
-    for part in graph, backward.graph:
-        for node in Builder(op.context, part).release():
-            op.append(node, [facts_of(value) for value in node.outputs])
-    for value, gradient in backward.gradients.items():
-        yield wanted[value], op.wrap(gradient)
+    """Emit `graph` and its backward graph, and yield what reaches the `wanted` inputs."""
+    for value, gradient in backpropagate(s.op, graph, list(wanted), seeds, sparse=wanted).items():
+        yield wanted[value], gradient

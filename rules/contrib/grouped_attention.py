@@ -73,7 +73,9 @@ def group_query_attention(
         fresh = filled = attention_ops.per_example(query_lengths)
         is_token = attention_ops.query_positions(op, count, 0) < fresh
         query, key, value = (op.where(is_token, x, 0) for x in (query, key, value))
-    queries = attention_ops.query_positions(op, count, _starts(lengths, fresh))
+    is_first = query_lengths is None and op.size_of(most) == op.size_of(count)
+    queries = attention_ops.query_positions(op, count, 0 if is_first else _starts(lengths, fresh))
+    queries = queries.reshape([1, 1, count, 1]) if is_first else queries
 
     if do_rotary == 1:
         if cos is None or sin is None:

@@ -157,7 +157,8 @@ def unique(s: Site, g: Expr, x: Expr, *, axis: int | None = None, sorted: int = 
 
 @vjp("Compress", selects=True)
 def compress(s: Site, g: Expr, x: Expr, condition: Expr, *, axis: int | None = None) -> Grads:
-    # OpenVINO loses the rank of a Compress.
+    # OpenVINO loses the rank of a Compress. onnxruntime takes a condition of any rank as a vector.
+    condition = condition if condition.facts.rank == 1 else condition.reshape([-1])
     yield x, _scattered_back(x, g, axis, lambda size: s.op.NonZero(condition.slice(0, 0, size)).reshape([-1]))
 
 

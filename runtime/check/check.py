@@ -9,12 +9,17 @@ import tempfile
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
 from onnx_autodiff.compiler.files.load import Model
-from onnx_autodiff.runtime.check.gradcheck import Request, gradcheck
+from onnx_autodiff.compiler.files.save import write_model
+from onnx_autodiff.passes.base.compiled import Compiled
+from onnx_autodiff.runtime.check.gradcheck import Job, Request, gradcheck
 from onnx_autodiff.runtime.check.inputs.user import Inputs, read_inputs
 from onnx_autodiff.runtime.check.report import Report
-from onnx_autodiff.runtime.engine.child_process import Aborted, Progress, run_isolated
+from onnx_autodiff.runtime.check.tape.values import Values
+from onnx_autodiff.runtime.check.under_test import Checked
+from onnx_autodiff.runtime.engine.child_process import Aborted, Progress, run_isolated, will_fork
 
 BASE_SECONDS = 60.0
 SECONDS_A_MEGABYTE = 1.0
@@ -52,16 +57,45 @@ def check_files(
     backward: Path | None = None,
     update: Path | None = None,
     inputs: Inputs | None = None,
+    weights: Path | None = None,
     each_tensor: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Check `model`, with its backward or update model, and compare its outputs with those of `source`.
 
     `each_tensor` measures every gradient on its own. `progress` hears how many are done, and of how many.
+    `weights` is the model whose float weights `--precision int8` rounded.
     """
     given = None if inputs is None else read_inputs(inputs)
-    request = Request(model, source, backward, given, each_tensor, update)
-    seconds = BASE_SECONDS + SECONDS_A_MEGABYTE * _size(model) / 1e6
+    request = Request(model, source, backward, given, each_tensor, update, weights)
+    return _isolated(request, _size(model), progress)
+
+
+def check_compiled(compiled: Compiled, inputs: Values, as_given: Values, progress: Progress) -> Report:
+    """Check the model of a training run. `as_given` are the `inputs` as the source model takes them."""
+    with tempfile.TemporaryDirectory(prefix="autodiff-check-") as scratch:
+
+        def handed(model: ir.Model | None, name: str) -> Checked | None:
+            # A forked child needs no file, and reading a large graph takes seconds.
+            if model is None or will_fork():
+                return model
+            return write_model(model, Path(scratch, f"{name}.onnx"), external=True)[0]
+
+        model, source = handed(compiled.model, "step"), compiled.files[0]
+        assert model is not None
+        request = Request(
+            model,
+            None if compiled.options.changes_outputs else source,
+            inputs=inputs,
+            update=handed(compiled.update_model, "update"),
+            weights=source,
+            job=Job(as_given, handed(compiled.shortcuts.reference, "reference")),
+        )
+        return _isolated(request, sum(map(os.path.getsize, compiled.files)), progress)
+
+
+def _isolated(request: Request, size: int, progress: Progress | None) -> Report:
+    seconds = BASE_SECONDS + SECONDS_A_MEGABYTE * size / 1e6
     # Made here, because a child that is killed cannot clean up.
     with tempfile.TemporaryDirectory(prefix="autodiff-check-") as scratch:
         try:

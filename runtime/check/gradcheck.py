@@ -10,9 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onnx_autodiff.compiler.files.load import Model
 from onnx_autodiff.compiler.messages import quoted
-from onnx_autodiff.runtime.check import points, steps
+from onnx_autodiff.runtime.check import points, precision, steps
 from onnx_autodiff.runtime.check.branches import Coverage, Missed
 from onnx_autodiff.runtime.check.derivatives.compare import ZERO
 from onnx_autodiff.runtime.check.inputs import user
@@ -23,7 +22,7 @@ from onnx_autodiff.runtime.check.sensitivity import Unsteady
 from onnx_autodiff.runtime.check.source import SourceModel
 from onnx_autodiff.runtime.check.tape.recording import TooLong
 from onnx_autodiff.runtime.check.tape.values import Values
-from onnx_autodiff.runtime.check.under_test import ModelUnderTest
+from onnx_autodiff.runtime.check.under_test import Checked, ModelUnderTest
 from onnx_autodiff.runtime.check.update import compare as updates
 from onnx_autodiff.runtime.data.hidden_probabilities import misread_tensors
 from onnx_autodiff.runtime.engine.child_process import Progress
@@ -35,13 +34,24 @@ _IN_A_MISSED_BRANCH = TensorResult("unchecked", reason="passing through a branch
 
 
 @dataclass(frozen=True)
+class Job:
+    """The model of a training run may lack some of the source's inputs and outputs."""
+
+    source_inputs: Values
+    # The forward model with all outputs and the loss, if the run's own skips tokens.
+    reference: Checked | None
+
+
+@dataclass(frozen=True)
 class Request:
-    model: Model
+    model: Checked
     source: Path | None
-    backward: Path | None
-    inputs: Values | None
-    each_tensor: bool
-    update: Path | None = None
+    backward: Path | None = None
+    inputs: Values | None = None
+    each_tensor: bool = False
+    update: Checked | None = None
+    weights: Path | None = None
+    job: Job | None = None
 
 
 def gradcheck(request: Request, scratch: Path, progress: Progress) -> Report:
@@ -61,8 +71,10 @@ def gradcheck(request: Request, scratch: Path, progress: Progress) -> Report:
 
 class _GradCheck:
     def __init__(self, request: Request, scratch: Path, progress: Progress) -> None:
-        self._tested = tested = ModelUnderTest(request.model, request.backward, request.update, scratch)
+        files = [request.model, *filter(None, [request.backward])]
+        self._tested = tested = ModelUnderTest(files, request.update, request.weights, scratch)
         self._source = None if request.source is None else SourceModel(request.source, tested, scratch)
+        self._job, self._scratch = request.job, scratch
         self._progress = progress
         self._given, seeds = None, {}
         if request.inputs is not None:
@@ -89,13 +101,14 @@ class _GradCheck:
             del trial  # Two tapes would double the memory.
             trial = self._with_weights(feeds, weights)
         self._count(trial, lambda: self._progress(next(done), len(tested.gradient_names)))
-        updated = self._compare_update(trial)
+        updated, cosine = self._compare_update(trial), precision.cosine(tested, trial.feeds, trial.outputs)
         del trial
         self._try_other_points(feeds)
         unverified = [name for name in self._coverage.unverified() if self._results[name].verdict == "passed"]
         results = self._results | dict.fromkeys(unverified, _IN_A_MISSED_BRANCH)
         results |= {name: max(result, results[name], key=_severity) for name, result in lasting.items()}
         report = summarize(results, [*self._coverage.omissions(), *self._omissions], self._also(updated))
+        report = precision.reported(report, cosine)
         if report.status == "passed" and self._doubts:
             return replace(report, status="inconclusive", reason=" ".join(self._doubts))
         return report
@@ -113,31 +126,49 @@ class _GradCheck:
             point = points.at(tested, self._given)
         try:
             trial = self._judge.run(point, first=True)
-            written = self._as_written(trial)
+            # A run loads its model as written right after this, and a large one takes seconds.
+            written = trial.outputs if self._job and tested.is_large else self._as_written(trial)
         except DoesNotRun:
             if self._source is not None:
-                self._source.run(point.feeds)  # If that fails too, the compiler is not to blame.
+                self._source.run(
+                    self._job.source_inputs if self._job else point.feeds
+                )  # If that fails too, the compiler is not to blame.
             raise
         if fault := steps.fault_in_state(manifest, tested.ports, written, trial.outputs):
             raise Broken(fault)
         for name, port in manifest.gradients.items():
             if len({tested.types[name], tested.types[port]} - {None}) > 1:
                 raise Broken(f"The gradient of '{name}' is {tested.types[port]}, unlike the tensor itself.")
-        if self._source is not None and (changed := self._changed_outputs(self._source, trial, written)):
+        if changed := self._changed_outputs(trial, trial.outputs if tested.is_quantized else written):
             raise Broken(f"The output {quoted(changed)} differs from that of the source model.")
-        judged = {entry["of"]: point.tape[entry["of"]] for entry in manifest.losses.values()}
+        judged = {
+            entry["of"]: point.tape[entry["of"]]
+            for entry in manifest.losses.values()
+            if entry["of"] in point.tape.slots
+        }
         self._doubts += misread_tensors(manifest.losses, judged)
         return trial
 
-    def _changed_outputs(self, source: SourceModel, trial: Trial, written: Values) -> list[str] | None:
+    def _changed_outputs(self, trial: Trial, written: Values) -> list[str] | None:
         """Compare with the source. Its kernels may refuse inputs that their decompositions accept."""
-        if (changed := source.changed_outputs(trial.feeds, written)) is not None:
+        source, job = self._source, self._job
+        feeds = trial.feeds if job is None else job.source_inputs | trial.feeds
+        if job is not None and job.reference is not None:
+            reference = SourceModel(job.reference, self._tested, self._scratch)
+            if changed := reference.changed_outputs(feeds, written, partial=True):
+                return changed
+            if source is None or (changed := source.differences_from(reference, feeds)) is not None:
+                return changed
+        elif source is None:
+            return None
+        elif (changed := source.changed_outputs(feeds, written, partial=job is not None)) is not None:
             return changed
         for recipe in [replace(self._recipe, floats=x) for x in FLOATS] if self._recipe else []:
             with contextlib.suppress(RunError):
                 source.run(feeds := points.feeds_of(self._tested, recipe))
                 other = self._judge.run(points.at(self._tested, feeds))
-                return source.changed_outputs(other.feeds, self._as_written(other))
+                outputs = other.outputs if self._tested.is_quantized else self._as_written(other)
+                return source.changed_outputs(other.feeds, outputs)
         self._omissions.append(Omission("outputs", "source", "the source model does not run"))
         return None
 
@@ -193,7 +224,7 @@ class _GradCheck:
         if self._given is None:
             self._try_synthetic()
         self._force_branches()
-        if self._given is not None and self._coverage.missed:
+        if self._given is not None and self._coverage.missed and self._tested.has_predictions:
             self._try_synthetic()
 
     def _try_synthetic(self) -> None:

@@ -41,6 +41,8 @@ class Report:
     tensors: dict[str, TensorResult] = field(default_factory=dict)
     compared: int = 0  # The gradients that passed or failed.
     not_compared: list[Omission] = field(default_factory=list)
+    # With `--precision int8`: between all its gradients and those in float32.
+    cosine: float | None = None
 
 
 def summarize(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.normalise.normal_form import to_normal_form
@@ -14,39 +13,57 @@ from onnx_autodiff.runtime.check.outputs import differing
 from onnx_autodiff.runtime.check.sensitivity import Unsteady, jittered
 from onnx_autodiff.runtime.check.tape.instrumented import inline_calls, random_tensors, widen_float16
 from onnx_autodiff.runtime.check.tape.values import Values
-from onnx_autodiff.runtime.check.under_test import ModelUnderTest, open_graph, open_model, run_in_turn
+from onnx_autodiff.runtime.check.under_test import (
+    Checked,
+    ModelUnderTest,
+    copy_of,
+    open_graph,
+    open_model,
+    run_in_turn,
+)
 from onnx_autodiff.runtime.engine.ort import RunError, Session
 
 
 class SourceModel:
-    def __init__(self, path: Path, tested: ModelUnderTest, scratch: Path) -> None:
-        self._path, self._tested, self._scratch = path, tested, scratch
+    def __init__(self, model: Checked, tested: ModelUnderTest, scratch: Path) -> None:
+        self._model, self._tested, self._scratch = model, tested, scratch
+        self._last: Values = {}
 
     def run(self, feeds: Values) -> Values:
-        return run_in_turn([open_model(self._path, self._scratch)], feeds)
+        return run_in_turn([open_model(self._model, self._scratch)], feeds)
 
-    def changed_outputs(self, feeds: Values, outputs: Values) -> list[str] | None:
+    def differences_from(self, other: SourceModel, feeds: Values) -> list[str] | None:
+        """Return the outputs that `other` did not repeat when it last ran, or None if this does not run."""
+        try:
+            expected = self._expected(feeds)
+        except RunError:
+            return None
+        random = random_tensors(copy_of(other._model).graph) if self._tested.is_random else set()
+        return differing((name for name in expected if name not in random), other._last, expected)
+
+    def changed_outputs(self, feeds: Values, outputs: Values, *, partial: bool = False) -> list[str] | None:
         """Return those of the source's outputs that `outputs` do not repeat, or None if it does not run.
 
-        Raises Unsteady if it cannot tell.
+        With `partial`, those that the tested model lacks are passed over. Raises Unsteady if it cannot tell.
         """
         try:
-            fused = self.run(feeds)
+            self._last = fused = self._expected(feeds)
         except RunError:  # It may hold an operator that only the compiler makes runnable, such as Gradient.
             return None
+        fused = {name: x for name, x in fused.items() if name in outputs or not partial}
         random = random_tensors(self._tested.graph)
         if not (changed := differing((name for name in fused if name not in random), outputs, fused)):
             return []
         # Fusions round differently, and a quantizer or an ArgMax magnifies that.
         if self._tested.is_quantized:
-            plain, outputs = self._twin(), self._tested.run(feeds)
+            plain = self._twin()
         else:
-            plain = open_model(self._path, self._scratch, optimize=False)
+            plain = open_model(self._model, self._scratch, optimize=False)
             outputs = self._tested.run_files(feeds, optimize=False)
         expected = run_in_turn([plain], feeds)
         if not (changed := differing(changed, outputs, expected)):
             return []
-        moving = set() if self._tested.is_quantized else set(differing(changed, fused, expected))
+        moving = set(differing(changed, fused, expected))
         for moved in jittered(self._tested.in_written_types(feeds)):
             if moving.issuperset(changed):
                 break
@@ -58,8 +75,11 @@ class SourceModel:
             "its numbers change in their last place. Try other inputs with --inputs."
         )
 
+    def _expected(self, feeds: Values) -> Values:
+        return run_in_turn([self._twin()], feeds) if self._tested.is_quantized else self.run(feeds)
+
     def _twin(self) -> Session:
-        model = load_model(self._path).model
+        model = copy_of(self._model)
         to_normal_form(model, Options())
         inline_calls(model)
         remove_rounding([model])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.graph import graphs
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.messages import quoted
+from onnx_autodiff.passes.normalise.normal_form import gather_weights
+from onnx_autodiff.passes.quantized.int8 import has_integer_products, restore_products
 from onnx_autodiff.passes.quantized.twin import has_rounding, remove_rounding
 from onnx_autodiff.passes.replicate.split_step import rejoin
 from onnx_autodiff.runtime.check import branches, steps
@@ -26,10 +30,12 @@ from onnx_autodiff.runtime.check.derivatives import objective
 from onnx_autodiff.runtime.check.inputs import synthetic
 from onnx_autodiff.runtime.check.tape import instrumented
 from onnx_autodiff.runtime.check.tape.kernels import Library
-from onnx_autodiff.runtime.check.tape.recording import Tape, needed_nodes, record
-from onnx_autodiff.runtime.check.tape.values import Values, converted
+from onnx_autodiff.runtime.check.tape.recording import Tape, record
+from onnx_autodiff.runtime.check.tape.values import Values, converted, mapped
 from onnx_autodiff.runtime.engine.ort import RunError, Session
 
+Checked = Model | ir.Model
+_LARGE_BYTES = 2**25
 _FLOATS = {"float16": np.float16, "float": np.float32, "double": np.float64}
 _SEEDS_A_FILE = 1 << 20
 # As for the tape. With more, a Gemm rounds differently, and some Relu then lies on the other side of 0.
@@ -39,21 +45,25 @@ _THREADS = 1
 class ModelUnderTest:
     """Runs a training model as it is written, as an instrumented copy, or node by node onto a tape."""
 
-    def __init__(self, model: Model, backward: Path | None, update: Path | None, scratch: Path) -> None:
-        self.defaults = _defaults(model)
+    def __init__(
+        self, files: Sequence[Checked], update: Checked | None, weights: Path | None, scratch: Path
+    ) -> None:
+        """`files` are the model and any backward model. `weights` has those that int8 products stand for."""
+        self.defaults = _defaults(files[0])
         if update is not None:
             self.defaults |= _defaults(update)
-            step = rejoin(load_model(model).model, load_model(update).model)
-            model = write_model(step, scratch / "step.onnx", external=False)[0]
-        self._files: list[Model] = [model] if backward is None else [model, backward]
-        self._scratch = scratch
-        self._models = [load_model(file).model for file in self._files]
+            files = [rejoin(copy_of(files[0]), copy_of(update))]
+        self._files, self._weights, self._scratch = files, weights, scratch
+        self._models = list(map(copy_of, files))
+        self.has_integer_products = any(map(has_integer_products, self._models))
+        stored = (x for copy in self._models for _, x in copy.graph.initializers.tensor_items())
+        self.is_large = sum(tensor.nbytes for tensor in stored) > _LARGE_BYTES
         self.manifest = Manifest.from_metadata(self._models[0].metadata_props)
         self._require_matching_files()
         self.gradient_names = steps.gradient_names(self.manifest)
         self.ports = [port for copy in self._models for port in copy.graph.inputs]
         self.is_quantized = any(map(has_rounding, self._models))
-        self._is_random, self.switches = self._instrument(self._models)
+        self.is_random, self.switches = self._instrument(self._models)
         self.types = {
             value.name: value.dtype for copy in self._models for value in graphs.defined(copy.graph)
         }
@@ -64,22 +74,24 @@ class ModelUnderTest:
         self.movable = [str(port.name) for port in self.graph.inputs if port.name in self.gradient_names]
         self._library = Library(self._models[0])
         self._wanted, self._predictions = self._forward_values()
-        for node in set(self.graph).difference(needed_nodes(self.graph, self._wanted)):
+        for node in set(self.graph).difference(graphs.needed_nodes(self.graph, self._wanted)):
             for inner in node, *(x for graph in graphs.subgraphs(node) for x in graph.all_nodes()):
                 inner.meta[synthetic.BACKWARD] = True
         self._sessions: dict[str, list[Session]] = {}
 
-    def _instrument(self, models: Sequence[ir.Model]) -> tuple[bool, list[str]]:
+    def _instrument(self, models: Sequence[ir.Model], *, rounds: bool = False) -> tuple[bool, list[str]]:
         """Instrument the models. Return whether they have random operators, and their branch switches."""
         self.defaults |= steps.add_gain(models[0].graph, self.manifest)
         steps.densify_gradients(models[0].graph, self.manifest)
         steps.expose_gradients(models[0].graph, self.manifest)
         is_random = False
         for number, model in enumerate(models):
+            if self.has_integer_products and not rounds:
+                restore_products(model, _tensors_of(self._weights))
             branches.remember_names(model)
             instrumented.inline_calls(model)
             is_random |= instrumented.seed_random_operators(model, 1 + number * _SEEDS_A_FILE)
-        if self.is_quantized:
+        if self.is_quantized and not rounds:
             remove_rounding(models)
         switches = branches.add_switches(models)
         self.defaults |= dict.fromkeys(switches, np.array(False))
@@ -88,7 +100,11 @@ class ModelUnderTest:
     @property
     def _is_altered(self) -> bool:
         """Whether gradients come from the instrumented copy, and not from the file."""
-        return self._is_random or self.is_float16 or self.is_quantized or bool(self.manifest.applied)
+        return self.is_random or self.is_float16 or self.is_quantized or bool(self.manifest.applied)
+
+    @property
+    def has_predictions(self) -> bool:
+        return not any(entry.get("is_partial") for entry in self.manifest.losses.values())
 
     @property
     def required(self) -> list[ir.Value]:
@@ -108,7 +124,7 @@ class ModelUnderTest:
             return feeds.get(name, self.defaults.get(name))
         tensor = self.graph.initializers[name].const_value
         assert tensor is not None
-        return np.asarray(tensor.numpy())
+        return mapped(tensor) if tensor.nbytes else np.asarray(tensor.numpy())
 
     def fed_as_written(self, name: str, feeds: Values) -> Any:
         return self.in_written_types({name: self.fed(name, feeds)})[name]
@@ -140,7 +156,7 @@ class ModelUnderTest:
     def run_in_float16(self, feeds: Values) -> Values:
         """Return the outputs of `run`, in the files' own precision and with onnxruntime's rewrites."""
         optimize = not self.is_quantized
-        if self._is_random or self.is_quantized or self.manifest.applied or self._is_forced(feeds):
+        if self.is_random or self.is_quantized or self.manifest.applied or self._is_forced(feeds):
             return self._run("float16", feeds, lambda: self._open(self._copies(), optimize=optimize))
         return self._run("files", feeds, lambda: self._open_files(optimize=True))
 
@@ -155,10 +171,15 @@ class ModelUnderTest:
 
         return self._run("rounding", feeds, sessions)
 
+    def run_with_rounding(self, feeds: Values) -> Values:
+        """Return the outputs of `run`, with the quantizers that the files have."""
+        self._sessions.clear()
+        return run_in_turn(self._open(self._copies(rounds=True), optimize=False), self.defaults | feeds)
+
     def as_written(self, feeds: Values, outputs: Values) -> Values:
         """Return what the files themselves give, where `run` gave `outputs`."""
         # Other random numbers may give other shapes, which the seeds would not fit.
-        if self._is_random and not self.manifest.applied:
+        if self.is_random and not self.manifest.applied:
             return self.in_written_types(outputs)
         return self.run_files(feeds, optimize=True) if self._is_altered else outputs
 
@@ -169,13 +190,13 @@ class ModelUnderTest:
         return any(feeds.get(name) for name in self.switches)
 
     def _run(self, kind: str, feeds: Values, sessions: Callable[[], list[Session]]) -> Values:
-        if self._is_random or kind not in self._sessions:  # Only a new session repeats itself.
+        if self.is_random or kind not in self._sessions:  # Only a new session repeats itself.
             self._sessions[kind] = sessions()
         return run_in_turn(self._sessions[kind], self.defaults | feeds)
 
-    def _copies(self) -> list[ir.Model]:
-        models = [load_model(file).model for file in self._files]
-        self._instrument(models)
+    def _copies(self, *, rounds: bool = False) -> list[ir.Model]:
+        models = list(map(copy_of, self._files))
+        self._instrument(models, rounds=rounds)
         return models
 
     def _open(self, models: Sequence[ir.Model], *, optimize: bool) -> list[Session]:
@@ -202,7 +223,10 @@ class ModelUnderTest:
         """Return the values to record, and those that the built-in losses judge."""
         values = {str(value.name): value for value in graphs.defined(self.graph)}
         named = [*objective.terms(self.manifest), *self.gradient_names]
-        judged = list(dict.fromkeys(entry["of"] for entry in self.manifest.losses.values()))
+        # A model that skips tokens never has its whole prediction.
+        judged = list(
+            dict.fromkeys(x["of"] for x in self.manifest.losses.values() if not x.get("is_partial"))
+        )
         backward = [*self.gradient_names.values(), *self.manifest.state.values()]
         ports = {port.name for copy in self._models for port in (*copy.graph.inputs, *copy.graph.outputs)}
         missing = [name for name in (*named, *judged) if name not in values]
@@ -216,20 +240,35 @@ class ModelUnderTest:
         return [*(values[name] for name in named), *outputs, *predictions], predictions
 
 
-def open_model(model: Model, scratch: Path, *, optimize: bool = True) -> Session:
+def copy_of(model: Checked) -> ir.Model:
+    """Return a model to edit. No weight is copied."""
+    return model.clone() if isinstance(model, ir.Model) else load_model(model).model
+
+
+def open_model(model: Checked, scratch: Path, *, optimize: bool = True) -> Session:
     """Return a session for the model as it is, or failing that, for what the loader makes of it."""
-    if isinstance(model, onnx.ModelProto):
-        return open_graph(load_model(model).model, scratch, optimize=optimize)
-    try:
-        return Session(Path(model), threads=_THREADS, optimize=optimize)
-    except RunError:  # It may be text, or have its data behind links.
-        return open_graph(load_model(model).model, scratch, optimize=optimize)
+    if isinstance(model, ir.Model):
+        return open_graph(model, scratch, optimize=optimize)
+    # onnxruntime would hold a large file's own weights twice.
+    if not isinstance(model, onnx.ModelProto) and os.path.getsize(model) < _LARGE_BYTES:
+        with contextlib.suppress(RunError):  # It may be text, or have its data behind links.
+            return Session(Path(model), threads=_THREADS, optimize=optimize, arena=False)
+    return open_graph(copy_of(model), scratch, optimize=optimize)
 
 
 def open_graph(model: ir.Model, scratch: Path, *, optimize: bool) -> Session:
-    path = scratch / f"{sum(1 for _ in scratch.iterdir())}.onnx"  # An open session may still read the last.
-    write_model(model, path, external=False)
-    return Session(path, threads=_THREADS, optimize=optimize)
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+        path = write_model(model, Path(folder, "model.onnx"), external=True)[0]
+        # Packing pays for many runs only. But without it, MatMulNBits unpacks a whole weight at once.
+        prepack = any(node.op_type == "MatMulNBits" for node in graphs.all_nodes(model))
+        return Session(path, threads=_THREADS, optimize=optimize, arena=False, prepack=prepack)
+
+
+def _tensors_of(path: Path | None) -> dict[str, ir.TensorProtocol]:
+    if path is None:
+        return {}
+    gather_weights(model := load_model(path).model)
+    return dict(model.graph.initializers.tensor_items())
 
 
 def run_in_turn(sessions: Sequence[Session], feeds: Values) -> Values:
@@ -249,9 +288,12 @@ def _as(kind: str, value: object) -> object:
     return converted(value, _FLOATS[element]) if element in _FLOATS else value
 
 
-def _defaults(model: Model) -> Values:
+def _defaults(model: Checked) -> Values:
     """Return what `--weights inputs` took out of the model."""
-    if isinstance(model, onnx.ModelProto) or not (path := Path(f"{os.fspath(model)}.safetensors")).exists():
+    if (
+        isinstance(model, onnx.ModelProto | ir.Model)
+        or not (path := Path(f"{os.fspath(model)}.safetensors")).exists()
+    ):
         return {}
     try:
         arrays = safetensors.numpy.load_file(path)

@@ -23,7 +23,10 @@ from onnx_autodiff.training.optimizers.update import Recipe
 Identity = dict[str, Any]
 
 # These change how a step is computed, and not what.
-_NEUTRAL = ("allow_unused", "stitch", "save", "recompute", "tune", "memory_budget", "replicated")
+_NEUTRAL = (
+    *("allow_unused", "stitch", "save", "recompute", "tune", "memory_budget"),
+    *("replicated", "feeding", "precision"),
+)
 _PLANNED = ("examples", "batch_size", "seed", "warmup", "schedule")
 _NOT_FLAGS = {
     "examples": "the number of examples",

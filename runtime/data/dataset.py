@@ -48,6 +48,7 @@ class Dataset:
     # Each example's tokens, where a batch is padded to its longest.
     lengths: Array | None = None
     classes: Array | None = None
+    is_padded_by_batch: bool = False
 
     def batch(self, rows: Array, seed: Seed = None) -> Arrays:
         """Return the feeds for these examples, by input name."""

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.messages import did_you_mean, near_names, quoted
+from onnx_autodiff.compiler.options import Feeding
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.data.readers import Arrays
 
@@ -24,6 +25,7 @@ _TOKENS = re.compile(r"(input(_word)?_ids|tokens|token_ids|ids)(:0)?", re.IGNORE
 _POSITIONS = re.compile(r"position_ids|cache_position", re.IGNORECASE)
 _CACHE = re.compile(r"past([_.\d]|$)", re.IGNORECASE)
 _CACHE_LENGTH = re.compile(r"past|seq|len", re.IGNORECASE)
+_EMPTY = "an empty cache"
 _ZEROS = re.compile(r"use_cache_branch|(num_)?logits_to_keep", re.IGNORECASE)
 
 
@@ -64,6 +66,7 @@ class Filler:
         head_size: int | None = None,
     ) -> None:
         self._ports, self._constants = ports, sorted(constants)
+        self._roles = {name: role_of(name, required(ports)) for name in ports}
         self._tokens = tokens if (tokens := token_input(ports)) in given else None
         self._rules = {}
         for name, value in map(_parsed, constants):
@@ -74,13 +77,22 @@ class Filler:
                 raise AutodiffError(f"--set names '{name}', which the data feeds. Leave out one of them.")
             self._rules[name] = _constant(ports[name], value)
         for name, port in required(ports).items():
-            if name not in (*given, *self._rules) and (rule := self._rule_for(name, port, head_size)):
+            if name not in (*given, *self._rules) and (
+                rule := self._rule_for(self._roles[name], port, head_size)
+            ):
                 self._rules[name] = rule
 
     @property
     def meanings(self) -> dict[str, str]:
         """What each filled input is fed."""
         return {name: rule.meaning for name, rule in self._rules.items()}
+
+    @property
+    def feeding(self) -> Feeding:
+        """What the compiler may rely on."""
+        empty = tuple(name for name, meaning in self.meanings.items() if meaning == _EMPTY)
+        zeros = (name for name, meaning in self.meanings.items() if meaning == "zero")
+        return Feeding(empty, tuple(name for name in zeros if self._ports[name].dtype == ir.DataType.BOOL))
 
     @property
     def fingerprint(self) -> dict[str, int]:
@@ -99,7 +111,8 @@ class Filler:
         mask = None
         if self._tokens is not None:
             ids = batch[self._tokens]
-            masks = (x != 0 for name, x in batch.items() if MASK.fullmatch(name) and x.shape == ids.shape)
+            named = (x for name, x in batch.items() if MASK.fullmatch(self._roles.get(name, name)))
+            masks = (x != 0 for x in named if x.shape == ids.shape)
             mask, examples = next(masks, np.ones(ids.shape, bool)), len(ids)
         known = _Batch(examples, sizes, mask)
         filled = {name: rule.values(known) for name, rule in self._rules.items()}
@@ -125,6 +138,15 @@ class Filler:
         return _empty_cache(port, head_size) if _CACHE.match(name) else None
 
 
+def role_of(name: str, names: Collection[str]) -> str:
+    """Return an input's name without a prefix that all `names` have, such as `lm/` or `decoder_`."""
+    for end in reversed([found.end() for found in re.finditer(r"[./:_-]", name)]):
+        prefix = name[:end]
+        if len(names) > 1 and prefix not in ("input_", "token_") and all(x.startswith(prefix) for x in names):
+            return name[end:]
+    return name
+
+
 def detached(port: ir.Value) -> ir.Value:
     """Return a copy that does not keep the model in memory. An optional input gets an empty default."""
     default = ir.tensor(np.zeros(0)) if port.is_initializer() else None
@@ -142,14 +164,16 @@ def token_input(ports: Ports) -> str | None:
         for name, port in required(ports).items()
         if port.dtype in (ir.DataType.INT32, ir.DataType.INT64)
         and (port.shape is None or port.shape.rank() == 2)
-        and not any(role.fullmatch(name) for role in (MASK, TOKEN_TYPES, _POSITIONS))
+        and not any(
+            role.fullmatch(role_of(name, required(ports))) for role in (MASK, TOKEN_TYPES, _POSITIONS)
+        )
     ]
-    named = [name for name in integers if _TOKENS.fullmatch(name)] or integers
+    named = [name for name in integers if _TOKENS.fullmatch(role_of(name, required(ports)))] or integers
     return named[0] if len(named) == 1 else None
 
 
 def has_cache(ports: Ports) -> bool:
-    return any(map(_CACHE.match, ports))
+    return any(_CACHE.match(role_of(name, required(ports))) for name in ports)
 
 
 def as_fed(port: ir.Value, values: Array) -> Array:
@@ -186,7 +210,7 @@ def _empty_cache(port: ir.Value, head_size: int | None) -> _Rule | None:
             [n if isinstance(n, int) else sizes.get(i, head_size or 0) for i, n in enumerate(dims)]
         )
 
-    return _Rule("an empty cache", zeros)
+    return _Rule(_EMPTY if lengths else "a state of zeros", zeros)
 
 
 def _parsed(text: str) -> tuple[str, Array]:

@@ -75,7 +75,7 @@ def _runs(compiled: Compiled, name: str, batch: Mapping[str, Array], scratch: Pa
     """The tensor's values with the model's weights, and then with the trained ones moved far in both ways."""
     (tensor,) = (value for value in defined(compiled.model.graph) if value.name == name)
     forward = extract(compiled.model, "forward", [], [tensor])
-    path = write_model(forward, scratch / "forward.onnx", external=compiled.external)[0]
+    path = write_model(forward, scratch / "forward.onnx", external=True)[0]
     session = Session(path, threads=1, arena=False)
     yield np.asarray(session.run(batch)[name], float)
     stored = {x.name: compiled.model.graph.initializers[x.name].const_value for x in compiled.choice.wrt}

@@ -39,10 +39,14 @@ class _Child:
     wait: Callable[[], int]
 
 
+def will_fork() -> bool:
+    """Return whether a job shares this process's objects. Some of MPI's networks do not survive a fork."""
+    return CAN_FORK and "mpi4py.MPI" not in sys.modules
+
+
 def run_isolated(job: Job[Result], seconds: float, progress: Progress | None = None) -> Result:
-    """Call `job`, which must be picklable, with a callback for its progress. AutodiffErrors pass through."""
-    # Some of MPI's networks do not survive a fork either.
-    child = _fork(job) if CAN_FORK and "mpi4py.MPI" not in sys.modules else _spawn(job)
+    """Call `job`, which a spawn pickles, with a callback for its progress. AutodiffErrors pass through."""
+    child = _fork(job) if will_fork() else _spawn(job)
     messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(child.replies, messages), daemon=True).start()
     try:

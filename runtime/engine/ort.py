@@ -37,7 +37,8 @@ class RunError(AutodiffError):
 class Session:
     """A model on onnxruntime, by default on the CPU.
 
-    `threads=0` leaves their number to onnxruntime. With `arena`, memory is kept for the next run.
+    `threads=0` leaves their number to onnxruntime. With `arena`, memory is kept for the next run. With
+    `prepack`, each product gets a copy of its constant weight, in the layout of its kernel.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Session:
         provider: str | None = None,
         optimize: bool = True,
         arena: bool = True,
+        prepack: bool = True,
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY  # It warns about every overridable initializer.
@@ -57,6 +59,7 @@ class Session:
         options.add_session_config_entry("session.load_model_format", "ONNX")  # Whatever the file's name.
         # Idle threads would otherwise spin, and take the cores from NumPy between runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.disable_prepacking", str(int(not prepack)))
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         chosen = find_provider(provider)

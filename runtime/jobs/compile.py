@@ -50,6 +50,7 @@ def compile_to_files(
                     backward=drafts[second] if second and options.split else None,
                     update=drafts[second] if second and options.replicated else None,
                     inputs=checking.inputs,
+                    weights=location.file,
                     progress=advance,
                 )
             require_pass(report, strict=checking.strict, consequence=" Nothing was written.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import signal
 import sys
 import tempfile
@@ -64,6 +65,7 @@ def finetune(request: Training, observer: Observer, ranks: Ranks) -> TrainingRes
         setup = Setup(request, observer, ranks, held)
         with tempfile.TemporaryDirectory(prefix="autodiff-train-", ignore_cleanup_errors=True) as scratch:
             run = setup.run(Path(scratch))
+        gc.collect()  # The compiler's graphs are full of reference cycles.
         with _rescuing(run, setup), observer.training(run.history, run.plan) as (on_step, on_epoch):
             number = run.fit(on_step, on_epoch)
         if number is not None:
@@ -76,6 +78,7 @@ def finetune(request: Training, observer: Observer, ranks: Ranks) -> TrainingRes
 
 
 def _finish(run: Run, setup: Setup) -> TrainingResult:
+    run.retire()
     request, task, history, last = setup.request, setup.task, run.history, run.result()
     setup.warn(*run.review(last))
     with _rescuing(run, setup):

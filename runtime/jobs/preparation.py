@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.files.atomic import require_writable
-from onnx_autodiff.compiler.files.save import data_path, write_model
+from onnx_autodiff.compiler.files.save import data_path
 from onnx_autodiff.compiler.hub.destination import Destination
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.passes.adapt.export import export_model
@@ -17,7 +18,7 @@ from onnx_autodiff.passes.adapt.peft_files import peft_files
 from onnx_autodiff.passes.base.compiled import Choice, Compiled
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.passes.forward.program import resumed_options
-from onnx_autodiff.runtime.check.check import check_files
+from onnx_autodiff.runtime.check.check import check_compiled
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.check.verdict import require_pass
 from onnx_autodiff.runtime.checkpoints.file import FILE_NAME
@@ -33,6 +34,7 @@ from onnx_autodiff.runtime.jobs.compile import compile_file
 from onnx_autodiff.runtime.jobs.export import Delivery
 from onnx_autodiff.runtime.jobs.observer import Observer, Outline
 from onnx_autodiff.runtime.jobs.requests import Training
+from onnx_autodiff.runtime.jobs.shortcuts import Feeder
 from onnx_autodiff.runtime.measure.metrics import metrics_of
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.microbatches import split_batch
@@ -82,6 +84,7 @@ class Setup:
         """Return the run, compiled, checked and restored from its checkpoint."""
         request, ranks, task = self.request, self._ranks, self.task
         layout = task.layout()
+        self.options = replace(self.options, feeding=task.feeding(layout))
         identity = identify(task.model.files, self.options, augment=request.reading.augment)
         saved = self._saved_run(identity)
         batch_size = self._batch_size(layout, saved)
@@ -97,20 +100,25 @@ class Setup:
 
         shards = split_batch(plan.rows(0), ranks.size, data.fixed_batch)
         task.review_batches(len(shards[0].rows), held_out)
-        sample = data.batch(data.short_rows(shards[0].rows))
-        losses, changes = correct_losses(compiled, sample, scratch)
+        launcher = Launcher(scratch, request.threads or ranks.threads, request.provider, ranks)
+        feeder, changes = Feeder(compiled, launcher), list[str]()
+        if any(entry.get("assumed_logits") for entry in compiled.manifest.losses.values()):
+            losses, changes = correct_losses(compiled, feeder.batch(data, shards[0].rows), scratch)
         if changes:
             compiled = self._compiled(replicated=compiled.options.replicated, loss=losses)
+            feeder = Feeder(compiled, launcher)
         self.choice = compiled.choice
         self._introduce(Outline(compiled, plan, data, held_out, ranks.size), saved, record)
         self.warn(
             *layout.warnings, *changes, *run_warnings.about_plan(compiled, plan, ranks.size, len(shards))
         )
         if ranks.is_first and not request.no_check and (saved is None or saved.steps < plan.steps):
-            self._check(compiled, sample, scratch)
+            self._check(compiled, feeder.samples(data, shards[0].rows))
         self.warn(*compiled.warnings)
 
-        launcher = Launcher(scratch, request.threads or ranks.threads, request.provider, ranks)
+        data = feeder.fed(data)
+        held_out = held_out and feeder.trimmed(held_out)
+        del feeder  # With its sessions.
         run = launcher.run(compiled, data, plan, record, self.warn)
         run.selection = EpochSelection(request.keep == "best", request.metric, request.patience)
         if held_out is not None:
@@ -232,15 +240,12 @@ class Setup:
             self._observer.note("Resuming", lines)
             self.warn(*run_warnings.about_resuming(saved, record, outline.plan))
 
-    def _check(self, compiled: Compiled, batch: Arrays, scratch: Path) -> None:
-        path, *update = (
-            write_model(model, scratch / f"checked-{number}.onnx", external=compiled.external)[0]
-            for number, model in enumerate(compiled.models)
-        )
-        source = None if self.options.changes_outputs else self.task.model.location.file
-        with self._observer.progress("Checking") as advance:
-            self.report = check_files(
-                path, source=source, update=next(iter(update), None), inputs=batch, progress=advance
-            )
+    def _check(self, compiled: Compiled, samples: Iterable[tuple[Arrays, Arrays]]) -> None:
+        for batch, as_given in samples:
+            with self._observer.progress("Checking") as advance:
+                self.report = check_compiled(compiled, batch, as_given, advance)
+            if self.report.status != "inconclusive":
+                break
+        assert self.report is not None
         require_pass(self.report, strict=self.request.strict, consequence=" Nothing was trained.")
         self._observer.checked(self.report)

@@ -24,7 +24,7 @@ EXPORT_OPTIONS = ("lora", "new_head", "tie", "untie", "quantized", "adapter")
 _TRAINING_OPTIONS = (
     *("wrt", "of", "freeze", "stop_gradient", "allow_unused", "ties", "straight_through", "gradient"),
     *("loss", "teacher", "optimizer", "lr_scale", "clip_norm", "accumulate", "batch_norm", "dropout"),
-    *("stitch", "tune", "memory_budget", "save", "recompute", *EXPORT_OPTIONS),
+    *("precision", "stitch", "tune", "memory_budget", "save", "recompute", *EXPORT_OPTIONS),
 )
 _READING = [field.name for field in fields(Reading)]
 _RANGES = {"epochs": 1, "batch_size": 1, "patience": 1, "max_length": 1, "threads": 1, "seed": 0}

@@ -30,23 +30,27 @@ class DataParallelStepper(Stepper):
     _average: Average | None = field(default=None, init=False)
 
     def take(self, step: int) -> float:
-        manifest, ranks = self.manifest, self.ranks
-        parts = split_batch(self.plan.rows(step), ranks.size, self.data.fixed_batch)
-        numbered = list(enumerate(parts))
-        # Without a shard, a rank runs another's only to learn the shapes and the tensors that are equal.
-        own = numbered[ranks.rank :: ranks.size] or [(0, parts[-1]._replace(factor=0.0))]
-        means = self.means(own, step, ranks)
-        loss = means.pop(manifest.loss)
+        means = self.means(self._own(step), step, self.ranks)
+        loss = means.pop(self.manifest.loss)
         self.trainer.step(means | self._rate(step))
         return float(loss.item())
+
+    def _own(self, step: int) -> list[tuple[int, Microbatch]]:
+        parts = split_batch(self.plan.rows(step), self.ranks.size, self.data.fixed_batch)
+        # Without a shard, a rank runs another's only to learn the shapes and the tensors that are equal.
+        return list(enumerate(parts))[self.ranks.rank :: self.ranks.size] or [
+            (0, parts[-1]._replace(factor=0.0))
+        ]
 
     def means(self, own: Sequence[tuple[int, Microbatch]], step: int, ranks: Ranks) -> Arrays:
         """Return the loss and the update's inputs, over all `ranks`. A micro-batch's number is an RNG key."""
         seed = self.plan.seed, step
         batches = [
-            (self.data.batch(part.rows, seed) | self.keys.feeds(*seed, number), part.factor)
+            (self.reader.batch(part.rows, seed) | self.keys.feeds(*seed, number), part.factor)
             for number, part in own
         ]
+        if step + 1 < self.plan.steps:
+            self.reader.expect([part.rows for _, part in self._own(step + 1)], (self.plan.seed, step + 1))
         totals = self._totals(batches, step, ranks)
         for batch, factor in batches:
             result = self._run(self.gradients, batch | totals, step)

@@ -61,6 +61,10 @@ class StateBuffers:
         self._bindings.reverse()
         return results
 
+    def close(self) -> None:
+        del self._session
+        self._spare, self._bindings = {}, []
+
     def _bind(self, read: Mapping[str, Buffer], written: Mapping[str, Buffer]) -> Binding:
         binding = self._session.binding()
         for name, output in self._following.items():

@@ -16,6 +16,7 @@ from onnx_autodiff.runtime.data.dataset import Dataset
 from onnx_autodiff.runtime.data.readers import Arrays
 from onnx_autodiff.runtime.engine.ort import RunError
 from onnx_autodiff.runtime.step.plan import Plan
+from onnx_autodiff.runtime.step.prefetch import Prefetcher
 from onnx_autodiff.runtime.step.trainer import Trainer
 
 
@@ -26,10 +27,13 @@ class Stepper:
     keys: Keys
     data: Dataset
     plan: Plan
+    reader: Prefetcher
 
     def take(self, step: int) -> float:
         """Returns the loss."""
-        batch = self.data.batch(self.plan.rows(step), (self.plan.seed, step))
+        batch = self.reader.batch(self.plan.rows(step), (self.plan.seed, step))
+        if step + 1 < self.plan.steps:
+            self.reader.expect([self.plan.rows(step + 1)], (self.plan.seed, step + 1))
         batch |= self.keys.feeds(self.plan.seed, step)
         with self._blaming(batch, step):
             return float(self.trainer.step(batch | self._rate(step))[self.manifest.loss].item())

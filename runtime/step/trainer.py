@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -54,15 +55,15 @@ class Trainer:
     ) -> None:
         if threads is not None and not (isinstance(threads, int | np.integer) and 0 < threads < 2**16):
             raise UsageError(f"threads takes a positive whole number, not {threads!r}.")
-        weight_bytes = self._open(model, int(threads or 0), provider)
+        loaded = load_model(model).model
+        weight_bytes = sum(tensor.nbytes for _, tensor in loaded.graph.initializers.tensor_items())
+        self._open(loaded, functools.partial(_session, model, loaded, int(threads or 0), provider), model)
+        del loaded
         # A loaded model is full of reference cycles, which would keep its copy of the weights alive.
         if weight_bytes > _WORTH_COLLECTING:
             gc.collect()
 
-    def _open(self, model: Model, threads: int, provider: str | None) -> int:
-        """Returns the bytes of the model's weights."""
-        loaded = load_model(model).model
-        weight_bytes = sum(tensor.nbytes for _, tensor in loaded.graph.initializers.tensor_items())
+    def _open(self, loaded: ir.Model, start: Callable[[Manifest], Session], model: Model | None) -> None:
         manifest = Manifest.from_metadata(loaded.metadata_props)
         self._shaping = manifest.shaping
         ports = {str(port.name): port for port in loaded.graph.inputs}
@@ -74,19 +75,18 @@ class Trainer:
         if absent := [name for name in manifest.state if name not in ports]:
             raise AutodiffError(f"The manifest names {quoted(absent)}, which is no input. Compile it again.")
         stored = _stored_defaults(model, manifest, ports)
-        session = Session(_loadable(model, loaded, manifest), threads=threads, provider=provider)
+        session = start(manifest)
         self._buffers = StateBuffers(
             session, manifest, {name: _without_default(ports[name]) for name in manifest.state}
         )
         self._state = State(self._buffers)
         for name in manifest.state:
-            if (start := stored[name] if name in stored else _start(ports[name])) is not None:
-                self._state[name] = start
+            if (first := stored[name] if name in stored else _start(ports[name])) is not None:
+                self._state[name] = first
         fed = {name: port for name, port in ports.items() if name not in manifest.state}
         self._defaults = {name: stored[name] for name in fed if name in stored}
         self._required = [name for name, port in fed.items() if not port.is_initializer()]
         self._ports = [_without_default(port) for port in fed.values()]
-        return weight_bytes
 
     @property
     def state(self) -> MutableMapping[str, Array]:
@@ -109,10 +109,34 @@ class Trainer:
         return self._buffers.run(conform(self._defaults | dict(batch), self._ports, self._required))
 
 
+def trainer_of(model: ir.Model, start: Callable[[ir.Model], Session]) -> Trainer:
+    """Return one for a model that was just compiled, and use that up. `start` opens its session."""
+
+    def without_state(manifest: Manifest) -> Session:
+        for name in manifest.state:  # They are always fed, and onnxruntime would keep a copy.
+            model.graph.initializers.pop(name, None)
+        return start(model)
+
+    trainer = Trainer.__new__(Trainer)
+    trainer._open(model, without_state, None)
+    return trainer
+
+
+def retire(trainer: Trainer) -> None:
+    """Free its session. The state can still be read."""
+    trainer._buffers.close()
+
+
 def shaping_of(trainer: Trainer) -> dict[str, Any]:
     """Return the options that shaped its weights. A model of release 0.1.0 does not record them."""
     recorded = {name: tuple(x) if isinstance(x, list) else x for name, x in trainer._shaping.items()}
     return {"tie_embeddings": False} | {name: x for name, x in recorded.items() if name in SHAPING}
+
+
+def _session(
+    model: Model, loaded: ir.Model, threads: int, provider: str | None, manifest: Manifest
+) -> Session:
+    return Session(_loadable(model, loaded, manifest), threads=threads, provider=provider)
 
 
 def _loadable(model: Model, loaded: ir.Model, manifest: Manifest) -> Path | bytes:

@@ -46,13 +46,11 @@ class Published:
         return load_model(self.location.file)
 
     def session(self) -> Session:
-        """Return the model as it is, for a few runs. onnxruntime refuses the hub's links to data."""
+        """Return the model as it is, for a few runs. Its weights are mapped, and never held twice."""
         source = self.load()
         with tempfile.TemporaryDirectory(prefix="autodiff-source-", ignore_cleanup_errors=True) as scratch:
-            path = self.location.file
-            if source.external:
-                path = write_model(source.model, Path(scratch, "source.onnx"), external=True)[0]
-            return Session(path, threads=1, optimize=False, arena=False)
+            path = write_model(source.model, Path(scratch, "source.onnx"), external=True)[0]
+            return Session(path, threads=1, optimize=False, arena=False, prepack=False)
 
     def with_ties(self, options: Options, *, for_text: bool) -> Options:
         """Return `options` with the embeddings tied, if the companions say so and may."""

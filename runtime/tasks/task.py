@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.hub.data_record import DataRecord
 from onnx_autodiff.compiler.messages import quoted
-from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.compiler.options import Feeding, Options
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout, find_layout
 from onnx_autodiff.runtime.checkpoints.history import Score
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss
@@ -78,7 +78,12 @@ class Task(abc.ABC):
         """Return each source, matched to the inputs of a model that was built with `options`."""
 
     def layout(self) -> BatchLayout:
-        return find_layout(self.model.load(), self.options, self._shapes(), self.filler.meanings)
+        return find_layout(
+            self.model.load(),
+            replace(self.options, lora=None, adapter=None),
+            self._shapes(),
+            self.filler.meanings,
+        )
 
     @property
     def inputs(self) -> list[Path]:
@@ -108,6 +113,11 @@ class Task(abc.ABC):
     def reported(self, score: Score) -> Score:
         """Return it without the accuracy of a job that has no classes."""
         return {name: x for name, x in score.items() if name != "accuracy" or x is not None}
+
+    def feeding(self, layout: BatchLayout) -> Feeding:
+        """Return what holds for every batch. Call it after `layout`."""
+        is_plain = not (self.reading.augment or self.reading.set or layout.axes or layout.states)
+        return replace(self.filler.feeding, is_repeatable=is_plain)
 
     def note_filled(self, data: Dataset) -> None:
         for meaning in dict.fromkeys(data.filled.values()):

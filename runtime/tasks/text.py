@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.hub.data_record import DataRecord
 from onnx_autodiff.compiler.messages import counted
+from onnx_autodiff.compiler.options import Feeding
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.passes.head.added_head import LOGITS
@@ -56,9 +57,12 @@ def kinds_for(head: HeadKind, *, has_teacher: bool) -> list[str]:
 
 
 class TextTask(Task):
+    # Whether padding leaves an example's result as it is: a run has shown it, or the model is causal.
+    _ignores_padding = False
+
     def read(self, sources: Sequence[tuple[Table, Roles]], model: ir.Model, head: HeadKind) -> None:
         roles, self._head = sources[0][1], head
-        self._roles = roles.columns
+        self._roles, self._is_own_loss = roles.columns, not (self.options.loss or self.options.teacher)
         self.options = self.model.with_ties(self.options, for_text=True)
         self.files = [file for table, _ in sources for file in table.files]
         self._inputs = TokenInputs.of(self.model.ports)
@@ -110,7 +114,23 @@ class TextTask(Task):
         # Padding on the right is behind every token that a causal model is asked about.
         if not (self.job == "generate" and self.model.is_causal):
             self._try_out(self._probe(layout))
+        self._ignores_padding |= self.job == "generate"
         return layout
+
+    def feeding(self, layout: BatchLayout) -> Feeding:
+        known, corpus = super().feeding(layout), self._corpora[0]
+        masks = self._inputs.masks
+        ids = {self.tokenizer.pad_id, *(x for store in corpus.stores for x in store.distinct_ids().tolist())}
+        return replace(
+            known,
+            tokens=str(self._inputs.ids.name),
+            ids=tuple(sorted(ids)),
+            ignored_padding=str(masks[0].name)
+            if self._ignores_padding and self._is_own_loss and masks
+            else "",
+            longest=int(corpus.lengths.max()),
+            is_repeatable=known.is_repeatable and self._ignores_padding and self.job != "embed",
+        )
 
     def _mask_teacher(self) -> None:
         """Padding does not count."""
@@ -147,7 +167,7 @@ class TextTask(Task):
             return
         if len(ids) > _PROBE_TOKENS:  # The last token may be one that the model looks for.
             ids = np.append(ids[: _PROBE_TOKENS - 1], ids[-1])
-        side, warnings = probe.padding_side(ids, per_token=self._head.per_token)
+        side, self._ignores_padding, warnings = probe.padding_side(ids, per_token=self._head.per_token)
         self._inputs = replace(self._inputs, side=side)
         self.warnings += warnings
         if side == "left":
@@ -272,4 +292,5 @@ class TextTask(Task):
             filled=filled,
             lengths=lengths,
             classes=classes,
+            is_padded_by_batch=True,
         )

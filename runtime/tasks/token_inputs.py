@@ -11,14 +11,23 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.data.columns import Column
-from onnx_autodiff.runtime.data.filling import MASK, TOKEN_TYPES, Filler, Ports, as_fed, required, token_input
+from onnx_autodiff.runtime.data.filling import (
+    MASK,
+    TOKEN_TYPES,
+    Filler,
+    Ports,
+    as_fed,
+    required,
+    role_of,
+    token_input,
+)
 from onnx_autodiff.runtime.data.readers import Arrays
 from onnx_autodiff.runtime.engine.ort import RunError, Session
 from onnx_autodiff.runtime.prepare.tokens import Padded, Side
 
 _PROBE_PADDING: dict[Side, tuple[int, int]] = {"right": (0, 5), "left": (5, 0)}
-# Relative changes of a model's output. Dynamic quantization alone can move it by the larger.
-_ROUNDING, _QUANTIZATION = 1e-3, 0.1
+# Relative changes of a model's output. Dynamic quantization alone can move it by the largest.
+_LAST_PLACES, _ROUNDING, _QUANTIZATION = 1e-5, 1e-3, 0.1
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,8 @@ class TokenInputs:
     def of(cls, ports: Ports) -> TokenInputs:
         matrices = {name: x for name, x in required(ports).items() if x.shape is None or x.shape.rank() == 2}
         masks, types = (
-            [x for name, x in matrices.items() if role.fullmatch(name)] for role in (MASK, TOKEN_TYPES)
+            [x for name, x in matrices.items() if role.fullmatch(role_of(name, required(ports)))]
+            for role in (MASK, TOKEN_TYPES)
         )
         return cls(ports[token_input(ports) or ""], masks, types)
 
@@ -71,24 +81,25 @@ class Probe:
     # The model's fixed batch size, or 1.
     copies: int
 
-    def padding_side(self, ids: Array, *, per_token: bool) -> tuple[Side, list[str]]:
-        """Return the side on which padding leaves the output as it is, and a warning if neither does."""
+    def padding_side(self, ids: Array, *, per_token: bool) -> tuple[Side, bool, list[str]]:
+        """Return the side for padding, whether the output is then exactly as without, and any warning."""
         if self.inputs.width is not None:  # There is no run without padding to compare with.
-            return "right", []
+            return "right", False, []
         alone, changes = self._run(ids, (0, 0)), {}
         for side, padding in _PROBE_PADDING.items():
             padded = self._run(ids, padding)
             real = padded[padding[0] : padding[0] + len(ids)] if per_token else padded
             changes[side] = _change(alone, real)
             if changes[side] <= _ROUNDING:
-                return side, []
+                return side, changes[side] <= _LAST_PLACES, []
         side = "left" if changes["left"] < changes["right"] / 4 else "right"
         if changes[side] <= _QUANTIZATION:
-            return side, []
-        return side, [
+            return side, False, []
+        warning = (
             f"Padding changes '{self.output}' by {changes[side]:.0%}, on either side, so an example's result "
             "depends on its batch. Export the model with an attention mask, or use --batch-size 1."
-        ]
+        )
+        return side, False, [warning]
 
     def is_causal(self, ids: Array) -> bool:
         """Whether the last token leaves the outputs for the earlier ones as they are."""

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import functools
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.analysis.effects import Effects
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import write_model
+from onnx_autodiff.compiler.graph.graphs import is_op, prune
+from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.base.compiled import Compiled
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.passes.forward.evaluation import build_evaluation
@@ -19,16 +24,23 @@ from onnx_autodiff.passes.step.stateless_rng import use_stateless_rng
 from onnx_autodiff.runtime.checkpoints.history import History
 from onnx_autodiff.runtime.checkpoints.resume import Record
 from onnx_autodiff.runtime.data.dataset import Dataset
+from onnx_autodiff.runtime.data.features import with_features
 from onnx_autodiff.runtime.engine.ort import Session
 from onnx_autodiff.runtime.measure.metrics import Meter, meter_for
 from onnx_autodiff.runtime.measure.validation import Validator
 from onnx_autodiff.runtime.ranks.base import Ranks
+from onnx_autodiff.runtime.step.cut_tables import WholeTables
 from onnx_autodiff.runtime.step.parallel import DataParallelStepper
 from onnx_autodiff.runtime.step.plan import Plan
+from onnx_autodiff.runtime.step.prefetch import Prefetcher
 from onnx_autodiff.runtime.step.stepper import Stepper
-from onnx_autodiff.runtime.step.trainer import Trainer
+from onnx_autodiff.runtime.step.trainer import trainer_of
 from onnx_autodiff.runtime.step.updates import LastWindow
 from onnx_autodiff.runtime.train.loop import Run
+
+# Packing at each step costs about 5% of its time.
+_WORTH_NOT_PACKING = 2**27
+_SMALL_BYTES = 2**16
 
 
 def needs_microbatches(batch_size: int, layout: BatchLayout, ranks: int) -> bool:
@@ -62,10 +74,16 @@ class Launcher:
         self, compiled: Compiled, data: Dataset, plan: Plan, record: Record, warn: Callable[[str], None]
     ) -> Run:
         """Like `stepper`, this uses up `compiled.model`."""
-        weights = [*compiled.manifest.applied, *compiled.statistics]
-        close_window = LastWindow(compiled).applied
+        weights, last_window = [*compiled.manifest.applied, *compiled.statistics], LastWindow(compiled)
         stepper, history = self.stepper(compiled, data, plan, warn), History(plan.steps_per_epoch)
-        return Run(stepper, history, self.ranks, record, weights, close_window, warn)
+        whole = functools.partial(WholeTables, tables=compiled.shortcuts.tables, manifest=compiled.manifest)
+
+        def close_window(rate: float) -> Mapping[str, Array]:
+            return whole(last_window.applied(dict(stepper.trainer.state), rate))
+
+        return Run(
+            stepper, whole(stepper.trainer.state), history, self.ranks, record, weights, close_window, warn
+        )
 
     def validator(
         self, compiled: Compiled, data: Dataset, batch_size: int, metrics: Sequence[str]
@@ -75,34 +93,50 @@ class Launcher:
         evaluation = build_evaluation(source, compiled.options, weights)
         meter = meter_for(evaluation, data) if metrics else Meter(data)
         evaluation.keep_scores(meter.reads_scores)
-        session = self._session(compiled, evaluation.model, "evaluation")
+        session = self.session(evaluation.model, "evaluation")
+        if (prefix := evaluation.prefix) is not None:
+            data = with_features(data, self.session(prefix.model, "evaluation-frozen"), prefix.passed)
         return Validator(session, evaluation.measures, data, batch_size, self.ranks, meter)
 
     def stepper(self, compiled: Compiled, data: Dataset, plan: Plan, warn: Callable[[str], None]) -> Stepper:
         """This uses up `compiled.model`, which keeps only the outputs that training reads."""
         manifest, keys = compiled.manifest, use_stateless_rng(compiled.model, warn)
+        reader = Prefetcher(data, is_on=self.threads != 1)
+        start = functools.partial(self.session, name="step")
         if compiled.update_model is None:
             _keep_outputs(compiled.model, {manifest.loss, *manifest.state.values()})
-            return Stepper(self._trainer(compiled, compiled.model), manifest, keys, data, plan)
-        trainer = self._trainer(compiled, compiled.update_model)
+            return Stepper(trainer_of(compiled.model, start), manifest, keys, data, plan, reader)
+        trainer = trainer_of(compiled.update_model, start)
         for name in manifest.state:  # They are always fed, and onnxruntime would keep a copy.
             compiled.model.graph.initializers.pop(name, None)
-        counter = self._session(compiled, counting_model(compiled), "counts") if manifest.totals else None
+        counter = self.session(counting_model(compiled), "counts") if manifest.totals else None
         _keep_outputs(compiled.model, {*manifest.reduce, *manifest.reduce.values(), *manifest.equal})
-        gradients = self._session(compiled, compiled.model, "gradients")
-        return DataParallelStepper(trainer, manifest, keys, data, plan, self.ranks, gradients, counter)
-
-    def _trainer(self, compiled: Compiled, model: ir.Model) -> Trainer:
-        return Trainer(self._written(compiled, model, "step"), threads=self.threads, provider=self.provider)
-
-    def _session(self, compiled: Compiled, model: ir.Model, name: str) -> Session:
-        return Session(
-            self._written(compiled, model, name), threads=self.threads or 0, provider=self.provider
+        gradients = self.session(compiled.model, "gradients")
+        return DataParallelStepper(
+            trainer, manifest, keys, data, plan, reader, self.ranks, gradients, counter
         )
 
-    def _written(self, compiled: Compiled, model: ir.Model, name: str) -> Path:
-        return write_model(model, self.scratch / f"{name}.onnx", external=compiled.external)[0]
+    def session(self, model: ir.Model, name: str) -> Session:
+        """With external data, onnxruntime maps the weights, and never holds them twice as it loads."""
+        # An open session may still read an earlier file of this name.
+        path = Path(tempfile.mkdtemp(dir=self.scratch), f"{name}.onnx")
+        write_model(model, path, external=True)
+        return Session(
+            path, threads=self.threads or 0, provider=self.provider, prepack=not _packs_twice(model)
+        )
 
 
 def _keep_outputs(model: ir.Model, names: Collection[str | None]) -> None:
+    """onnxruntime would still compute the others, such as a cache."""
     model.graph.outputs[:] = [value for value in model.graph.outputs if value.name in names]
+    effects = Effects(model.functions)
+    prune(model.graph, must_run=lambda node: effects.of_node(node).side_effect)
+
+
+def _packs_twice(model: ir.Model) -> bool:
+    """Whether many weights would be packed for two products. Integer kernels cannot do without packing."""
+    frozen = {x: x.const_value for x in model.graph.initializers.values() if not x.is_graph_input()}
+    sizes = {x: tensor.nbytes for x, tensor in frozen.items() if tensor is not None}
+    twice = [x for x in sizes if sum(is_op(node, "Gemm", "MatMul") for node in x.consumers()) > 1]
+    has_codes = any(x.dtype is not None and x.dtype.bitwidth <= 8 and sizes[x] > _SMALL_BYTES for x in sizes)
+    return not has_codes and sum(map(sizes.__getitem__, twice)) > _WORTH_NOT_PACKING

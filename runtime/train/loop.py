@@ -28,6 +28,7 @@ from onnx_autodiff.runtime.measure.validation import Validator
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.plan import Plan
 from onnx_autodiff.runtime.step.stepper import Stepper
+from onnx_autodiff.runtime.step.trainer import retire
 from onnx_autodiff.runtime.step.updates import review_updates
 from onnx_autodiff.runtime.train.best_epoch import EpochSelection
 
@@ -44,13 +45,15 @@ class Run:
     """Every rank has one. Only the first is given a checkpoint folder and a log."""
 
     stepper: Stepper
+    # The trainer's, with whole embedding tables.
+    state: MutableMapping[str, Array]
     history: History
     ranks: Ranks
     record: Record
     # The state that TUNED gets: the trained weights and the running statistics.
     weights: list[str]
-    # From a state and a learning rate, the state with its open accumulation window applied.
-    close_window: Callable[[Arrays, float], Arrays]
+    # From a learning rate, the state with its open accumulation window applied.
+    close_window: Callable[[float], Mapping[str, Array]]
     warn: Callable[[str], None]
     validator: Validator | None = None
     selection: EpochSelection = field(default_factory=EpochSelection)
@@ -72,10 +75,6 @@ class Run:
     def plan(self) -> Plan:
         return self.stepper.plan
 
-    @property
-    def state(self) -> MutableMapping[str, Array]:
-        return self.stepper.trainer.state
-
     def restore(self, saved: Saved) -> None:
         if differing := sorted(saved.state.keys() ^ self.state.keys()):
             raise AutodiffError(
@@ -96,9 +95,9 @@ class Run:
         """Try the short batch now. A model may declare a free batch size, and still rely on one."""
         last = self.plan.steps_per_epoch - 1
         if last and len(self.plan.rows(last)) < self.plan.batch_size and self.history.steps < self.plan.steps:
-            state = dict(self.state)
+            state = dict(self.stepper.trainer.state)
             self.stepper.take(last)
-            self.state.update(state)
+            self.stepper.trainer.state.update(state)
 
     def fit(self, on_step: Callable[[], None], on_epoch: Callable[[], None]) -> int | None:
         """Train until the plan is done, or else until a signal, whose number is returned."""
@@ -126,15 +125,20 @@ class Run:
 
     def result(self) -> Arrays:
         """Return the weights and the counters of updates. At the end, a last, short window is applied."""
-        state = self.state
+        state: Mapping[str, Array] = self.state
         if self._ends_within_a_window:
-            state = self.close_window(dict(state), self.plan.learning_rate(self.history.steps - 1))
+            state = self.close_window(self.plan.learning_rate(self.history.steps - 1))
         self._examine(state)
         return {
             name: state[name]
             for name in (*self.weights, *self.stepper.manifest.update["scalars"].values())
             if name in state
         }
+
+    def retire(self) -> None:
+        """Free the sessions. The state stays, for a checkpoint if the export fails."""
+        retire(self.stepper.trainer)
+        self.validator = None
 
     def review(self, result: Arrays) -> list[str]:
         """Return warnings about a finished run. It is an error if no update was applied."""

@@ -12,7 +12,7 @@ from onnx_autodiff.compiler.build.expr import INT64, Expr, prod
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.training.losses.ctc import ctc
 from onnx_autodiff.training.losses.masks import count_kept
-from onnx_autodiff.training.losses.prediction import Prediction, Term
+from onnx_autodiff.training.losses.prediction import LabelledSum, Prediction, Term
 from onnx_autodiff.training.losses.targets import out_of_range_where
 from onnx_autodiff.training.probabilities.forms import softplus
 
@@ -196,12 +196,15 @@ def _of_labels(
     with op.serving(f"{labels.value.name}/label_out_of_range"):
         gathered = op.GatherElements(log_p, indices, axis=axis)
     total = _times(label_weights, gathered).sum()
+    labelled = (
+        LabelledSum(total.value, label_weights.value, gathered.value) if axis == log_p.rank - 1 else None
+    )
     if smoothing:
         spread = (log_p if weights is None else _times(weights, log_p)).mean(axis, keepdims=True)
         total = (1 - smoothing) * total + smoothing * _times(counted, spread).sum()
     right = op.ArgMax(log_p, axis=axis).equals(labels).cast(log_p.dtype) * counted
     # Negating would print a loss of 0 as -0.
-    return Term(0 - total, label_weights.sum(), log_p, (right.sum(), counted.sum()))
+    return Term(0 - total, label_weights.sum(), log_p, (right.sum(), counted.sum()), labelled)
 
 
 def _of_soft_labels(

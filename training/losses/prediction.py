@@ -20,6 +20,15 @@ LEAST_COUNT = 1e-12
 
 
 @dataclass(frozen=True)
+class LabelledSum:
+    """`total` is the sum of `weights * picked`, which takes one log-probability from the last axis."""
+
+    total: ir.Value
+    weights: ir.Value
+    picked: ir.Value
+
+
+@dataclass(frozen=True)
 class Term:
     """One loss before its reduction. Apart from `scores`, these are float scalars."""
 
@@ -30,6 +39,7 @@ class Term:
     scores: Expr
     # The number of right predictions, and of counted labels.
     accuracy: tuple[Expr, Expr] | None = None
+    labelled: LabelledSum | None = None
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _RANDOM_DIRECTIONS = 3
 _FINE_DIRECTIONS = 6
 # A model of few values is cheap to measure, and rounds far less. A larger gap gets more random directions.
 _CLEAR_GAP = 1e-4
-_GROUP_TENSORS = 64
+_GROUP_TENSORS = 256
 _GROUP_ELEMENTS = 1 << 26
 _GROUP_SPREAD = 1e4  # Between the norms in one group. Gradients that are only rounding noise end up apart.
 
@@ -51,7 +51,10 @@ class Comparison:
 
     def results(self, *, each_tensor: bool) -> Iterator[tuple[str, TensorResult]]:
         for group in [[name] for name in self._gradients] if each_tensor else self._groups():
-            yield from self._judge(group)
+            if len(group) > 1 and not self._is_fine and self._is_only_rounding(group):
+                yield from ((name, _ONLY_ROUNDING) for name in group)
+            else:
+                yield from self._judge(group)
 
     def matches(self) -> dict[str, TensorResult]:
         """Return the gradients that pass as a group. Nothing is concluded about the others."""
@@ -74,6 +77,15 @@ class Comparison:
             and sum(self._gradients[name].size for name in group) <= _GROUP_ELEMENTS
             and self._norms[group[0]] <= _GROUP_SPREAD * self._norms[group[-1]]
         )
+
+    def _is_only_rounding(self, group: Sequence[str]) -> bool:
+        """Every attention layer has such a gradient, that of its keys' bias. One test serves them all."""
+        sizes = [self._norms[name] for name in group]
+        if not min(sizes) or _GROUP_SPREAD * max(sizes) > max(self._norms.values()):
+            return False
+        direction = {name: self._random_direction(name) for name in group}
+        rounding = _ROUNDING * self._objective.sensitivity(direction)
+        return max(*sizes, abs(float(self._objective.derivatives(direction).sum()))) <= rounding
 
     def _judge(self, group: Sequence[str]) -> Iterator[tuple[str, TensorResult]]:
         error = self._joint_error(group)

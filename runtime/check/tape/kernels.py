@@ -16,6 +16,7 @@ from onnx_autodiff.runtime.check.tape.values import tensors
 from onnx_autodiff.runtime.engine.ort import RunError, Session
 
 Operands = Sequence[Any]
+_MOST_PACKED_BYTES, _GROUP_INDEX = 2**23, 4
 _MIN_IR_VERSION = 4  # Before it, every initializer had to be an input too.
 
 
@@ -49,7 +50,28 @@ class Kernel:
             return [_IN_PYTHON[self.name](*operands)]
         if self.name == "BatchNormalization":  # In training mode it overwrites its statistics.
             operands = [*operands[:3], *map(np.array, operands[3:])]
+        if self.name == "com.microsoft::MatMulNBits" and operands[1].size > _MOST_PACKED_BYTES:
+            return [self._in_parts(operands)]
         return list(self._session(operands).run(feeds(operands)).values())
+
+    def _in_parts(self, operands: Operands) -> Any:
+        """Fed a weight, the kernel unpacks all of it at once."""
+        columns = self.attributes["N"]
+        step = max(columns * _MOST_PACKED_BYTES // operands[1].size, 1)
+        parts = []
+        for start in range(0, columns, step):
+            part = [
+                x if x is None or index in (0, _GROUP_INDEX) else x.reshape(columns, -1)[start : start + step]
+                for index, x in enumerate(operands)
+            ]
+            count = len(part[1])
+            part[1] = part[1].reshape(count, *operands[1].shape[1:])
+            part[2:] = [None if x is None else x.ravel() for x in part[2:]]
+            parts.append(self.variant(N=count)._run(part))
+        return np.concatenate(parts, -1)
+
+    def _run(self, operands: Operands) -> Any:
+        return next(iter(self._session(operands).run(feeds(operands)).values()))
 
     def _session(self, operands: Operands) -> Session:
         """Return a session. One serves all sizes, unless onnxruntime must know them to load the node."""
@@ -97,7 +119,10 @@ class Library:
         return Kernel(_anonymous(node), operator_name(node), self)
 
     def standard(self, op_type: str, outputs: int = 1, **attributes: Any) -> Kernel:
-        node = helper.make_node(op_type, [], [f"y{i}" for i in range(outputs)], **attributes)
+        domain, _, name = op_type.rpartition("::")
+        node = helper.make_node(
+            name, [], [f"y{i}" for i in range(outputs)], domain=domain or None, **attributes
+        )
         return self._intern(node, op_type)
 
     def _intern(self, node: onnx.NodeProto, name: str) -> Kernel:

@@ -13,13 +13,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.graph import graphs
+from onnx_autodiff.passes.specialise.chunked_head import CHUNKED
 from onnx_autodiff.runtime.check.tape.instrumented import is_random
 from onnx_autodiff.runtime.check.tape.kernels import Kernel, Library
-from onnx_autodiff.runtime.check.tape.values import Values, is_float
+from onnx_autodiff.runtime.check.tape.values import Values, is_float, mapped
 from onnx_autodiff.runtime.engine.ort import RunError
 
 MAX_LOOP_STEPS = 200_000  # Nodes run inside Loops, over all their iterations.
 MAX_BYTES = 4 << 30
+_MOST_HELD_BYTES = 2**26  # Of weights.
 
 Slot = int
 Scope = ChainMap[ir.Value, Slot]
@@ -47,9 +49,17 @@ class Bypass:
     outputs: Sequence[Slot]
 
 
+class _Values(list[Any]):
+    """A large model's weight stays in its file, and is read for as long as one node needs it."""
+
+    def __getitem__(self, slot: Any) -> Any:
+        value = super().__getitem__(slot)
+        return mapped(value) if isinstance(value, ir.ExternalTensor | ir.LazyTensor) else value
+
+
 @dataclass
 class Tape:
-    values: list[Any] = field(default_factory=lambda: [None])
+    values: list[Any] = field(default_factory=lambda: _Values([None]))
     steps: list[Step] = field(default_factory=list)  # Only those that take and give floats.
     slots: dict[str, Slot] = field(default_factory=dict)  # The top graph's tensors.
     entered: set[ir.Graph] = field(default_factory=set)  # The branches and loop bodies that ran.
@@ -59,25 +69,16 @@ class Tape:
         return self.values[self.slots[name]]
 
 
-def record(graph: ir.Graph, wanted: Iterable[ir.Value], feeds: Values, library: Library) -> Tape:
+def record(graph: ir.Graph, wanted: Sequence[ir.Value], feeds: Values, library: Library) -> Tape:
     """Run the nodes that `wanted` needs, and return the tape. The graph calls no functions."""
     recorder = _Recorder(library)
     fed = (value for value in graph.inputs if value.name in feeds)
     scope = Scope({value: recorder.store(feeds[str(value.name)]) for value in fed})
-    recorder.run(needed_nodes(graph, wanted), scope)
+    recorder.run(graphs.needed_nodes(graph, wanted), scope)
     for value in wanted:
         recorder.read(value, scope)
     recorder.tape.slots = {str(value.name): slot for value, slot in scope.items()}
     return recorder.tape
-
-
-def needed_nodes(graph: ir.Graph, wanted: Iterable[ir.Value]) -> list[ir.Node]:
-    live, nodes = set(wanted), []
-    for node in reversed(graph):
-        if not live.isdisjoint(node.outputs):
-            live.update(graphs.operands(node))
-            nodes.append(node)
-    return nodes[::-1]
 
 
 def _attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -92,7 +93,7 @@ class _Recorder:
         self._kernels: dict[ir.Node, Kernel] = {}
         self._captures = functools.cache(graphs.captures)
         self._loop_steps = 0
-        self._bytes = 0
+        self._bytes = self._held = 0
         self._special: dict[str, Callable[[ir.Node, list[Slot], Scope], Sequence[Slot]]] = {
             "Atan": self._atan,
             "Constant": self._constant,
@@ -107,12 +108,18 @@ class _Recorder:
         self.tape.values.append(value)
         return len(self.tape.values) - 1
 
+    def _store_tensor(self, tensor: ir.TensorProtocol) -> Slot:
+        self._held += tensor.nbytes
+        is_lazy = self._held > _MOST_HELD_BYTES and isinstance(tensor, ir.ExternalTensor | ir.LazyTensor)
+        is_plain = tensor.dtype != ir.DataType.STRING and tensor.dtype.numpy().isbuiltin == 1
+        return self.store(tensor if is_lazy and is_plain and tensor.size else np.asarray(tensor.numpy()))
+
     def read(self, value: ir.Value | None, scope: Scope) -> Slot:
         if value is None or not value.name:
             return ABSENT
         if value not in scope:
             assert value.const_value is not None
-            scope.maps[-1][value] = self.store(np.asarray(value.const_value.numpy()))
+            scope.maps[-1][value] = self._store_tensor(value.const_value)
         return scope[value]
 
     def run(self, nodes: Iterable[ir.Node], scope: Scope) -> None:
@@ -149,7 +156,7 @@ class _Recorder:
         tensor = ir.convenience.get_const_tensor(node.outputs[0])
         if tensor is None or tensor.dtype == ir.DataType.STRING:
             return self._plain(node, inputs, scope)
-        return [self.store(np.asarray(tensor.numpy()))]
+        return [self._store_tensor(tensor)]
 
     def _atan(self, node: ir.Node, inputs: list[Slot], scope: Scope) -> list[Slot]:
         """On its axis, atan2 has an infinite quotient. There, atan(a / b) moves as -atan(b / a)."""
@@ -169,11 +176,16 @@ class _Recorder:
         self.tape.steps.pop()
         return [self._standard("Mul", inputs[0], scale), *mask]
 
-    def _call(self, body: ir.Graph, inputs: Sequence[Slot], outer: Scope) -> list[Slot]:
+    def _call(
+        self, body: ir.Graph, inputs: Sequence[Slot], outer: Scope, nodes: Sequence[ir.Node] | None = None
+    ) -> list[Slot]:
+        """Where only some of the body's `nodes` run, the results of the others are absent."""
         scope = outer.new_child(dict(zip(body.inputs, inputs, strict=False)))
         self.tape.entered.add(body)
-        self.run(body, scope)
-        return self._copies(self.read(value, scope) for value in body.outputs)
+        self.run(body if nodes is None else nodes, scope)
+        return self._copies(
+            scope.get(x, ABSENT) if x.producer() else self.read(x, scope) for x in body.outputs
+        )
 
     def _copies(self, slots: Iterable[Slot]) -> list[Slot]:
         """Return copies of `slots`.
@@ -200,7 +212,11 @@ class _Recorder:
         body, values = _attribute(node, "body"), self.tape.values
         count, condition, *carried = inputs
         condition = condition or self.store(np.array(True))
-        rows = []
+        # A loop over chunks also carries its own gradient, for which it unpacks a whole weight.
+        rows, nodes = (
+            [],
+            graphs.needed_nodes(body, body.outputs[:2]) if CHUNKED in node.metadata_props else None,
+        )
         for iteration in range(values[count].item()) if count else itertools.count():
             if not values[condition].all():
                 break
@@ -208,7 +224,7 @@ class _Recorder:
             if self._loop_steps > MAX_LOOP_STEPS:
                 raise TooLong(f"{graphs.describe(node)} is still running after {iteration} iterations")
             number = self.store(np.array(iteration, np.int64))
-            condition, *results = self._call(body, [number, condition, *carried], scope)
+            condition, *results = self._call(body, [number, condition, *carried], scope, nodes)
             carried, row = results[: len(carried)], results[len(carried) :]
             rows.append(row)
         scanned = enumerate(body.outputs[1 + len(carried) :])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -17,6 +18,18 @@ def is_float(value: Any) -> bool:
     if isinstance(value, list):
         return bool(value) and is_float(value[0])
     return isinstance(value, np.ndarray) and value.dtype.type in (np.float32, np.float64, np.float16)
+
+
+def mapped(tensor: ir.TensorProtocol) -> Array:
+    """Return its values in memory that is given back with the array."""
+    if (
+        isinstance(tensor, ir.ExternalTensor)
+        and not (offset := tensor.offset or 0) % tensor.dtype.numpy().itemsize
+    ):
+        return np.asarray(
+            np.memmap(tensor.path, tensor.dtype.numpy(), "r", offset, tuple(tensor.shape.numpy()))
+        )
+    return np.asarray(tensor.numpy())
 
 
 def tensors(value: Any) -> list[Any]:
