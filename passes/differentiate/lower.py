@@ -98,7 +98,8 @@ def _lower(op: Builder, context: Context, node: ir.Node) -> bool:
     with op.serving(node.name or name) as emitted:
         results = context.decompose(op, node, _inputs(op, node))
         if results is None and context.rule_for(node) is not None:
-            node.prepend(op.release())  # A later decomposition may share what this one tried.
+            if node.graph is context.model.graph:
+                node.prepend(op.release())  # A later decomposition may share what this one tried.
             return False
         substitute(op, node, _inline_schema_body(op, node) if results is None else results)
     placement.inherit(emitted, node, {})

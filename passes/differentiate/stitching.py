@@ -108,10 +108,17 @@ def _join(context: Context, backward: Backward) -> None:
 def _split(training: TrainingModel, selection: Selection, backward: Backward) -> TrainingModel:
     forward, context, manifest = training.model.graph, training.context, training.manifest
     saves = context.options.stitch in SAVING_STRATEGIES
+
+    def can_be_saved(x: ir.Value) -> bool:
+        """onnx's checker wants a rank for every input, so one that varies crosses only on request."""
+        is_asked_for = context.options.stitch == "add-fwd-outputs" or context.overrides.get(x.name or "")
+        return bool(is_asked_for) or not facts_of(x).rank_varies
+
     # A shape of its own is one more output, which the strategies that recompute must not add.
     stitch(
         context,
         backward,
+        can_be_saved=can_be_saved,
         shape_suffices=lambda x: saves or not (x.is_graph_input() or x.is_graph_output()),
         barriers=context.options.memory_budget is not None,
     )

@@ -43,11 +43,20 @@ def find_tails(live: Sequence[ir.Node], sums: Sequence[LabelledSum]) -> list[Tai
     """Return the tails among the `live` nodes that hold a matrix product."""
     readers = {x.picked.producer(): x for x in sums if facts_of(x.picked).rank == 3}
     tails = [
-        Tail(node, serving_only(node, _pooled_operand(node) or 0, live), readers.get(node))
+        Tail(node, _layers_before(node, live), readers.get(node))
         for node in live
         if node in readers or _pooled_operand(node) is not None
     ]
     return [x for x in tails if any(node.op_type in PRODUCTS for node in x.nodes)]
+
+
+def _layers_before(reader: ir.Node, live: Sequence[ir.Node]) -> list[ir.Node]:
+    nodes = serving_only(reader, _pooled_operand(reader) or 0, live)
+    if not is_op(reader, "MatMul"):
+        return nodes
+    # A product picks tokens only from tensors of its own type.
+    dtype = facts_of(reader.outputs[0]).dtype
+    return [x for x in nodes if all(facts_of(y).dtype == dtype for y in token_operands(x) or ())]
 
 
 def shorten(context: Context, tail: Tail, varied: Collection[ir.Value]) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.build.expr import FLOAT, Builder, Expr
@@ -45,7 +43,8 @@ def matmul_n_bits(
     count, per_byte = rows.shape[0], _per_byte(bits)
     if per_byte > 1:
         rows = rows.reshape([count, (K + padding) // per_byte, per_byte]).mT.reshape([count, K + padding])
-    stored = [_by_row(x, N) for x in (b, scales, *([] if zero_points is None else [zero_points]))]
+    stored = [b.reshape([N, blocks * block_size // per_byte]), scales.reshape([N, blocks])]
+    stored += [] if zero_points is None else [_zero_points_by_row(zero_points, N, blocks, bits)]
     products = []
     for start in range(0, N, step):
         chunk = stored if step >= N else [x.slice(0, start, start + step) for x in stored]
@@ -88,7 +87,8 @@ def dequantize_packed(
     """Return a matrix in float32, whose rows are packed and have a scale for each block."""
     rows, columns = shape
     blocks = -(-columns // block_size)
-    codes = _interleaved(_by_row(packed, rows), bits).reshape([rows, blocks, block_size])
+    by_row = packed.reshape([rows, blocks * block_size // _per_byte(bits)])
+    codes = _interleaved(by_row, bits).reshape([rows, blocks, block_size])
     zeros = _zero_points(packed.op, zero_points, rows, blocks, bits)
     weight = dequantize(codes, scales.reshape([rows, blocks, 1]), zeros.unsqueeze(2))
     return weight.reshape([rows, blocks * block_size]).slice(1, 0, columns)
@@ -114,9 +114,13 @@ def _zero_points(op: Builder, given: Expr | None, rows: int, blocks: int, bits: 
     """Return one for each block. Those that are integers come packed."""
     if given is None:
         return op.full([rows, blocks], 2 ** (bits - 1), ir.DataType.UINT8)
-    if given.dtype != ir.DataType.UINT8:
-        return given.reshape([rows, blocks])
-    return _interleaved(_by_row(given, rows), bits).slice(1, 0, blocks)
+    by_row = _zero_points_by_row(given, rows, blocks, bits)
+    return _interleaved(by_row, bits).slice(1, 0, blocks) if given.dtype == ir.DataType.UINT8 else by_row
+
+
+def _zero_points_by_row(given: Expr, rows: int, blocks: int, bits: int) -> Expr:
+    is_packed = given.dtype == ir.DataType.UINT8
+    return given.reshape([rows, -(-blocks // _per_byte(bits)) if is_packed else blocks])
 
 
 def _planes(packed: Expr, bits: int) -> list[Expr]:
@@ -136,9 +140,3 @@ def _per_byte(bits: int) -> int:
     if bits not in (2, 4, 8):
         raise Unsupported(f"its weights have {bits} bits; quantize them to 2, 4 or 8")
     return 8 // bits
-
-
-def _by_row(x: Expr, rows: int) -> Expr:
-    if (shape := x.facts.static_shape) is None:
-        raise Unsupported(f"'{x.value.name}' has no fixed shape; declare it")
-    return x.reshape([rows, math.prod(shape) // rows])

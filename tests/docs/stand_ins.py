@@ -52,6 +52,9 @@ def write_files(page):
             model_folder("encoder", "minilm")
             model_folder("decoder", "smollm2")
             model_folder("vision", "resnet")
+            for size in "small", "large":
+                model_folder("encoder", size)
+            Path("texts.csv").write_text("text\nWhere is my parcel?\nI forgot my password.\n")
             picture_folder(Path("photos"))
             shutil.copy("examples/intents.csv", "test.csv")
             turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]

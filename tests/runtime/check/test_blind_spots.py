@@ -173,10 +173,10 @@ def test_a_loss_may_judge_a_tensor_that_it_does_not_read(examined):
     assert examined(compile_model(source, loss="cross-entropy")).status == "passed"
 
 
-def test_an_estimate_across_a_quantizer_counts_only_if_it_matches(examined):
+def test_a_wrong_gradient_across_a_quantizer_fails(examined):
     body = "b = local.Bend(x)  q = QuantizeLinear(b, s, z)  d = DequantizeLinear(q, s, z)  y = Mul(d, d)"
     source = model(body, s=np.float32(0.005), z=np.int8(3))
-    assert statuses(examined, source) == ["passed", "inconclusive"]
+    assert statuses(examined, source) == ["passed", "failed"]
 
 
 def test_outputs_are_compared_on_inputs_that_the_source_accepts(examined, tmp_path):
