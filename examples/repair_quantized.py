@@ -28,6 +28,6 @@ random.Random(0).shuffle(sentences)
 held_out, seen = {"text": sentences[:200]}, {"text": sentences[200:]}
 
 float_model = {"teacher": f"hf://{REPOSITORY}", "processor": f"hf://{REPOSITORY}"}
-train("int4.onnx", quantized="train", data=seen, output="repaired.onnx", epochs=2, **float_model)
+train("int4.onnx", quantized="train", data=seen, output="repaired.onnx", epochs=3, **float_model)
 before, after = (evaluate(x, data=held_out, **float_model)["loss"] for x in ("int4.onnx", "repaired.onnx"))
 print(f"Mean squared distance to the float model: {before:.5f} before, {after:.5f} after")
