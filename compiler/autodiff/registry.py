@@ -6,8 +6,8 @@ derivative. A name is "Op" in the standard domain and "domain::Op" elsewhere.
 
 from __future__ import annotations
 
-import functools
 import inspect
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -123,9 +123,14 @@ def composite(*names: str) -> Callable[[Matcher], Matcher]:
     return register
 
 
-@functools.cache
+# Weak, since a composite's rule is a closure, which would keep its whole graph alive.
+_SIGNATURES = weakref.WeakKeyDictionary[Callable[..., Any], inspect.Signature]()
+
+
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    return inspect.signature(function)
+    if function not in _SIGNATURES:
+        _SIGNATURES[function] = inspect.signature(function)
+    return _SIGNATURES[function]
 
 
 def call(function: Callable[..., Any], arguments: Sequence[Any], attributes: Mapping[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.autodiff.reverse import Backward
 from onnx_autodiff.compiler.build.barriers import can_be_waited_for, token, wait_for
 from onnx_autodiff.compiler.build.expr import Builder, Expr
-from onnx_autodiff.compiler.graph.graphs import UnionFind, is_op, operands, prepend
+from onnx_autodiff.compiler.graph.graphs import UnionFind, is_op, operands, prepend, redirect
 
 
 def schedule_rematerialisation(context: Context, backward: Backward, clones: Sequence[ir.Node]) -> None:
@@ -20,6 +20,7 @@ def schedule_rematerialisation(context: Context, backward: Backward, clones: Seq
     It waits for all that was computed since the segment before it, weight gradients included, because only
     then are the values of that segment released.
     """
+    _share_with_rules(backward, clones)
     nodes = list(backward.graph)
     first_read: dict[ir.Value, int] = {}
     last_read: dict[ir.Value, int] = {}
@@ -39,6 +40,20 @@ def schedule_rematerialisation(context: Context, backward: Backward, clones: Seq
             _add_barriers(op, segment, kept, until)
         nodes[start].prepend([*op.release(), *segment])
     prepend(backward.graph, [node for node in clones if is_op(node, "Constant")])
+
+
+def _share_with_rules(backward: Backward, clones: Sequence[ir.Node]) -> None:
+    """Let a rule use the clone of what it computes itself, such as the Sigmoid in a SiLU.
+
+    onnxruntime would merge the rule's node with the forward one, and so save its result after all.
+    """
+    plain = {(x.op_identifier(), *x.inputs): x for x in clones if not x.attributes and len(x.outputs) == 1}
+    gradients = set(backward.gradients.values())
+    for node in backward.graph:
+        clone = plain.get((node.op_identifier(), *node.inputs))
+        if clone and not node.attributes and len(node.outputs) == 1 and node.outputs[0] not in gradients:
+            redirect(node.outputs[0], clone.outputs[0])
+            backward.graph.remove(node, safe=True)
 
 
 def _segments(clones: Sequence[ir.Node], first_read: Mapping[ir.Value, int]) -> dict[int, list[ir.Node]]:

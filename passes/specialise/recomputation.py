@@ -49,7 +49,9 @@ def _attention_weights(graph: ir.Graph, active: Collection[ir.Value]) -> Iterato
         if not is_op(softmax, "Softmax") or (facts_of(softmax.outputs[0]).rank or 0) < 3:
             continue
         views = [x for x in softmax.successors() if is_op(x, *VIEWS)]
-        if not any(is_op(x, "MatMul") for node in (softmax, *views) for x in node.successors()):
+        if not (
+            products := [x for node in (softmax, *views) for x in node.successors() if is_op(x, "MatMul")]
+        ):
             continue
         chain = [*views, softmax]
         while is_op(chain[-1], "Softmax", *ELEMENTWISE, *VIEWS):
@@ -59,3 +61,6 @@ def _attention_weights(graph: ir.Graph, active: Collection[ir.Value]) -> Iterato
             chain.append(sources[0])
         if is_op(chain[-1], "MatMul"):
             yield from chain
+            # onnxruntime merges these with the rules' own, and would then keep each operand in two layouts.
+            sources = [x.producer() for node in (chain[-1], *products) for x in operands(node) if x in active]
+            yield from (x for x in sources if x is not None and is_op(x, "Transpose"))

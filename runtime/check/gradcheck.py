@@ -74,7 +74,8 @@ class _GradCheck:
         files = [request.model, *filter(None, [request.backward])]
         self._tested = tested = ModelUnderTest(files, request.update, request.weights, scratch)
         self._source = None if request.source is None else SourceModel(request.source, tested, scratch)
-        self._job, self._scratch = request.job, scratch
+        self._job, reference = request.job, request.job.reference if request.job else None
+        self._reference = None if reference is None else SourceModel(reference, tested, scratch)
         self._progress = progress
         self._given, seeds = None, {}
         if request.inputs is not None:
@@ -124,15 +125,15 @@ class _GradCheck:
             self._recipe, point = points.synthetic_point(tested)
         else:
             point = points.at(tested, self._given)
+        for source in filter(None, (self._reference, self._source)):
+            source.run_ahead(self._for_source(point.feeds))
         try:
             trial = self._judge.run(point, first=True)
             # A run loads its model as written right after this, and a large one takes seconds.
             written = trial.outputs if self._job and tested.is_large else self._as_written(trial)
         except DoesNotRun:
-            if self._source is not None:
-                self._source.run(
-                    self._job.source_inputs if self._job else point.feeds
-                )  # If that fails too, the compiler is not to blame.
+            if self._source is not None:  # If that fails too, the compiler is not to blame.
+                self._source.run(self._job.source_inputs if self._job else point.feeds)
             raise
         if fault := steps.fault_in_state(manifest, tested.ports, written, trial.outputs):
             raise Broken(fault)
@@ -151,10 +152,8 @@ class _GradCheck:
 
     def _changed_outputs(self, trial: Trial, written: Values) -> list[str] | None:
         """Compare with the source. Its kernels may refuse inputs that their decompositions accept."""
-        source, job = self._source, self._job
-        feeds = trial.feeds if job is None else job.source_inputs | trial.feeds
-        if job is not None and job.reference is not None:
-            reference = SourceModel(job.reference, self._tested, self._scratch)
+        source, job, feeds = self._source, self._job, self._for_source(trial.feeds)
+        if (reference := self._reference) is not None:
             if changed := reference.changed_outputs(feeds, written, partial=True):
                 return changed
             if source is None or (changed := source.differences_from(reference, feeds)) is not None:
@@ -171,6 +170,9 @@ class _GradCheck:
                 return source.changed_outputs(other.feeds, outputs)
         self._omissions.append(Omission("outputs", "source", "the source model does not run"))
         return None
+
+    def _for_source(self, feeds: Values) -> Values:
+        return feeds if self._job is None else self._job.source_inputs | feeds
 
     def _as_written(self, trial: Trial) -> Values:
         try:

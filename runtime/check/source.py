@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,6 +29,12 @@ class SourceModel:
     def __init__(self, model: Checked, tested: ModelUnderTest, scratch: Path) -> None:
         self._model, self._tested, self._scratch = model, tested, scratch
         self._last: Values = {}
+        self._ahead: Values | None = None
+
+    def run_ahead(self, feeds: Values) -> None:
+        """Run for the next comparison, which must have these inputs, while no other session holds weights."""
+        with contextlib.suppress(RunError):
+            self._ahead = self._expected(feeds)
 
     def run(self, feeds: Values) -> Values:
         return run_in_turn([open_model(self._model, self._scratch)], feeds)
@@ -76,6 +83,9 @@ class SourceModel:
         )
 
     def _expected(self, feeds: Values) -> Values:
+        if (ahead := self._ahead) is not None:
+            self._ahead = None
+            return ahead
         return run_in_turn([self._twin()], feeds) if self._tested.is_quantized else self.run(feeds)
 
     def _twin(self) -> Session:

@@ -21,4 +21,5 @@ def test_a_job_is_timed_beside_both_pytorch_scripts():
     done = subprocess.run([sys.executable, JOBS, *flags], capture_output=True, text=True, check=True)
     title, threads, *figures, _ = done.stdout.splitlines()[-1].strip("| ").split(" | ")
     assert (title, threads) == ("MiniLM, all weights", "1")
-    assert len(figures) == 5 and all(float(x) > 0 for x in figures)
+    assert len(figures) == 5
+    assert all(float(x) > 0 for x in figures)

@@ -1,7 +1,11 @@
 """A job's model skips tokens, and still has the loss and the gradients of the whole one."""
 
+import gc
+import weakref
+
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from decoders import FEEDING, batch, compiled, decoder, proto
 from support import count, manifest, nodes, normal, parse, run
@@ -164,3 +168,25 @@ def test_the_branch_for_a_full_cache_is_dropped():
 def test_attention_is_recomputed_for_long_texts(longest, softmaxes):
     short = assert_same_results(decoder(), batch(), Feeding(FEEDING.empty, longest=longest))
     assert sum(x.op_type == "Softmax" for x in nodes(short)) == softmaxes
+
+
+def test_a_rule_shares_a_recomputed_value_so_that_onnxruntime_does_not_save_it(tmp_path):
+    source = decoder(tail="gate = Sigmoid(bent)  silu = Mul(bent, gate)  hidden = Mul(silu, up)")
+    short = assert_same_results(source, batch(), Feeding(FEEDING.empty, longest=300))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "loaded.onnx"), 4
+    onnxruntime.InferenceSession(short.SerializeToString(), options)
+    loaded = nodes(onnx.load(options.optimized_model_filepath))
+    readers = [sum(x.output[0] in y.input for y in loaded) for x in loaded if x.op_type == "Sigmoid"]
+    assert count(short, "Sigmoid") == 2
+    assert readers[:-1] in ([], [1])  # The forward one is fused, or feeds its product alone.
+
+
+def test_nothing_keeps_the_graph_of_a_compile_alive():
+    graph = weakref.ref(compiled(decoder(), FEEDING).model.graph.metadata_props.setdefault("mark", Mark()))
+    gc.collect()
+    assert graph() is None
+
+
+class Mark(str):
+    """A text that a weak reference can point to."""
