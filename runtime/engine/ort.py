@@ -56,6 +56,8 @@ class Session:
         options.intra_op_num_threads = threads
         options.enable_cpu_mem_arena = arena
         options.enable_mem_pattern = False  # Saves a third of the memory, and costs no time.
+        # A buffer that is planned for a later tensor is held until then, where the arena would lend it out.
+        options.enable_mem_reuse = not arena
         options.add_session_config_entry("session.load_model_format", "ONNX")  # Whatever the file's name.
         # Idle threads would otherwise spin, and take the cores from NumPy between runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")

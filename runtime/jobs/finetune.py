@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
+import platform
 import signal
 import sys
 import tempfile
@@ -65,7 +67,7 @@ def finetune(request: Training, observer: Observer, ranks: Ranks) -> TrainingRes
         setup = Setup(request, observer, ranks, held)
         with tempfile.TemporaryDirectory(prefix="autodiff-train-", ignore_cleanup_errors=True) as scratch:
             run = setup.run(Path(scratch))
-        gc.collect()  # The compiler's graphs are full of reference cycles.
+        _release_memory()
         with _rescuing(run, setup), observer.training(run.history, run.plan) as (on_step, on_epoch):
             number = run.fit(on_step, on_epoch)
         if number is not None:
@@ -75,6 +77,13 @@ def finetune(request: Training, observer: Observer, ranks: Ranks) -> TrainingRes
                 f"Interrupted after step {run.history.steps:,} of {run.plan.steps:,}.{way_on}", number
             )
         return _finish(run, setup) if ranks.is_first else None
+
+
+def _release_memory() -> None:
+    """The compiler's graphs are full of reference cycles, and glibc keeps what they took unless asked."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _finish(run: Run, setup: Setup) -> TrainingResult:

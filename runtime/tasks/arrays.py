@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.hub.data_record import DataRecord
 from onnx_autodiff.compiler.messages import near_names
+from onnx_autodiff.compiler.options import Feeding
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.runtime.checkpoints.history import Score
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss
@@ -61,6 +62,12 @@ class ArrayTask(Task):
                 "shuffled. Give a table with the columns anchor and positive, or use Trainer."
             )
         return [match_data(x.name, x.arrays, consumer, layout, self.filler, x.wording) for x in self._sources]
+
+    def feeding(self, layout: BatchLayout) -> Feeding:
+        """Rows of integers are taken for tokens. That decides only what is recomputed."""
+        fed = [x for name, x in self._sources[0].arrays.items() if name in self.model.ports]
+        widths = [x.shape[1] for x in fed if len(x.shape) == 2 and x.dtype.kind in "iu"]
+        return replace(super().feeding(layout), longest=max(widths, default=0))
 
     @property
     def record(self) -> DataRecord | None:

@@ -13,6 +13,7 @@ from onnx_autodiff.passes.specialise import used_rows
 from onnx_autodiff.runtime.data import features
 from onnx_autodiff.runtime.engine.ort import Session
 from onnx_autodiff.runtime.step.trainer import Trainer
+from onnx_autodiff.runtime.train.launch import Launcher
 
 QUIET = {"quiet": True, "threads": 1, "batch_size": 4, "epochs": 3}
 TEXTS = {key: [row[key] for row in ROWS] for key in ROWS[0]}
@@ -218,3 +219,19 @@ def test_a_decoder_whose_names_all_have_a_prefix(prefix):
     plain = train(folder, data=data, output="t/", no_check=True, **QUIET)
     onnx.save(onnx.compose.add_prefix(onnx.load(file := folder / "onnx" / "model.onnx"), prefix), file)
     assert train(folder, data=data, output="t/", strict=True, **QUIET).losses == pytest.approx(plain.losses)
+
+
+@pytest.mark.parametrize(("tokens", "softmaxes"), [(9, 1), (64, 2)])
+def test_attention_is_recomputed_for_long_rows_of_arrays(tokens, softmaxes, monkeypatch):
+    counts, session = [], Launcher.session
+
+    def spy(launcher, model, name):
+        counts.extend([sum(x.op_type == "Softmax" for x in model.graph)] * (name == "step"))
+        return session(launcher, model, name)
+
+    monkeypatch.setattr(Launcher, "session", spy)
+    onnx.save(decoder(), "model.onnx")
+    ids = np.random.default_rng(0).integers(0, 50, (4, tokens))
+    data = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids}
+    train("model.onnx", data=data, output="tuned.onnx", loss="cross-entropy,of=logits,shift", **QUIET)
+    assert counts == [softmaxes]
