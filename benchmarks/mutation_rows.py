@@ -1,4 +1,4 @@
-"""Rows for the rules that the sample table leaves to other tests: patterns, control flow and image layers."""
+"""Rows for the rules that the sample table leaves to other tests: patterns, control flow, images, integers."""
 
 import numpy as np
 from sampling import Fixed, Sample, positive, spread
@@ -81,4 +81,44 @@ ROWS = [
     ),
     # The braces close the graph and open a function.
     Sample(f"y = local.F(x, w) }} {LOCAL} F (a, b) => (c) {{ m = Mul(a, b)  c = Sin(m)", x=(3,), w=(3,)),
+]
+
+MS = "com.microsoft."
+RANGES = {"s": np.float32(0.03), "t": np.float32(0.2), "ws": np.float32(0.004)}
+RANGES |= {"z": np.uint8(128), "wz": np.uint8(120)}
+MATRIX, PICTURE = (2, 4), (2, 2, 4, 4)
+DYNAMIC = "q, k, p = DynamicQuantizeLinear(x)  r = {}  c = Cast<to=1>(r)  m = Mul(k, ws)  y = Mul(c, m)"
+STATIC = "q = QuantizeLinear(x, s, z)  r = {}  y = DequantizeLinear(r, t, z)"
+
+
+def quantized(body: str, x: tuple[int, ...], w: tuple[int, ...] = ()) -> Sample:
+    """`s` and `z` quantize the input, `ws` and `wz` the weight, and `t` and `z` the result."""
+    codes = np.random.default_rng(0).integers(0, 256, w).astype(np.uint8)
+    return Sample(body, x=x, **{name: Fixed(value) for name, value in (RANGES | {"w": codes}).items()})
+
+
+ROWS += [
+    quantized(DYNAMIC.format("MatMulInteger(q, w, p, wz)"), MATRIX, (4, 3)),
+    quantized(DYNAMIC.format("ConvInteger(q, w, p, wz)"), PICTURE, (3, 2, 2, 2)),
+    quantized(f"y = {MS}DynamicQuantizeMatMul(x, w, ws, wz)", MATRIX, (4, 3)),
+    quantized(f"q = {MS}QuantizeLinear(x, s, z)  y = {MS}DequantizeLinear(q, s, z)", MATRIX),
+    *(
+        quantized(STATIC.format(call), *shapes)
+        for call, *shapes in [
+            ("QLinearMatMul(q, s, z, w, ws, wz, t, z)", MATRIX, (4, 3)),
+            ("QLinearConv(q, s, z, w, ws, wz, t, z)", PICTURE, (3, 2, 2, 2)),
+            (f'{MS}QGemm(q, s, z, w, ws, wz, "", t, z)', MATRIX, (4, 3)),
+            (f"{MS}QLinearAdd(q, s, z, w, ws, wz, t, z)", MATRIX, (4,)),
+            (f"{MS}QLinearMul(q, s, z, w, ws, wz, t, z)", MATRIX, (4,)),
+            (f"{MS}QLinearSigmoid(q, s, z, t, z)", MATRIX),
+            (f"{MS}QLinearLeakyRelu<alpha=0.2>(q, s, z, t, z)", MATRIX),
+            (f"{MS}QLinearSoftmax<axis=1, opset=13>(q, s, z, t, z)", MATRIX),
+            (f"{MS}QLinearAveragePool<kernel_shape=[2, 2]>(q, s, z, t, z)", PICTURE),
+            (f"{MS}QLinearGlobalAveragePool(q, s, z, t, z)", PICTURE),
+            (f"{MS}QLinearConcat<axis=1>(t, z, w, ws, wz, q, s, z)", MATRIX, (2, 3)),
+        ]
+    ),
+    quantized(
+        f"c = Less(w, z)  {STATIC.format(f'{MS}QLinearWhere(c, q, s, z, w, ws, wz, t, z)')}", MATRIX, (4,)
+    ),
 ]
