@@ -1,4 +1,4 @@
-"""Rows for the rules that the sample table leaves to other tests: patterns, control flow, images, integers."""
+"""Rows for rules that the sample table leaves to other tests: patterns, control flow, images, integers."""
 
 import numpy as np
 from sampling import Fixed, Sample, positive, spread
