@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.build.extract import extract
 from onnx_autodiff.compiler.graph.graphs import needed_nodes, prune
+from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.base.results import Loss, Objective
 from onnx_autodiff.passes.specialise.counted_tokens import find_tails, shorten
 from onnx_autodiff.passes.specialise.shared_prefix import find_body, share_prefix
@@ -25,7 +26,9 @@ def skip_tokens(context: Context, objective: Objective, pinned: Sequence[ir.Valu
         return None
     # Where it is still to be seen from their values whether they are logits, they must all be there.
     is_open = any(entry.get("assumed_logits") for entry in objective.loss.expectations.values())
-    tails = find_tails(live, () if is_open else objective.loss.sums)
+    if is_open and any(facts_of(x).rank not in (0, 1, 2) for x in objective.loss.predictions):
+        return None
+    tails = find_tails(live, objective.loss.sums)
     if not (tails or find_padded(context, live)):
         return None
     reference = extract(context.model, "reference", [], list(graph.outputs))

@@ -22,7 +22,7 @@ Ports = Mapping[str, ir.Value]
 MASK = re.compile(r"((attention|attn|input)_)?mask(:0)?", re.IGNORECASE)
 TOKEN_TYPES = re.compile(r"(token_type|segment|input_type)_ids(:0)?", re.IGNORECASE)
 _TOKENS = re.compile(r"(input(_word)?_ids|tokens|token_ids|ids)(:0)?", re.IGNORECASE)
-_POSITIONS = re.compile(r"position_ids|cache_position", re.IGNORECASE)
+POSITIONS = re.compile(r"position_ids|cache_position", re.IGNORECASE)
 _CACHE = re.compile(r"past([_.\d]|$)", re.IGNORECASE)
 _CACHE_LENGTH = re.compile(r"past|seq|len", re.IGNORECASE)
 _EMPTY = "an empty cache"
@@ -133,7 +133,7 @@ class Filler:
             return _Rule("ones", _mask_of)
         if TOKEN_TYPES.fullmatch(name):
             return _Rule("zero", lambda batch: np.zeros_like(_mask_of(batch)))
-        if _POSITIONS.fullmatch(name):
+        if POSITIONS.fullmatch(name):
             return _Rule("the positions", lambda batch: _positions(port, _mask_of(batch)))
         return _empty_cache(port, head_size) if _CACHE.match(name) else None
 
@@ -164,9 +164,7 @@ def token_input(ports: Ports) -> str | None:
         for name, port in required(ports).items()
         if port.dtype in (ir.DataType.INT32, ir.DataType.INT64)
         and (port.shape is None or port.shape.rank() == 2)
-        and not any(
-            role.fullmatch(role_of(name, required(ports))) for role in (MASK, TOKEN_TYPES, _POSITIONS)
-        )
+        and not any(role.fullmatch(role_of(name, required(ports))) for role in (MASK, TOKEN_TYPES, POSITIONS))
     ]
     named = [name for name in integers if _TOKENS.fullmatch(role_of(name, required(ports)))] or integers
     return named[0] if len(named) == 1 else None

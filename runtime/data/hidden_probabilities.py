@@ -38,6 +38,12 @@ def correct_losses(
     return tuple(losses), warnings
 
 
+def with_logits(compiled: Compiled) -> tuple[str, ...]:
+    """The losses, with what they only assumed to be logits declared so."""
+    assumed = {x for entry in compiled.manifest.losses.values() for x in entry.get("assumed_logits", ())}
+    return tuple(x + ",probabilities=false" * (n in assumed) for n, x in enumerate(compiled.options.loss))
+
+
 def misread_tensors(losses: Entries, predictions: Mapping[str, Array]) -> list[str]:
     """A message for each tensor that a loss takes for logits, although its values look like probabilities."""
     return [

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.data.dataset import Dataset, ModelWithLoss
-from onnx_autodiff.runtime.data.filling import MASK, role_of
+from onnx_autodiff.runtime.data.filling import MASK, POSITIONS, TOKEN_TYPES, role_of
 from onnx_autodiff.runtime.data.readers import Arrays
 from onnx_autodiff.runtime.engine.ort import RunError
 
@@ -26,6 +26,8 @@ class TokenColumns:
     mask: str
     names: Sequence[str]
     losses: Mapping[str, Mapping[str, Any]]
+    # Of two sequences that merely have one width, the mask describes one at most.
+    is_one_sequence: bool
 
     @classmethod
     def of(cls, consumer: ModelWithLoss, batch: Arrays) -> TokenColumns | None:
@@ -36,7 +38,10 @@ class TokenColumns:
         names = [
             x for x, port in ports.items() if _is_free(port) and batch[x].shape[:2] == batch[masks[0]].shape
         ]
-        return cls(masks[0], names, consumer.manifest.losses) if masks[0] in names else None
+        losses = consumer.manifest.losses
+        roles = [role_of(x, ports) for x in names if x not in losses]
+        sequences = [x for x in roles if not any(y.fullmatch(x) for y in (MASK, POSITIONS, TOKEN_TYPES))]
+        return cls(masks[0], names, losses, len(sequences) <= 1) if masks[0] in names else None
 
     def trimmed(self, batch: Arrays) -> Arrays:
         """Return the batch without its last columns that hold neither a token nor a label."""
@@ -51,14 +56,14 @@ class TokenColumns:
         return batch | {name: np.ascontiguousarray(batch[name][:, :width]) for name in self.names}
 
     def shortened(self, batch: Arrays) -> Arrays:
-        """Return each example's first and last few tokens. Every other example is shorter, and so padded."""
+        """Return each example's first and last few tokens. The shortest example keeps some padding."""
         mask = batch[self.mask] != 0
         if mask.shape[1] <= _SAMPLED_TOKENS or not mask.any(1).all():
             return batch
-        columns = []
+        columns, shortest = [], mask.sum(1).argmin()
         for number, real in enumerate(mask):
             tokens, padding = np.flatnonzero(real), np.flatnonzero(~real)[:1]
-            count = min(_SAMPLED_TOKENS - number % 2 * len(padding), len(tokens))
+            count = min(_SAMPLED_TOKENS - int(number == shortest) * len(padding), len(tokens))
             kept = [
                 *tokens[: count // 2],
                 *tokens[count // 2 - count :],

@@ -27,7 +27,7 @@ from onnx_autodiff.runtime.checkpoints.history import Log
 from onnx_autodiff.runtime.checkpoints.identity import Identity, adjustments, identify, with_plan
 from onnx_autodiff.runtime.checkpoints.resume import Record, Saved, load_run
 from onnx_autodiff.runtime.data.dataset import Dataset
-from onnx_autodiff.runtime.data.hidden_probabilities import correct_losses
+from onnx_autodiff.runtime.data.hidden_probabilities import correct_losses, with_logits
 from onnx_autodiff.runtime.data.readers import Arrays
 from onnx_autodiff.runtime.jobs import run_warnings
 from onnx_autodiff.runtime.jobs.compile import compile_file
@@ -104,9 +104,11 @@ class Setup:
         feeder, changes = Feeder(compiled, launcher), list[str]()
         if any(entry.get("assumed_logits") for entry in compiled.manifest.losses.values()):
             losses, changes = correct_losses(compiled, feeder.batch(data, shards[0].rows), scratch)
-        if changes:
-            compiled = self._compiled(replicated=compiled.options.replicated, loss=losses)
-            feeder = Feeder(compiled, launcher)
+            if not changes and task.job == "generate":  # Only now may tokens be skipped.
+                losses = with_logits(compiled)
+            if losses != compiled.options.loss:
+                compiled = self._compiled(replicated=compiled.options.replicated, loss=losses)
+                feeder = Feeder(compiled, launcher)
         self.choice = compiled.choice
         self._introduce(Outline(compiled, plan, data, held_out, ranks.size), saved, record)
         self.warn(

@@ -70,7 +70,8 @@ class Feeder:
         if data.is_padded_by_batch or not has_mask or compiled.statistics or compiled.shortcuts.prefix:
             return data
         first = data.first_rows(_CANDIDATES)
-        if (columns := TokenColumns.of(compiled, batch := data.batch(first))) is None:
+        columns = TokenColumns.of(compiled, batch := data.batch(first))
+        if columns is None or not columns.is_one_sequence:
             return data
         if Effects(model.functions).of_graph(model.graph).random:
             return data

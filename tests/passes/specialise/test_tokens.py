@@ -190,3 +190,30 @@ def test_nothing_keeps_the_graph_of_a_compile_alive():
 
 class Mark(str):
     """A text that a weak reference can point to."""
+
+
+@pytest.mark.parametrize("mask", ["Cast<to=9>(attention_mask)", "Greater(input_ids, none)"])
+@pytest.mark.parametrize(
+    "pooling",
+    [
+        "k = Where(column, h, penalty)  pooled = ReduceMax<keepdims=0>(k, time)",
+        """s = MatMul(h, q)  k = Where(column, s, penalty)  same = Transpose<perm=[0, 1, 2]>(k)
+        twice = Add(same, same)  a = Softmax<axis=1>(twice)  e = Exp(h)  weighed = Mul(a, e)
+        pooled = ReduceSum<keepdims=0>(weighed, time)""",
+    ],
+    ids=["max", "attention"],
+)
+def test_the_penalty_of_padding_is_not_skipped_with_it(pooling, mask):
+    source = parse(f"""g (int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, 3] logits) {{
+        time = Constant<value_ints=[1]>()  last = Constant<value_ints=[2]>()  none = Constant<value_int=0>()
+        penalty = Constant<value_float=-1e4>()  real = {mask}  column = Unsqueeze(real, last)
+        x = Gather(table, input_ids)  m = MatMul(x, w)  r = Relu(m)  h = Neg(r)  {pooling}
+        logits = MatMul(pooled, v) }}""")
+    weights = {"table": normal(41, 4), "w": np.abs(normal(4, 4)), "q": normal(4, 1), "v": normal(4, 3)}
+    weights["table"] = np.abs(weights["table"]) / 4
+    used = (onnx.numpy_helper.from_array(x, k) for k, x in weights.items() if k != "q" or "(h, q)" in pooling)
+    source.graph.initializer.extend(used)
+    feeds = {"attention_mask": batch()["attention_mask"], "logits_target": np.arange(3)}
+    feeds["input_ids"] = (batch()["input_ids"] + 1) * feeds["attention_mask"]
+    feeding = Feeding(tokens="input_ids", ignored_padding="attention_mask")
+    assert count(assert_same_results(source, feeds, feeding, loss="cross-entropy"), "NonZero") == 1

@@ -9,8 +9,10 @@ from published import ROWS, WEIGHTS, model_folder
 from support import normal, parse
 
 from onnx_autodiff import evaluate, export, train
+from onnx_autodiff.passes import stages
 from onnx_autodiff.passes.specialise import used_rows
 from onnx_autodiff.runtime.data import features
+from onnx_autodiff.runtime.data.token_columns import TokenColumns
 from onnx_autodiff.runtime.engine.ort import Session
 from onnx_autodiff.runtime.step.trainer import Trainer
 from onnx_autodiff.runtime.train.launch import Launcher
@@ -235,3 +237,41 @@ def test_attention_is_recomputed_for_long_rows_of_arrays(tokens, softmaxes, monk
     data = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids}
     train("model.onnx", data=data, output="tuned.onnx", loss="cross-entropy,of=logits,shift", **QUIET)
     assert counts == [softmaxes]
+
+
+def test_one_text_s_mask_does_not_trim_another_text_of_the_same_width(fed):
+    source = parse("""g (int64[N, T] input_ids, int64[N, T] attention_mask, int64[N, T] other_ids)
+        => (float[N, 3] logits) { time = Constant<value_ints=[1]>()  last = Constant<value_ints=[2]>()
+        e = Gather(table, input_ids)  real = Cast<to=1>(attention_mask)  column = Unsqueeze(real, last)
+        kept = Mul(e, column)  other = Gather(table, other_ids)  both = Add(kept, other)
+        logits = ReduceSum<keepdims=0>(both, time) }""")
+    table = normal(50, 3) * (np.arange(50) > 0)[:, None]
+    source.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    onnx.save(source, "model.onnx")
+    mask, other = (np.arange(16) < np.array(x)[:, None] for x in ([3, 3, 3, 5], [2, 2, 2, 12]))
+    data = {"input_ids": mask * 7, "attention_mask": mask * 1, "other_ids": other * 9, "labels": [0, 1, 2, 0]}
+    train("model.onnx", data={name: np.array(x) for name, x in data.items()}, output="t.onnx", **QUIET)
+    assert min(x["other_ids"][1] for x in fed) >= 12
+
+
+@pytest.mark.parametrize("lengths", [(10, 12), (12, 10)])
+def test_the_check_s_few_tokens_include_padding(lengths):
+    mask = (np.arange(12) < np.array(lengths)[:, None]) * 1
+    short = TokenColumns("mask", ["mask"], {}, is_one_sequence=True).shortened({"mask": mask})["mask"]
+    assert sorted(short.sum(1)) == [7, 8]
+
+
+def test_a_decoder_with_capped_logits_skips_tokens_too(monkeypatch):
+    folder, data = model_folder("decoder"), {"text": TEXTS["text"]}
+    model = onnx.load(file := folder / "onnx" / "model.onnx")
+    model.graph.node[-1].output[0] = "raw"
+    capping = "cap = Constant<value_float=30.0>()  a = Div(raw, cap)  b = Tanh(a)  logits = Mul(b, cap)"
+    model.graph.node.extend(parse(f"g () => () {{ {capping} }}").graph.node)
+    onnx.save(model, file)
+    skipped, skip = [], stages.skip_tokens
+    monkeypatch.setattr(stages, "skip_tokens", lambda *given: skipped.append(skip(*given)) or skipped[-1])
+    short = train(folder, data=data, output="t/", lora="rank=2", strict=True, **QUIET)
+    assert any(x is not None for x in skipped)
+    monkeypatch.setattr(stages, "skip_tokens", lambda *_: None)
+    whole = train(folder, data=data, output="t/", lora="rank=2", no_check=True, **QUIET)
+    assert short.losses == pytest.approx(whole.losses, rel=1e-4)
