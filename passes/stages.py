@@ -115,11 +115,11 @@ def specialise(program: Program, objective: Objective) -> Objective:
     options, shortcuts = context.options, Shortcuts()
     if (feeding := options.feeding) is not None and loss.name:
         pinned = [*selection.of, *selection.stopped, *objective.counts, *program.statistics.values()]
-        if (reference := skip_tokens(context, objective, pinned)) is not None:
-            loss = without_skipped(loss)
-        trained, prefix = [*selection.wrt, *program.statistics], None
+        trained, prefix, reference = [*selection.wrt, *program.statistics], None, None
         if feeding.is_repeatable and not options.replicated:
             prefix = split_frozen_prefix(context, trained, [*pinned, *loss.predictions], loss.tensors)
+        if prefix is None and (reference := skip_tokens(context, objective, pinned)) is not None:
+            loss = without_skipped(loss)
         shortcuts = Shortcuts(reference, prefix, tuple(cut_tables(context, selection)))
     if options.precision == "int8":
         multiply_in_integers(context, selection.wrt)

@@ -137,5 +137,10 @@ def note_merge(console: Console, error: MergeError | None) -> None:
             f"Rounding blurs what the adapters learned: its error is {error.of_adapters:.0%} of their "
             "change. Evaluate the result, or leave --merge out."
         )
+    if error.clipped:
+        console.warn(
+            f"The adapters of {quoted(error.clipped)} were trained behind a Relu that is folded into their "
+            "layer, and now act before it. Evaluate the result, or use --quantized train."
+        )
     if error.left:
         console.warn(f"The adapters of {quoted(error.left)} cannot be merged, and stay side branches.")

@@ -19,12 +19,13 @@ from onnx_autodiff.passes.adapt.lora import (
     Adapter,
     add_side_branches,
     in_layout,
+    is_tied,
     is_transposed,
     plan_adapters,
 )
 from onnx_autodiff.passes.adapt.merging import MergeError, fold_in
 from onnx_autodiff.passes.adapt.modes import set_for_inference
-from onnx_autodiff.passes.adapt.peft_files import Peft, read_peft
+from onnx_autodiff.passes.adapt.peft_files import Peft, module_name, read_peft
 from onnx_autodiff.passes.adapt.running_stats import separate_as_in
 from onnx_autodiff.passes.adapt.tying import share_as_asked
 from onnx_autodiff.passes.base.results import Origin
@@ -91,12 +92,18 @@ def export_peft(source: Source, options: Options, state: State) -> Peft:
             )
         a, b = in_layout(*map(values_of, adapter.factors))
         factors |= {module: (a, b[part]) for module, part in adapter.modules.items()}
+    ours = {aliases.get(str(x.name), str(x.name)): x for x in source.model.graph.initializers.values()}
+    changed = {name: x for name, x in ours.items() if x in trained.weights}
     weights = {
-        aliases.get(str(x.name), str(x.name)): values_of(x).T if is_transposed(x, functions) else values_of(x)
-        for x in trained.weights
+        name: values_of(x).T if is_transposed(x, functions) else values_of(x) for name, x in changed.items()
     }
-    earlier = read_peft(options.adapter).weights if options.adapter else {}
-    return Peft(lora.rank, lora.scale, factors, {**earlier, **weights})
+    # PEFT's copy of a module needs all of its tensors, takes no adapter, and is tied to nothing.
+    spoilt = {module_name(name) for name, x in ours.items() if name not in changed or is_tied(x, functions)}
+    copied = {module_name(x) for x in changed if x.endswith(".weight")} - spoilt - factors.keys()
+    if options.adapter:
+        earlier = read_peft(options.adapter)
+        weights, copied = {**earlier.weights, **weights}, {*earlier.copied, *copied}
+    return Peft(lora.rank, lora.scale, factors, weights, copied)
 
 
 def _trained(model: ir.Model, options: Options, state: State) -> _Trained:

@@ -15,7 +15,7 @@ from onnx_autodiff.compiler.graph.graphs import Names, nested, operator_name
 from onnx_autodiff.compiler.graph.ports import Functions
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Array
-from onnx_autodiff.passes.adapt.peft_files import read_peft
+from onnx_autodiff.passes.adapt.peft_files import Peft, module_name, read_peft
 from onnx_autodiff.passes.adapt.peft_modules import (
     Factors,
     counterpart,
@@ -77,7 +77,7 @@ def plan_adapters(
     stems = {weight: aliases.get(weight.name or "", weight.name or "") for weight in layers}
     if options.adapter is not None:
         peft = read_peft(options.adapter)
-        _load_weights(model, peft.weights, aliases)
+        _load_weights(model, peft, aliases)
         starts = factors_for({x: (stems[x], layer) for x, layer in layers.items()}, peft.factors)
         return [
             _adapter(x, layer, stems[x], names, in_layout(*starts[x]))
@@ -135,11 +135,16 @@ def _output_layers(model: ir.Model, layers: Mapping[ir.Value, Layer]) -> set[ir.
     return {weight for weight, size in found.items() if size == max(found.values())}
 
 
-def _load_weights(model: ir.Model, given: Mapping[str, Array], aliases: Mapping[str, str]) -> None:
+def _load_weights(model: ir.Model, peft: Peft, aliases: Mapping[str, str]) -> None:
     """Give the model an adapter folder's whole weights, which are in PyTorch's layout."""
     ours = {aliases.get(name, name): x for name, x in model.graph.initializers.items()}
-    for name, values in given.items():
+    for name, values in peft.weights.items():
         weight = ours[counterpart(name, ours)]
+        if module_name(name) in peft.copied and is_tied(weight, model.functions):
+            raise AutodiffError(
+                f"The adapter replaces '{name}' alone, and the model has one tensor for its embeddings and "
+                "its head. Merge the adapter in PEFT, and export that model."
+            )
         stored = values.T if is_transposed(weight, model.functions) else values
         if stored.shape != values_of(weight).shape or not (weight.dtype and weight.dtype.is_floating_point()):
             raise AutodiffError(
@@ -151,7 +156,17 @@ def _load_weights(model: ir.Model, given: Mapping[str, Array], aliases: Mapping[
 
 def is_transposed(weight: ir.Value, functions: Functions) -> bool:
     """Return whether it is stored as the transpose of its PyTorch module's weight."""
-    return any(not layer.outputs_first for layer in layers_of(weight, functions)[:1])
+    return any(not (x.outputs_first or _is_conv1d(weight, x)) for x in layers_of(weight, functions)[:1])
+
+
+def _is_conv1d(weight: ir.Value, layer: Layer) -> bool:
+    """GPT-2's layers keep their weights as [inputs, outputs], and so an exporter keeps their names."""
+    return layer.node.op_type == "Gemm" and weight in layer.node.inputs and not is_generated(str(weight.name))
+
+
+def is_tied(weight: ir.Value, functions: Functions) -> bool:
+    """Return whether it is both an embedding table and a layer's weight."""
+    return is_looked_up(weight, functions) and bool(layers_of(weight, functions))
 
 
 def in_layout(a: Array, b: Array) -> tuple[Array, Array]:

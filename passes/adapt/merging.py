@@ -13,9 +13,10 @@ from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.graph.ports import Functions
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.adapt.lora import Adapter, add_side_branches
+from onnx_autodiff.passes.adapt.side_branch import has_folded_relu
 from onnx_autodiff.passes.base.storage import add_on_demand, new_weight, values_of
 from onnx_autodiff.passes.quantized.weights import integer_weights
-from onnx_autodiff.passes.weights.layers import Readers, readers_of
+from onnx_autodiff.passes.weights.layers import Readers, layers_of, readers_of
 from onnx_autodiff.training.lora import Lora
 
 
@@ -26,6 +27,8 @@ class MergeError:
     merged: int
     # Adapters whose weights have an unknown layout, or other readers.
     left: list[str]
+    # Adapters that were trained behind a folded Relu, and now act before it.
+    clipped: list[str]
     of_weights: float
     of_adapters: float
 
@@ -60,7 +63,9 @@ def _requantize(model: ir.Model, adapters: Sequence[Adapter], lora: Lora) -> Mer
     for bias, values in biases.items():
         bias.store(values)
     error, *sizes = squares.tolist()
-    return MergeError(len(adapters) - len(left), left, *(math.sqrt(error / (size or 1)) for size in sizes))
+    merged = [x.weight for x in adapters if x.weight.name not in left]
+    clipped = [str(x.name) for x in merged if any(map(has_folded_relu, layers_of(x, model.functions)))]
+    return MergeError(len(merged), left, clipped, *(math.sqrt(error / (size or 1)) for size in sizes))
 
 
 def can_merge(adapter: Adapter, functions: Functions) -> bool:

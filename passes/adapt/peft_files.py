@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,8 @@ class Peft:
     factors: Mapping[str, tuple[Array, Array]]
     # Whole weights, such as a head's, by their names in PyTorch.
     weights: Mapping[str, Array]
+    # The modules of which PEFT makes a copy for those weights. The others are overwritten, with their ties.
+    copied: Collection[str]
 
 
 def peft_files(folder: str | Path) -> list[Path]:
@@ -76,7 +78,14 @@ def read_peft(folder: str | Path) -> Peft:
         raise AutodiffError(
             f"'{folder}' holds {others[0]}. Only linear and convolution layers can be adapted."
         )
-    return Peft(rank, scale, factors, {x.replace(".base_layer.", "."): y for x, y in tensors.items()})
+    weights = {x.replace(".base_layer.", "."): y for x, y in tensors.items()}
+    listed = [] if config.get("ensure_weight_tying") else config.get("modules_to_save") or []
+    copied = {module_name(x) for x in weights if any(f"{end}." in x for end in listed)}
+    return Peft(rank, scale, factors, weights, copied)
+
+
+def module_name(weight: str) -> str:
+    return weight.rpartition(".")[0]
 
 
 def write_peft(adapter: Peft, config: Path, tensors: Path, base_model: str | None) -> None:
@@ -91,13 +100,16 @@ def write_peft(adapter: Peft, config: Path, tensors: Path, base_model: str | Non
         "rank_pattern": others,
         "alpha_pattern": {module: _whole(adapter.scale * rank) for module, rank in others.items()},
         "target_modules": list(ranks),
-        "modules_to_save": sorted({name.rpartition(".")[0] for name in adapter.weights}) or None,
+        "modules_to_save": sorted(adapter.copied) or None,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
     }
     config.write_text(json.dumps(settings, indent=2) + "\n")
-    named = dict(adapter.weights)
+    named = {}
+    for name, values in adapter.weights.items():
+        module, dot, kind = name.rpartition(".")
+        named[f"{module}.base_layer{dot}{kind}" if module in ranks else name] = values
     for module, (a, b) in adapter.factors.items():
         named |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
     arrays = {_PREFIX + name: np.ascontiguousarray(x) for name, x in named.items()}

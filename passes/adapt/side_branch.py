@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.build.expr import INT64, Builder, Expr
 from onnx_autodiff.compiler.graph.graphs import rewire
 from onnx_autodiff.compiler.shapes.inference import attribute_values
-from onnx_autodiff.passes.weights.layers import Cut, Layer
+from onnx_autodiff.passes.weights.layers import Cut, Layer, stored_tensor
 
 # Where an operator has the scale and zero point of its operand, and those of its result.
 _CODED_OPERAND = {
@@ -44,6 +45,13 @@ def add_side_branch(
     producer = total.value.producer()
     assert producer is not None
     rewire(producer, producer.inputs, [result])
+
+
+def has_folded_relu(layer: Layer) -> bool:
+    """Return whether its result is coded from 0 up. A side branch then comes after that clipping."""
+    position = _CODED_RESULT.get(layer.node.op_type, (0, -1))[1]
+    zero = stored_tensor(dict(enumerate(layer.node.inputs)).get(position))
+    return zero is not None and bool(np.all(zero.numpy() == zero.dtype.min))
 
 
 def _part(factor: Expr, axis: int, cut: Cut, stored_axis: int) -> Expr:

@@ -32,12 +32,14 @@ class Teacher:
     scale: float
     # The input that is 0 at the positions that do not count.
     mask: str | None
+    # Where the classes of logits lie. 0 is the batch, and stands for none given.
+    axis: int
 
     @classmethod
     def parse(cls, text: str) -> Teacher:
         model, *given = re.split(r",(?=\s*\w+\s*=)", text, maxsplit=1)
         settings = parse_settings(
-            "--teacher", "".join(given), {"temperature": 1.0, "scale": 1.0, "mask": None}
+            "--teacher", "".join(given), {"temperature": 1.0, "scale": 1.0, "mask": None, "axis": 0}
         )
         if settings["temperature"] <= 0:
             raise UsageError(f"--teacher temperature must be above 0, not {settings['temperature']:g}.")
@@ -63,12 +65,13 @@ def distillation_terms(
             # Broadcasting would hide a difference.
             same = op.Shape(target).equals(op.Shape(student)).cast(INT64)
             checked = op.Reshape(target, op.Shape(student) * same, allowzero=1).shaped_as(student)
-        is_logits = str(output.name).endswith("logits")
-        if is_logits:
+        if str(output.name).endswith("logits"):
+            order = _classes_last(student, teacher.axis)
             log_q, log_p = (
-                _log_probabilities(x, reader, source.value, teacher.temperature)
+                _log_probabilities(x, reader, source.value, order, teacher.temperature)
                 for x, source in ((student, student), (checked, target))
             )
+            student = student.transpose(order)
             p = op.Exp(log_p)
             entries = (p * op.where(p > 0, log_p - log_q, 0)).sum(-1, keepdims=True) * teacher.temperature**2
         else:
@@ -136,13 +139,26 @@ def _argument(op: Builder, port: ir.Value, teacher: ir.Graph) -> Expr:
     raise AutodiffError(f"it takes '{name}' as {wanted}, and the model {found}. Give both the same inputs.")
 
 
-def _log_probabilities(x: Expr, reader: Reader, source: ir.Value, temperature: float) -> Expr:
-    op, found = x.op, reader.probabilities(source)
-    if x.shape[-1] == 1:  # A lone logit stands for two classes.
-        logit = widened(x) if found is None else found.logit(op).reshape_as(x)
-        logits = op.concat([op.zeros_like(logit), logit], x.rank - 1)
-    else:
-        logits = widened(x) if found is None else found.log(op).reshape_as(x)
+def _classes_last(logits: Expr, axis: int) -> list[int]:
+    """Return the order of axes that puts them there."""
+    rank, sizes = logits.rank, logits.facts.shape or ()
+    if not axis and (rank > 3 or (rank == 3 and isinstance(sizes[1], int) > isinstance(sizes[2], int))):
+        raise AutodiffError(
+            f"'{logits.value.name}' is {logits.facts}. Say where its classes lie: add ,axis=1 or ,axis=-1."
+        )
+    if axis and not -rank < axis < rank:
+        raise AutodiffError(f"axis={axis} does not fit '{logits.value.name}', which is {logits.facts}.")
+    return sorted(range(rank), key=lambda x: x == (axis or -1) % rank)
+
+
+def _log_probabilities(
+    x: Expr, reader: Reader, source: ir.Value, order: list[int], temperature: float
+) -> Expr:
+    op, found, is_lone = x.op, reader.probabilities(source), x.shape[order[-1]] == 1
+    logits = widened(x) if found is None else (found.logit(op) if is_lone else found.log(op)).reshape_as(x)
+    logits = logits.transpose(order)
+    if is_lone:  # It stands for two classes.
+        logits = op.concat([op.zeros_like(logits), logits], x.rank - 1)
     return op.LogSoftmax(logits * (1 / temperature), axis=-1)
 
 

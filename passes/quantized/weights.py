@@ -143,7 +143,8 @@ def integer_weights(model: ir.Model) -> dict[ir.Value, IntegerWeight | None]:
     """
     found: dict[ir.Value, IntegerWeight | None] = {}
     for codes in model.graph.initializers.values():
-        if codes.dtype is not None and codes.dtype.is_integer() and np.prod(_shape(codes)) > 1:
+        may_be_bias = codes.dtype == ir.DataType.INT32 and _shape(codes) == (1,)
+        if may_be_bias or (codes.dtype and codes.dtype.is_integer() and np.prod(_shape(codes)) > 1):
             readers = list(_readers(codes))
             readings = [_reading(codes, node, index, is_moved) for node, index, is_moved in readers]
             if any(readings) or any(_holds_weights(codes, node) for node, _, _ in readers):

@@ -28,11 +28,13 @@ from onnx_autodiff.passes.specialise.tokenwise import (
 )
 
 _CONTRACTIONS = (*PRODUCTS, "Einsum", "Gemm", "MatMulInteger")
+# They read the padding next to a text. That may change no result only until a bias of zeros is trained.
+_NEIGHBOURING = ("AveragePool", "Conv", "GRU", "LSTM", "MaxPool", "RNN")
 
 
 def find_padded(context: Context, live: Sequence[ir.Node]) -> list[ir.Node]:
     """Return the token-wise nodes that read padding, if there is a matrix product among them."""
-    if (inputs := _ids_and_mask(context)) is None:
+    if (inputs := _ids_and_mask(context)) is None or any(is_op(x, *_NEIGHBOURING) for x in live):
         return []
     tokens = _tokens_of(inputs[0])
     masking = _masking_nodes(inputs, live)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -56,18 +57,18 @@ class ModelUnderTest:
         self._files, self._weights, self._scratch = files, weights, scratch
         self._models = list(map(copy_of, files))
         self.has_integer_products = any(map(has_integer_products, self._models))
-        stored = (x for copy in self._models for _, x in copy.graph.initializers.tensor_items())
+        stored = (x for model in self._models for _, x in model.graph.initializers.tensor_items())
         self.is_large = sum(tensor.nbytes for tensor in stored) > _LARGE_BYTES
         self.manifest = Manifest.from_metadata(self._models[0].metadata_props)
         self._require_matching_files()
         self.gradient_names = steps.gradient_names(self.manifest)
-        self.ports = [port for copy in self._models for port in copy.graph.inputs]
+        self.ports = [port for model in self._models for port in model.graph.inputs]
         self.is_quantized = any(map(has_rounding, self._models))
         self.is_random, self.switches = self._instrument(self._models)
         self.types = {
-            value.name: value.dtype for copy in self._models for value in graphs.defined(copy.graph)
+            value.name: value.dtype for model in self._models for value in graphs.defined(model.graph)
         }
-        self.is_float16 = any([instrumented.widen_float16(copy) for copy in self._models])  # noqa: C419
+        self.is_float16 = any([instrumented.widen_float16(model) for model in self._models])  # noqa: C419
         self.graph = self._models[0].graph
         self.defaults |= steps.starting_state(self.required, self.manifest)
         # The tensors with a gradient that can be fed.
@@ -228,7 +229,7 @@ class ModelUnderTest:
             dict.fromkeys(x["of"] for x in self.manifest.losses.values() if not x.get("is_partial"))
         )
         backward = [*self.gradient_names.values(), *self.manifest.state.values()]
-        ports = {port.name for copy in self._models for port in (*copy.graph.inputs, *copy.graph.outputs)}
+        ports = {port.name for model in self._models for port in (*model.graph.inputs, *model.graph.outputs)}
         missing = [name for name in (*named, *judged) if name not in values]
         missing += [name for name in (*backward, *self.manifest.seeds.values()) if name not in ports]
         if missing:
@@ -242,7 +243,12 @@ class ModelUnderTest:
 
 def copy_of(model: Checked) -> ir.Model:
     """Return a model to edit. No weight is copied."""
-    return model.clone() if isinstance(model, ir.Model) else load_model(model).model
+    if not isinstance(model, ir.Model):
+        return load_model(model).model
+    clone = model.clone()
+    for value in (x for graph in graphs.all_graphs(clone) for x in graphs.defined(graph)):
+        value.type = copy.deepcopy(value.type)  # A clone shares it, and setting a dtype changes it in place.
+    return clone
 
 
 def open_model(model: Checked, scratch: Path, *, optimize: bool = True) -> Session:

@@ -15,6 +15,7 @@ from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.hub.companions import Companions, find_companions
 from onnx_autodiff.compiler.hub.location import Location, locate
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.adapt.modes import set_for_inference
 from onnx_autodiff.runtime.data.filling import Ports, detached, has_cache
 from onnx_autodiff.runtime.engine.ort import Session
 
@@ -46,8 +47,9 @@ class Published:
         return load_model(self.location.file)
 
     def session(self) -> Session:
-        """Return the model as it is, for a few runs. Its weights are mapped, and never held twice."""
+        """Return the model for inference, for a few runs. Its weights are mapped, and never held twice."""
         source = self.load()
+        set_for_inference(source.model)
         with tempfile.TemporaryDirectory(prefix="autodiff-source-", ignore_cleanup_errors=True) as scratch:
             path = write_model(source.model, Path(scratch, "source.onnx"), external=True)[0]
             return Session(path, threads=1, optimize=False, arena=False, prepack=False)

@@ -71,3 +71,16 @@ def test_a_decoder_that_teaches_itself_has_no_loss_and_its_cache_is_not_compared
 def test_a_teacher_that_does_not_fit_is_refused(teacher, settings, message, tmp_path):
     with pytest.raises(AutodiffError, match=message):
         taught(linear(OURS), teacher, tmp_path, settings)
+
+
+def test_the_classes_of_a_map_lie_where_the_user_says(tmp_path):
+    def segmenter(w):
+        model = parse("g (float[N, 4, 5, 3] x) => (float[N, 3, 5, 3] logits) { logits = Conv(x, w) }")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(w.T[..., None, None].copy(), "w"))
+        return model
+
+    with pytest.raises(AutodiffError, match="axis=1"):
+        taught(segmenter(OURS), segmenter(THEIRS), tmp_path)
+    pixels, compiled = normal(2, 5, 3, 4), taught(segmenter(OURS), segmenter(THEIRS), tmp_path, ",axis=1")
+    found = run(compiled, {"x": pixels.transpose(0, 3, 1, 2).copy()})
+    assert found["loss"] == pytest.approx(divergences(pixels @ OURS, pixels @ THEIRS, 1).mean(), rel=1e-5)

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import warnings
 
 import numpy as np
 import onnx
@@ -90,9 +91,9 @@ def distance(a, b):
     return np.linalg.norm(a - b) / np.linalg.norm(b)
 
 
-def trained(source, steps, **flags):
+def trained(source, steps, width=5, **flags):
     step = compile_model(source, loss="mse", optimizer="adam,lr=0.01", **flags)
-    trainer, batch = Trainer(step, threads=1), {"x": X, "y_target": 3 * X[:, 0, 0, :5]}
+    trainer, batch = Trainer(step, threads=1), {"x": X, "y_target": 3 * X[:, 0, 0, :width]}
     losses = [trainer.step(batch)["loss"] for _ in range(steps)]
     return trainer, losses, run(step, batch | dict(trainer.state), optimize=False)["y"]
 
@@ -131,6 +132,30 @@ def test_merging_keeps_the_operators_and_reports_its_error(source, tmp_path, cap
     assert makeup(tmp_path / "merged.onnx") == makeup(source)
     assert distance(outputs(tmp_path / "merged.onnx"), y) < 0.4 * distance(outputs(source), y)
     assert "Rounding adds an error of" in "".join(capsys.readouterr())
+
+
+def test_merging_past_a_folded_relu_is_a_warning(source, tmp_path):
+    with warnings.catch_warnings(record=True, action="always") as heard:
+        export(source, state=trained(source, 1, lora="rank=4")[0], output=tmp_path / "m.onnx", merge=True)
+    has_one = any(x.op_type == "QLinearConv" for x in onnx.load(source).graph.node)
+    assert any("behind a Relu" in str(x.message) for x in heard) == has_one
+
+
+def test_the_bias_of_a_single_output_follows_its_layer_s_scales(tmp_path):
+    model = parse(NETWORK.replace("N, 5", "N, 1"), opset=21)
+    for name, shape in (WEIGHTS | {"w2": (1, 40), "b2": (1,)}).items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(0.2 * normal(*shape), name))
+    onnx.save(model, tmp_path / "float.onnx")
+    FORMS["QDQ"](tmp_path / "float.onnx", tmp_path / "model.onnx")
+    export(
+        tmp_path / "model.onnx",
+        state=trained(tmp_path / "model.onnx", 30, 1, quantized="train")[0],
+        output=tmp_path / "t.onnx",
+    )
+    stored = {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load(tmp_path / "t.onnx").graph.initializer}
+    np.testing.assert_allclose(
+        stored["b2_quantized_scale"], stored["h_scale"] * stored["w2_scale"], rtol=1e-5
+    )
 
 
 def test_a_weight_that_an_unknown_layout_shares_stays_frozen():

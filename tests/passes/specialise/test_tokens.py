@@ -217,3 +217,25 @@ def test_the_penalty_of_padding_is_not_skipped_with_it(pooling, mask):
     feeds["input_ids"] = (batch()["input_ids"] + 1) * feeds["attention_mask"]
     feeding = Feeding(tokens="input_ids", ignored_padding="attention_mask")
     assert count(assert_same_results(source, feeds, feeding, loss="cross-entropy"), "NonZero") == 1
+
+
+def test_padding_stays_where_a_convolution_reads_it():
+    source = parse("""g (int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, 3] logits) {
+        time = Constant<value_ints=[2]>()  e = Gather(table, input_ids)  m = MatMul(e, w)
+        t = Transpose<perm=[0, 2, 1]>(m)  c = Conv<pads=[1, 1]>(t, kernel)
+        logits = ReduceMean<keepdims=0>(c, time) }""")
+    weights = {"table": normal(40, 4), "w": normal(4, 5), "kernel": normal(3, 5, 3)}
+    source.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
+    feeds = {x: batch()[x] for x in ("input_ids", "attention_mask")} | {"logits_target": np.arange(3)}
+    feeding = Feeding(tokens="input_ids", ignored_padding="attention_mask")
+    assert not count(assert_same_results(source, feeds, feeding, loss="cross-entropy"), "NonZero")
+
+
+def test_the_check_of_a_run_leaves_the_types_of_its_float16_model_alone(monkeypatch, tmp_path):
+    monkeypatch.setattr("onnx_autodiff.runtime.check.check.will_fork", lambda: True)
+    source = parse("g (float16[N, 4] x) => (float16[N, 3] y) { y = MatMul(x, w) }")
+    source.graph.initializer.append(onnx.numpy_helper.from_array(normal(4, 3).astype(np.float16), "w"))
+    onnx.save(source, tmp_path / "model.onnx")
+    step = compiled(tmp_path / "model.onnx", Feeding(), loss="mse", optimizer="adam")
+    feeds = {"x": normal(2, 4).astype(np.float16), "y_target": normal(2, 3).astype(np.float16)}
+    assert check_compiled(step, feeds, feeds, print).status == "passed"

@@ -93,6 +93,11 @@ def test_peft_loads_ours_and_we_load_its():
     loaded = peft.PeftModel.from_pretrained(network(), "ours")
     np.testing.assert_allclose(loaded(torch.tensor(X)).detach(), results("tuned.onnx"), atol=1e-4)
 
+    for wrt, target in ("classifier.*", "*.weight"), ("*.bias", "first"), ("classifier.weight", "first"):
+        tuned("tuned.onnx", lora=f"rank=2,target={target}", wrt=wrt, save_adapter="more")
+        loaded = peft.PeftModel.from_pretrained(network(), "more")
+        np.testing.assert_allclose(loaded(torch.tensor(X)).detach(), results("tuned.onnx"), atol=1e-4)
+
     config = peft.LoraConfig(
         r=4,
         target_modules=["first", "classifier"],
@@ -165,3 +170,33 @@ def test_wrong_flags_are_refused_before_training(flags, message, tmp_path):
     with pytest.raises(AutodiffError, match=message):
         tuned("tuned.onnx", **flags)
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+ADAPTER = {"first.lora_A": normal(2, 8), "first.lora_B": np.zeros((8, 2), np.float32)}
+
+
+def test_a_square_layer_of_gpt2_keeps_its_layout(tmp_path):
+    text = """g (float[N, 8] x) => (float[N, 8] y) {
+        h = MatMul(x, "first.weight")  y = Gemm(h, "c_proj.weight") }"""
+    saved(text, **{"first.weight": np.eye(8, dtype=np.float32), "c_proj.weight": normal(8, 8)})
+    folder = peft_folder(
+        tmp_path / "in", ADAPTER | {"c_proj": normal(8, 8, seed=1)}, modules_to_save=["c_proj"]
+    )
+    export("model.onnx", adapter=folder, output="t.onnx")
+    np.testing.assert_allclose(results("t.onnx"), X @ normal(8, 8, seed=1), atol=1e-5)
+
+
+def test_a_table_that_is_also_the_head_is_overwritten_and_never_copied(tmp_path):
+    text = """g (int64[N] ids) => (float[N, 5] y) { e = Gather("embed.weight", ids)
+        h = MatMul(e, "first.weight")  y = Gemm<transB=1>(h, "embed.weight") }"""
+    saved(text, **{"first.weight": normal(8, 8), "embed.weight": normal(5, 8)})
+    data, flags = (
+        {"ids": np.arange(5), "labels": np.arange(5)},
+        {"lora": "r=2,target=first", "wrt": "embed.*"},
+    )
+    train("model.onnx", data=data, output="t.onnx", save_adapter="ours", **FAST | flags)
+    assert json.loads((tmp_path / "ours/adapter_config.json").read_text())["modules_to_save"] is None
+    export("model.onnx", adapter="ours", output="again.onnx")
+    theirs = peft_folder(tmp_path / "theirs", ADAPTER | {"embed": normal(5, 8)}, modules_to_save=["embed"])
+    with pytest.raises(AutodiffError, match="one tensor for its embeddings and its head"):
+        export("model.onnx", adapter=theirs, output="t.onnx")

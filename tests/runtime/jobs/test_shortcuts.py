@@ -275,3 +275,20 @@ def test_a_decoder_with_capped_logits_skips_tokens_too(monkeypatch):
     monkeypatch.setattr(stages, "skip_tokens", lambda *_: None)
     whole = train(folder, data=data, output="t/", lora="rank=2", no_check=True, **QUIET)
     assert short.losses == pytest.approx(whole.losses, rel=1e-4)
+
+
+def test_a_frozen_encoder_s_pooled_features_are_cached(fed):
+    folder, data = model_folder("classifier"), {"text": TEXTS["text"], "label": TEXTS["label"]}
+    train(folder, data=data, output="t/", wrt=["head", "bias"], strict=True, **QUIET)
+    assert not any("input_ids" in x for x in fed)
+
+
+def test_dropout_in_training_mode_is_not_taken_for_an_effect_of_padding():
+    model = onnx.load(file := (folder := model_folder("classifier")) / "onnx" / "model.onnx")
+    model.graph.node[-1].output[0] = "raw"
+    dropout = """ratio = Constant<value_float=0.5>()  on = Constant<value=bool {1}>()
+        logits = Dropout(raw, ratio, on)"""
+    model.graph.node.extend(parse(f"g () => () {{ {dropout} }}").graph.node)
+    onnx.save(model, file)
+    result = train(folder, data=TEXTS, output="t/", no_check=True, **QUIET)
+    assert not [x for x in result.warnings if "Padding" in x]
