@@ -1,3 +1,5 @@
+"""benchmarks/mutation.py on single rows of the sample table."""
+
 import importlib
 from pathlib import Path
 
