@@ -21,6 +21,7 @@ from onnx_autodiff.rules.common.blocked_sums import LONGEST_RUN, block_length
 
 # With fewer columns, the extra nodes cost more than they save.
 _FEWEST_COLUMNS = 16
+_BLOCK = 256
 
 
 def multiply_column_sums(training: TrainingModel) -> None:
@@ -35,9 +36,11 @@ def _tuned_sum(op: Builder, node: ir.Node) -> Expr | None:
     axes = sorted(axis % x.rank for axis in axes)
     terms, result = product(shape[axis] for axis in axes), facts_of(node.outputs[0]).static_shape
     if axes == list(range(len(axes))) and result and math.prod(result) and op.context.options.tune == "cpu":
-        if terms == 1 or (_is_short(terms) and math.prod(result) < _FEWEST_COLUMNS):
+        is_narrow = math.prod(result) < _FEWEST_COLUMNS
+        if terms == 1 or (_is_short(terms) and is_narrow):
             return None
-        return _column_sums(x, prod(x.shape[: len(axes)]), math.prod(result)).reshape(result)
+        method = _padded_sums if is_narrow and len(axes) == 1 and roughly(terms) <= _BLOCK else _column_sums
+        return method(x, prod(x.shape[: len(axes)]), math.prod(result)).reshape(result)
     # The last of the axes that are neighbours, such as an image's height and width.
     run = [axis for i, axis in enumerate(axes) if axes[-1] - axis == len(axes) - 1 - i]
     if block := _first_block(product(shape[axis] for axis in run)):
@@ -69,6 +72,13 @@ def _is_short(terms: Size) -> bool:
 def _first_block(terms: Size) -> int | None:
     block = block_length(terms) if roughly(terms) > LONGEST_RUN else None
     return None if block == terms else block
+
+
+def _padded_sums(x: Expr, rows: Dim, columns: int) -> Expr:
+    """For a few columns of a batch, which is usually short, and may be long."""
+    op, blocks = x.op, rows // _BLOCK + 1
+    zeros = op.full([blocks * _BLOCK - rows, columns], 0, x.dtype)
+    return op.concat([x.reshape([rows, columns]), zeros]).reshape([blocks, _BLOCK, columns]).sum(1).sum(0)
 
 
 def _column_sums(x: Expr, rows: Dim, columns: int) -> Expr:
