@@ -8,13 +8,15 @@ if TYPE_CHECKING:
     from onnx_autodiff.functions import evaluate, export, train
     from onnx_autodiff.gradients import differentiate
     from onnx_autodiff.runtime.check.check import check
+    from onnx_autodiff.runtime.step.derivatives import Derivatives
     from onnx_autodiff.runtime.step.trainer import Trainer
 
-__all__ = ["AutodiffError", "Trainer", "check", "differentiate", "evaluate", "export", "train"]
+__all__ = ["AutodiffError", "Derivatives", "Trainer", "check", "differentiate", "evaluate", "export", "train"]
 
 # Imported on first use, because onnx-ir takes a second to load and `autodiff --help` should not.
 _HOMES = {
     "AutodiffError": "compiler.errors",
+    "Derivatives": "runtime.step.derivatives",
     "Trainer": "runtime.step.trainer",
     "check": "runtime.check.check",
     "differentiate": "gradients",

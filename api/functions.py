@@ -7,6 +7,7 @@ from typing import Any
 
 from onnx_autodiff.cli.views.notebook import PythonConsole
 from onnx_autodiff.cli.views.training import JobView, note_merge
+from onnx_autodiff.runtime.engine.ort import custom_operators
 from onnx_autodiff.runtime.jobs import evaluate as evaluating
 from onnx_autodiff.runtime.jobs import export as exporting
 from onnx_autodiff.runtime.jobs.finetune import TrainingResult, finetune
@@ -34,7 +35,8 @@ def train(
         print(result.validation[-1]["accuracy"])
     """
     view = JobView(PythonConsole(quiet=quiet))
-    result = finetune(Training.parse(model=model, data=data, output=output, **flags), view, Ranks())
+    with custom_operators(flags.pop("custom_ops", None)):
+        result = finetune(Training.parse(model=model, data=data, output=output, **flags), view, Ranks())
     assert result is not None
     view.finished(result)
     return result
@@ -49,8 +51,9 @@ def evaluate(model: PathLike, *, data: Any, quiet: bool = False, **flags: Any) -
     Example:
         evaluate("tuned/", data="test.csv", predictions="answers.csv")["accuracy"]
     """
-    request = Evaluating.parse(model=model, data=data, **flags)
-    return evaluating.evaluate(request, JobView(PythonConsole(quiet=quiet)))
+    with custom_operators(flags.pop("custom_ops", None)):
+        request = Evaluating.parse(model=model, data=data, **flags)
+        return evaluating.evaluate(request, JobView(PythonConsole(quiet=quiet)))
 
 
 def export(

@@ -50,8 +50,10 @@ def differentiate(
     quantized: str = "frozen",
     teacher: str | PathLike[str] | None = None,
     precision: str = "float32",
+    mode: str = "reverse",
+    per_example: bool = False,
 ) -> onnx.ModelProto:
-    """Compile a model into a training model, by reverse-mode automatic differentiation.
+    """Compile a model into a training model, or into one that gives other derivatives.
 
     The keywords are the command's flags, and a repeatable one takes a string or a list. A NAME is a tensor's
     name, its alias, or a glob. This does not run the numerical check; `check` does.
@@ -71,7 +73,8 @@ def differentiate(
         stitch: How a backward graph gets the forward values that it reads.
         save: NAMEs to save, whatever `stitch` says.
         recompute: NAMEs to recompute, whatever `stitch` says.
-        gradient: The backward graphs of functions or operators, by "DOMAIN::NAME".
+        gradient: The backward graphs of functions or operators, by "DOMAIN::NAME", or of single nodes.
+            ",exact=false" after the file or the name marks one that is not the true derivative.
         loss: "NAME[,key=value...]" or an .onnx file. It replaces the seeds by a target.
         optimizer: "NAME[,key=value...]". It replaces the gradients by the next state.
         clip_norm: The largest norm of all gradients together.
@@ -86,6 +89,8 @@ def differentiate(
         quantized: "frozen", or "train" for integer weights to train through float copies.
         teacher: "MODEL[,temperature=T,scale=S]" adds the distance to that model's outputs to the loss.
         precision: "float32", or "int8" for the products by frozen weights to run in integers.
+        mode: "reverse" for gradients, "forward" for tangents, "jacobian", "hvp" or "hessian".
+        per_example: Give the derivatives of each example along axis 0 of the inputs, as a batch of one.
 
     Returns:
         The training model. The JSON in its `metadata_props["autodiff"]` names its inputs and outputs.

@@ -18,5 +18,7 @@ MAX_FILE_BYTES = 2**31 - 1
 MAX_DENSIFIED_BYTES = 2**29
 # One constant that the compiler folds or makes.
 MAX_CONSTANT_ELEMENTS = 2**22
+# All the Jacobians or Hessians of one run or, with --per-example, of one example.
+MAX_MATRIX_ENTRIES = 2**28
 # All the synthetic inputs of the check.
 MAX_SYNTHETIC_BYTES = 2**28

@@ -11,7 +11,7 @@ from onnx_autodiff.compiler.errors import AutodiffError
 
 KEY = "autodiff"
 FORMAT = 1
-_ALWAYS = ("seeds", "gradients", "targets", "state")
+_ALWAYS = ("seeds", "gradients", "targets", "state", "mode")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,16 @@ class Manifest:
     gradients: dict[str, str] = field(default_factory=dict)
     targets: dict[str, str] = field(default_factory=dict)
     state: dict[str, str] = field(default_factory=dict)
+    mode: str = "reverse"
+    # What the other modes take and give: by tensor, or by the two tensors of a matrix, its rows' first.
+    tangents: dict[str, str] = field(default_factory=dict)
+    output_tangents: dict[str, str] = field(default_factory=dict)
+    hvps: dict[str, str] = field(default_factory=dict)
+    jacobians: dict[str, dict[str, str]] = field(default_factory=dict)
+    hessians: dict[str, dict[str, str]] = field(default_factory=dict)
+    per_example: bool = False
+    # With that: the axis along which each input and output holds the examples, unless they share it.
+    example_axes: dict[str, int] = field(default_factory=dict)
     # The scalar output that is differentiated in place of seeds, and the input that overrides `lr`.
     loss: str = ""
     learning_rate: str = ""
@@ -48,6 +58,12 @@ class Manifest:
     equal: list[str] = field(default_factory=list)
     # With several losses: each count, with the optional input for its sum over the replicas.
     totals: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def derivatives(self) -> list[str]:
+        """The names of the outputs that hold derivatives."""
+        rows = [*self.jacobians.values(), *self.hessians.values()]
+        return [port for x in (self.gradients, self.output_tangents, self.hvps, *rows) for port in x.values()]
 
     def to_json(self) -> str:
         blank = asdict(Manifest())

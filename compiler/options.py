@@ -12,6 +12,7 @@ from typing import Any
 
 from onnx_autodiff.compiler.errors import UsageError
 
+MODES = ("reverse", "forward", "jacobian", "hvp", "hessian")
 TIES = ("split", "all", "first")
 WEIGHT_MODES = ("initializers", "inputs")
 STRATEGIES = ("recompute-minimal", "recompute-all-non-inputs", "add-fwd-outputs", "safe-add-fwd-outputs")
@@ -26,10 +27,12 @@ KEEP_MODES = ("last", "best")
 # The options that decide what trained weights mean, and so how they are exported.
 SHAPING = ("lora", "new_head", "head_pool", "tie", "untie", "tie_embeddings")
 POOLINGS = ("mean", "first", "last")
+_EXACT = re.compile(r",\s*exact\s*=\s*(\w+)\s*$")
 _NUMBERS: dict[str, type | UnionType] = {"clip_norm": int | float, "accumulate": int, "new_head": int}
 _CHOICES = {
     "batch_norm": BATCH_NORM_MODES,
     "dropout": DROPOUT_MODES,
+    "mode": MODES,
     "quantized": QUANTIZED_MODES,
     "precision": PRECISIONS,
     "tune": TARGETS,
@@ -64,6 +67,8 @@ class Options:
     freeze: tuple[str, ...] = ()
     stop_gradient: tuple[str, ...] = ()
     allow_unused: bool = False
+    mode: str = "reverse"
+    per_example: bool = False
     # "A=B", or "auto".
     tie: tuple[str, ...] = ()
     untie: tuple[str, ...] = ()
@@ -75,8 +80,10 @@ class Options:
     stitch: str = "safe-add-fwd-outputs"
     save: tuple[str, ...] = ()
     recompute: tuple[str, ...] = ()
-    # "DOMAIN::NAME" to a model or the path of one.
+    # "DOMAIN::NAME" or a node's name, to a model or the path of one.
     gradient: Mapping[str, Any] = field(default_factory=dict)
+    # Those of its keys whose gradient is not the true derivative, on purpose.
+    inexact: tuple[str, ...] = ()
     loss: tuple[str, ...] = ()
     # "MODEL[,temperature=T,scale=S,mask=NAME]".
     teacher: str | None = None
@@ -118,8 +125,9 @@ class Options:
             if value is None:
                 continue
             if name == "gradient":
-                pairs = value if isinstance(value, Mapping) else _pairs(name, strings(name, value))
-                parsed[name] = {re.sub(r"^(ai\.onnx)?::", "", str(key)): file for key, file in pairs.items()}
+                parsed |= _gradients(
+                    value if isinstance(value, Mapping) else _pairs(name, strings(name, value))
+                )
             elif name == "new_head" and isinstance(value, str):
                 parsed |= _head(value)
             elif name in ("teacher", "adapter") and isinstance(value, PathLike):
@@ -153,6 +161,10 @@ class Options:
         return any(x is not None for x in (self.new_head, self.batch_norm, self.dropout))
 
     @property
+    def is_second_order(self) -> bool:
+        return self.mode in ("hvp", "hessian")
+
+    @property
     def lr_scales(self) -> list[tuple[str, float]]:
         """The name or glob and the factor of each `--lr-scale`, in order."""
         return list(map(_scale, self.lr_scale))
@@ -173,6 +185,14 @@ class Options:
             raise UsageError("--update needs an --optimizer.")
         if self.optimizer is not None and self.split:
             raise UsageError("--optimizer makes one model that is a whole step, so it excludes --backward.")
+        other = f"--mode {self.mode}" if self.mode != "reverse" else "--per-example" * bool(self.per_example)
+        for excluded, is_given in (
+            ("--optimizer", self.optimizer is not None),
+            ("--backward", self.split),
+            (f"--precision {self.precision}", self.precision == "int8"),
+        ):
+            if other and is_given:
+                raise UsageError(f"{excluded} is for one gradient of a whole batch, so it excludes {other}.")
 
 
 def flag(name: str) -> str:
@@ -191,10 +211,25 @@ def _pairs(name: str, entries: tuple[str, ...]) -> dict[str, str]:
     for entry in entries:
         key, _, value = entry.partition("=")
         if not (key and value):
-            raise UsageError(f"{flag(name)} takes DOMAIN::NAME=FILE.onnx, not {entry!r}.")
+            raise UsageError(f"{flag(name)} takes DOMAIN::NAME=FILE.onnx or NODE=FILE.onnx, not {entry!r}.")
         if pairs.setdefault(key, value) != value:
             raise UsageError(f"{flag(name)} is given twice for {key}.")
     return pairs
+
+
+def _gradients(given: Mapping[Any, Any]) -> dict[str, Any]:
+    """`,exact=false` follows the file or, where that is a model in memory, the name."""
+    files, inexact = {}, []
+    for key, file in given.items():
+        name, *marks = _EXACT.split(re.sub(r"^(ai\.onnx)?::", "", str(key)))
+        if isinstance(file, str):
+            file, *later = _EXACT.split(file)
+            marks += later
+        files[name] = file
+        if wrong := [mark for mark in marks if mark.lower() not in ("", "true", "false")]:
+            raise UsageError(f"--gradient exact is true or false, not {wrong[0]!r}.")
+        inexact += [name] * ("false" in map(str.lower, marks))
+    return {"gradient": files, "inexact": tuple(inexact)}
 
 
 def _head(text: str) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes import stages
 from onnx_autodiff.passes.adapt.tying import find_tying_candidates
 from onnx_autodiff.passes.base.compiled import Choice, Compiled, Tensor
-from onnx_autodiff.passes.base.results import Emitted, Objective, Program
+from onnx_autodiff.passes.base.results import Emitted, Objective, Program, TrainingModel
 from onnx_autodiff.passes.differentiate.lower import require_rules
 from onnx_autodiff.passes.runner import Runner
 from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES, Target
 
-STAGE_COUNT = 11
+# The modes that need no gradient first.
+_FROM_OUTPUTS = ("forward", "jacobian")
 
 
 @collector_paused()
@@ -29,12 +30,27 @@ def compile_source(
     choice = describe_choice(program, objective)
     objective = run(stages.specialise, program, objective)
     require_rules(run(stages.lower, program, objective).blocked)
-    gradients = run(stages.grow_and_sum, program, objective)
-    training = run(stages.stitch, program, objective, gradients)
-    training = run(stages.build_step, program, objective, gradients, training)
+    training = _differentiate(run, program, objective)
+    if objective.examples is not None:
+        training = run(stages.map_over_examples, training, objective.examples)
     training = run(stages.optimise, training)
     emitted = run(stages.emit, training, target)
     return _compiled(source, program, objective, choice, emitted)
+
+
+def stage_count(options: Options) -> int:
+    return (9 if options.mode in _FROM_OUTPUTS else 11) + bool(options.per_example)
+
+
+def _differentiate(run: Runner, program: Program, objective: Objective) -> TrainingModel:
+    mode = program.context.options.mode
+    if mode in _FROM_OUTPUTS:
+        return run(stages.derive, program, objective, None)
+    gradients = run(stages.grow_and_sum, program, objective)
+    training = run(stages.stitch, program, objective, gradients)
+    if mode == "reverse":
+        return run(stages.build_step, program, objective, gradients, training)
+    return run(stages.derive, program, objective, training)
 
 
 def describe_choice(program: Program, objective: Objective) -> Choice:
@@ -70,4 +86,5 @@ def _compiled(
         external=source.external,
         warnings=training.context.warnings,
         shortcuts=objective.shortcuts,
+        examples=objective.examples,
     )

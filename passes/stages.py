@@ -19,6 +19,7 @@ from onnx_autodiff.passes.base.named_axes import guard_axes
 from onnx_autodiff.passes.base.results import (
     Adapted,
     Emitted,
+    Examples,
     Gradients,
     Lowered,
     Objective,
@@ -32,14 +33,17 @@ from onnx_autodiff.passes.differentiate.gradient_nodes import expand_gradient_no
 from onnx_autodiff.passes.differentiate.growth import grow_backward
 from onnx_autodiff.passes.differentiate.guarded_calls import inline_guarded_calls
 from onnx_autodiff.passes.differentiate.lower import decompose_path
-from onnx_autodiff.passes.differentiate.stitching import saved_activations, stitch_backward
+from onnx_autodiff.passes.differentiate.stitching import forward_only, saved_activations, stitch_backward
 from onnx_autodiff.passes.head.head import attach_head
+from onnx_autodiff.passes.modes.derivatives import add_derivatives, prepare_mode
+from onnx_autodiff.passes.modes.example_axes import single_out
+from onnx_autodiff.passes.modes.examples import map_examples
 from onnx_autodiff.passes.normalise.custom_gradients import supply_gradients
 from onnx_autodiff.passes.normalise.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalise.normal_form import to_normal_form
 from onnx_autodiff.passes.normalise.pools import respell_pools
 from onnx_autodiff.passes.objective.loss import attach_losses
-from onnx_autodiff.passes.objective.scalar import scalar_to_minimise
+from onnx_autodiff.passes.objective.scalar import choose_scalar
 from onnx_autodiff.passes.objective.selection import select
 from onnx_autodiff.passes.optimise.cleanup import clean_up
 from onnx_autodiff.passes.optimise.column_sums import multiply_column_sums
@@ -103,9 +107,10 @@ def choose_objective(program: Program) -> Objective:
     loss = attach_losses(program)
     selection = select(program, loss)
     undecayed = undecayed_weights(context, selection)  # Roles are read before any layer is rewritten.
-    scalar = scalar_to_minimise(context, selection, loss)
+    examples = single_out(program, selection, loss) if context.options.per_example else None
+    scalar = choose_scalar(context, selection, loss)
     settle_axes(context, selection)
-    objective = Objective(selection, loss, scalar, undecayed, loss_weights=None)
+    objective = Objective(selection, loss, scalar, undecayed, loss_weights=None, examples=examples)
     return replace(objective, loss_weights=weigh_losses(program, objective))
 
 
@@ -131,6 +136,8 @@ def specialise(program: Program, objective: Objective) -> Objective:
 def lower(program: Program, objective: Objective) -> Lowered:
     """Rewrite the gradient's path into operators that have rules, and convolutions into fast forms."""
     context, selection = program.context, objective.selection
+    if context.options.mode != "reverse":
+        prepare_mode(context, selection)
     fold_norms(context, selection)
     lay_out_images(context, selection)
     spell_out_norms(context, selection)
@@ -153,8 +160,21 @@ def stitch(program: Program, objective: Objective, gradients: Gradients) -> Trai
         saved = saved_activations(program.context, gradients.backward)
         recompute_cheap_values(program.context, objective.selection, saved)
     training = stitch_backward(program.context, objective, gradients)
-    guard_axes(program.context)
+    if not program.context.options.is_second_order:
+        guard_axes(program.context)
     return training
+
+
+def derive(program: Program, objective: Objective, first_order: TrainingModel | None) -> TrainingModel:
+    """Add the tangents, Jacobians or Hessians that `--mode` asks for."""
+    training = add_derivatives(first_order or forward_only(program.context, objective), objective.selection)
+    guard_axes(program.context)
+    return expose_state(training, program.statistics)
+
+
+def map_over_examples(training: TrainingModel, examples: Examples) -> TrainingModel:
+    """Run the model for one example on each of a batch."""
+    return map_examples(training, examples)
 
 
 def build_step(

@@ -23,6 +23,7 @@ from onnx_autodiff.compiler.options import Options
 @flags.model_argument
 @click.option("-o", "--output", type=PATH, metavar="OUT", required=True, help="The training model to write.")
 @flags.selection_flags
+@flags.mode_flags
 @flags.derivative_flags
 @flags.adapter_flags
 @flags.step_flags

@@ -13,6 +13,7 @@ from onnx_autodiff.cli.views.console import Console
 from onnx_autodiff.compiler.options import (
     BATCH_NORM_MODES,
     DROPOUT_MODES,
+    MODES,
     PRECISIONS,
     QUANTIZED_MODES,
     ROUNDING_OPERATORS,
@@ -77,6 +78,11 @@ selection_flags = _together(
     sharing_flags,
 )
 
+mode_flags = _together(
+    _choice("mode", MODES, f"What OUT computes: {', '.join(MODES)}.", "MODE"),
+    click.option("--per-example", is_flag=True, help="Give each example's own derivatives."),
+)
+
 derivative_flags = _together(
     _choice("ties", TIES, "Who gets the gradient where a maximum or minimum is tied."),
     click.option(
@@ -89,9 +95,27 @@ derivative_flags = _together(
     click.option(
         "--gradient",
         multiple=True,
-        metavar="DOMAIN::NAME=FILE",
-        help="Supply the backward graph of a function or an operator.",
+        metavar="NAME=FILE",
+        help="Supply the backward graph of a function, an operator or a node. Also exact=false.",
     ),
+)
+
+
+def _load_operators(context: click.Context, _: click.Parameter, libraries: tuple[Path, ...]) -> None:
+    if libraries:
+        from onnx_autodiff.runtime.engine.ort import custom_operators
+
+        context.with_resource(custom_operators(libraries))
+
+
+custom_ops_flag = click.option(
+    "--custom-ops",
+    multiple=True,
+    type=PATH,
+    metavar="LIBRARY",
+    expose_value=False,
+    callback=_load_operators,
+    help="Load onnxruntime operators from this shared library.",
 )
 
 adapter_flags = _together(
@@ -160,6 +184,7 @@ check_flags = _together(
         "--inputs", type=PATH, metavar="FILE.npz", help="Check on these inputs, not on synthetic ones."
     ),
     click.option("--strict", is_flag=True, help="Let an inconclusive check fail."),
+    custom_ops_flag,
 )
 
 adapter_file_flags = _together(
@@ -200,6 +225,7 @@ engine_flags = _together(
     click.option(
         "--threads", type=int, metavar="N", help="How many to use.  [default: onnxruntime's choice]"
     ),
+    custom_ops_flag,
 )
 
 

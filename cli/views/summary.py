@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 8
 _MOST_NAMES = 3
+_MODE_KEYS = ("mode", "per_example", "tangents", "output_tangents", "jacobians", "hvps", "hessians")
 
 
 def summarize(console: Console, compiled: Compiled, written: Sequence[Path], report: Report | None) -> None:
@@ -26,6 +27,9 @@ def summarize(console: Console, compiled: Compiled, written: Sequence[Path], rep
     feeds = compiled.required_inputs
     console.note("Wrote", ", ".join(map(str, written)), colour="green")
     console.note("Gradients", _total(trained), *_rows(trained))
+    if (manifest := compiled.manifest).mode != "reverse" or manifest.per_example:
+        results = [Tensor.of(y, {}) for y in compiled.model.graph.outputs if y.name in manifest.derivatives]
+        console.note("Results", *_rows(results))
     note_choice(console, compiled)
     if shared := changes(compiled.choice.sharing) + advice(
         compiled.choice.tying_candidates, compiled.choice.aliases
@@ -67,6 +71,7 @@ def summarize(console: Console, compiled: Compiled, written: Sequence[Path], rep
             "feed": list(map(asdict, feeds)),
             "seeds": compiled.manifest.seeds,
             "gradients": compiled.manifest.gradients,
+            **{key: getattr(manifest, key) for key in _MODE_KEYS},
             "warnings": compiled.warnings,
             "check": report and asdict(report),
         }

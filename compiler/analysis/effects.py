@@ -12,6 +12,8 @@ from onnx_autodiff.compiler.shapes.facts import facts_of
 
 SIDE_EFFECT = "autodiff.side_effect"
 MODIFIES = "autodiff.modifies"
+# On a value that is no alias of its operand, because the two have different derivatives.
+STOPPED = "stopped"
 
 # Each random operator, with the position of the input that switches it on, if it has one.
 RANDOM_OPERATORS: dict[str, int | None] = {
@@ -77,7 +79,7 @@ class Effects:
 
     def _passed_on(self, value: ir.Value) -> ir.Value | None:
         node = value.producer()
-        if node is None or SIDE_EFFECT in node.metadata_props:
+        if node is None or SIDE_EFFECT in node.metadata_props or STOPPED in value.meta:
             return None
         if is_op(node, "Identity"):
             return node.inputs[0]

@@ -104,6 +104,7 @@ class _Walk:
     ) -> None:
         self.context, self.op = context, Builder(context)
         self.wrt, self.active, self.stopped = dict.fromkeys(wrt), active, stopped
+        self.pinned = {*wrt, *stopped}
         self.backward, self.guards = Backward(graph, self.op.graph), Guards(context, graph, active)
         self.pending: dict[ir.Value, list[Contribution]] = defaultdict(list)
         # The forward tensor that each port is the value of, and that each gradient belongs to.
@@ -153,7 +154,7 @@ class _Walk:
             self.backward.approximate.update(operands(site.node))
 
     def differentiate(self, site: Site, flowing: Sequence[ir.Value]) -> None:
-        composite = self.largest_composite(site.node)
+        composite = largest_composite(self.context, site.node, self.active, self.pinned)
         rule = composite.rule
         incoming = [self.gradient(value) if value in flowing else None for value in site.node.outputs]
         if not rule.multi_output and any(incoming[1:]):
@@ -194,26 +195,6 @@ class _Walk:
             part, mask=selection if part.mask is None else part.mask & selection, unselected=unselected
         )
 
-    def largest_composite(self, node: ir.Node) -> Composite:
-        """Return a composite that ends in `node`, or else the node by itself."""
-        for matcher in MATCHERS.get(operator_name(node), ()):
-            if (composite := matcher(node)) is not None and self.can_skip(composite, node):
-                return composite
-        rule = self.context.rule_for(node)
-        if rule is None:
-            raise Unsupported("it has no gradient rule")
-        return Composite(rule, node.inputs, [node], attribute_values(node))
-
-    def can_skip(self, composite: Composite, last: ir.Node) -> bool:
-        """Return whether nothing is lost if no gradient passes through the inside of `composite`."""
-        inside = {value for node in composite.nodes if node is not last for value in node.outputs}
-        read = {value for node in composite.nodes for value in node.inputs if value in self.active}
-        return (
-            not any(value in self.wrt or value in self.stopped for value in inside)
-            and read <= inside.union(composite.inputs)
-            and not any(operator_name(node) in self.context.supplied for node in composite.nodes)
-        )
-
     def gradient(self, value: ir.Value) -> Contribution | None:
         """Return the sum of what has reached `value`. Later calls give the same."""
         if value not in self.pending:
@@ -242,6 +223,29 @@ class _Walk:
                 self.place(emitted, _owner(value))
                 self.backward.gradients[value] = result.value
         self.backward.prune()
+
+
+def largest_composite(
+    context: Context, last: ir.Node, active: Collection[ir.Value], pinned: Collection[ir.Value]
+) -> Composite:
+    """Return a composite that ends in `last` and hides no `pinned` value, or else the node by itself."""
+
+    def can_skip(composite: Composite) -> bool:
+        inside = {value for node in composite.nodes if node is not last for value in node.outputs}
+        read = {value for node in composite.nodes for value in node.inputs if value in active}
+        return (
+            not any(value in pinned for value in inside)
+            and read <= inside.union(composite.inputs)
+            and not any(operator_name(node) in context.supplied for node in composite.nodes)
+        )
+
+    for matcher in MATCHERS.get(operator_name(last), ()):
+        if (composite := matcher(last)) is not None and can_skip(composite):
+            return composite
+    rule = context.rule_for(last)
+    if rule is None:
+        raise Unsupported("it has no gradient rule")
+    return Composite(rule, last.inputs, [last], attribute_values(last))
 
 
 def _owner(value: ir.Value) -> ir.Node | None:

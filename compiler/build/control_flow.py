@@ -15,6 +15,7 @@ from onnx_autodiff.compiler.shapes.sequences import mixed
 
 # What one iteration returns: the next carried values, and the values to stack.
 Step = tuple[Sequence[Expr], Sequence[Expr]]
+ScanStep = Callable[[list[Expr], list[Expr]], Step]
 
 
 def branch(
@@ -63,7 +64,7 @@ def scan(
     op: Builder,
     initial: Sequence[Expr],
     scanned: Sequence[Expr],
-    step: Callable[[list[Expr], list[Expr]], Step],
+    step: ScanStep,
     *,
     inputs: Sequence[tuple[int, int]] = (),
     outputs: Sequence[tuple[int, int]] = (),

@@ -13,6 +13,9 @@ from onnx_autodiff.compiler.graph.graphs import describe, is_op
 
 Functions: TypeAlias = Mapping[ir.OperatorIdentifier, ir.Function]
 
+# In the `meta` of a Scan whose iterations are independent.
+MAP = "map"
+
 
 class Link(NamedTuple):
     """One tensor, as the node and as the graph know it. An omitted port is None."""

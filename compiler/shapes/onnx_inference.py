@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx
 import onnx_ir as ir
@@ -72,6 +73,9 @@ def _infer(node: ir.Node, inputs: Sequence[Facts | None], version: int) -> list[
             value = ir.serde.deserialize_value_info_proto(onnx.ValueInfoProto(name="y", type=kind), None)
         except (NotImplementedError, ir.serde.SerdeError):
             return Facts()
-        return declared(value, lambda token: sizes[token] if token in sizes else unknown())
+        found = declared(value, lambda token: sizes[token] if token in sizes else unknown())
+        if node.op_type == "Attention" and found.shape and tokens:  # onnx reads a dynamic width as 0.
+            return replace(found, shape=tuple(unknown() if size == 0 else size for size in found.shape))
+        return found
 
     return [read(results.get(name)) for name in proto.output]

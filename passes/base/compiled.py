@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
-from onnx_autodiff.passes.base.results import Closing, Origin, Sharing, Shortcuts
+from onnx_autodiff.passes.base.results import Closing, Examples, Origin, Sharing, Shortcuts
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,7 @@ class Compiled:
     external: bool
     warnings: Sequence[str]
     shortcuts: Shortcuts
+    examples: Examples | None
 
     @property
     def models(self) -> list[ir.Model]:

@@ -39,8 +39,12 @@ def inline_call(context: Context, call: ir.Node, purpose: str) -> None:
         model.opset_imports.setdefault(domain, version)
 
 
+def can_inline(context: Context, call: ir.Node) -> bool:
+    return _reason_to_stay(context, call, context.model.functions[call.op_identifier()]) is None
+
+
 def _reason_to_stay(context: Context, call: ir.Node, function: ir.Function) -> str | None:
-    if context.is_sealed(call) or context.source_name(call) in context.options.gradient:
+    if context.is_sealed(call) or context.source_name(call) in {*context.options.gradient, *context.supplied}:
         return "its gradient is supplied for the function as a whole"
     if SIDE_EFFECT in call.metadata_props or SIDE_EFFECT in function.metadata_props:
         return "it has a side effect"

@@ -47,7 +47,7 @@ def guard_axes(context: Context) -> None:
     """
     graph = context.model.graph
     op, output = Builder(context, prefix="axes"), _smallest_output(graph)
-    ones = [_one_if(op, holds, failure) for holds, failure in _assumptions(op, graph)] if output else []
+    ones = [one_if(op, holds, failure) for holds, failure in _assumptions(op, graph)] if output else []
     if output is None or not ones:
         return
     producer, facts = output.producer(), facts_of(output)
@@ -79,7 +79,7 @@ def _assumptions(op: Builder, graph: ir.Graph) -> Iterator[tuple[Expr, str]]:
             yield measured(axis).equals(measured(other)) | measured(axis).equals(1), complaint(axis, other)
 
 
-def _one_if(op: Builder, holds: Expr, failure: str) -> Expr:
+def one_if(op: Builder, holds: Expr, failure: str) -> Expr:
     """Return a 1 whose Reshape fails unless `holds`.
 
     The runtime's message has that node's name, `failure`.

@@ -155,6 +155,21 @@ class Shortcuts:
 
 
 @dataclass(frozen=True)
+class Examples:
+    """What `--per-example` knows of the batch, of which the model now takes one example."""
+
+    # The axis of examples in each input, output and selected tensor that has one.
+    axes: Mapping[str, int]
+    # The shapes of the inputs and outputs, as they were declared for a whole batch.
+    declared: Mapping[ir.Value, ir.Shape | None]
+    # The forward model for a batch and for one example, to see whether examples affect each other.
+    whole: ir.Model
+    single: ir.Model
+    # Those of their outputs that are differentiated and have no such axis, like a model's own loss.
+    summed: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Objective:
     """What is differentiated, and for what."""
 
@@ -166,6 +181,7 @@ class Objective:
     undecayed: Sequence[ir.Value]
     loss_weights: LossWeights | None
     shortcuts: Shortcuts = field(default_factory=Shortcuts)
+    examples: Examples | None = None
 
     @property
     def terms(self) -> Sequence[LossTerm]:

@@ -63,6 +63,16 @@ def decompose_path(
         annotate(context, assumed)
 
 
+def decompose_graph(
+    context: Context, graph: ir.Graph, wrt: Sequence[ir.Value], of: Sequence[ir.Value]
+) -> None:
+    """Lower a graph that was just built, and is not yet part of the model."""
+    while sum(
+        _lower(Builder(context), context, x) for x in list(_on_path(context, graph, wrt, of, (), set()))
+    ):
+        pass
+
+
 def _on_path(
     context: Context,
     graph: ir.Graph,

@@ -19,6 +19,7 @@ from onnx_autodiff.compiler.autodiff.residuals import (
 )
 from onnx_autodiff.compiler.autodiff.reverse import Backward
 from onnx_autodiff.compiler.build.expr import Builder
+from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.graph.graphs import defined, operands, prepend
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.shapes.axes import ANY_RANK
@@ -30,14 +31,16 @@ from onnx_autodiff.passes.base.results import Gradients, Objective, Selection, T
 def stitch_backward(context: Context, objective: Objective, gradients: Gradients) -> TrainingModel:
     """Return the training model, with the seeds as inputs and the gradients as outputs."""
     selection, backward = objective.selection, gradients.backward
-    for value in context.model.graph.outputs:
-        if not facts_of(value).rank_varies:
-            _declare_like(value, value, facts_of(value))
+    training = forward_only(context, objective)
     if not objective.scalar:
         _take_seeds_of_any_rank(context, selection, backward)
     if context.options.memory_budget is not None:
         _meet_budget(context, selection, backward)
-    training = _unstitched(context, objective, gradients)
+    estimated = [value.name or "" for value in selection.wrt if value in backward.approximate]
+    manifest = replace(
+        training.manifest, seeds=gradients.seed_names, gradients=gradients.gradient_names, estimated=estimated
+    )
+    training = replace(training, manifest=manifest)
     if context.options.split:
         return _split(training, selection, backward)
     _join(context, backward)
@@ -45,18 +48,18 @@ def stitch_backward(context: Context, objective: Objective, gradients: Gradients
     return training
 
 
-def _unstitched(context: Context, objective: Objective, gradients: Gradients) -> TrainingModel:
-    """Return the model with the manifest of its gradients, and the tensors that this names."""
+def forward_only(context: Context, objective: Objective) -> TrainingModel:
+    """Return the model before it has any derivative, with the tensors that its manifest will name."""
     selection, loss = objective.selection, objective.loss
+    for value in context.model.graph.outputs:
+        if not facts_of(value).rank_varies:
+            _declare_like(value, value, facts_of(value))
     manifest = Manifest(
         shaping=context.options.shaping if context.options.optimizer else {},
-        seeds=gradients.seed_names,
-        gradients=gradients.gradient_names,
         targets=loss.targets,
         loss=objective.scalar,
         losses=loss.expectations,
         stopped=[value.name or "" for value in selection.stopped],
-        estimated=[value.name or "" for value in selection.wrt if value in gradients.backward.approximate],
         ties=context.options.ties,
     )
     return TrainingModel(context, manifest, [*selection.tensors, *loss.predictions, *objective.counts])
@@ -169,9 +172,15 @@ def _expose(training: TrainingModel, selection: Selection, backward: Backward, g
         facts = gradient_facts(value)
         if training.manifest.loss:
             op = Builder(training.context, prefix=f"{value.name}/grad")
-            ones = op.full(facts.static_shape or [], 1, op.wrap(value).dtype)
+            y, shape = op.wrap(value), facts.static_shape
+            if shape is None and graph is not training.model.graph:
+                raise UsageError("With --backward, reduction=none needs a loss of a fixed shape.")
+            ones = op.full(y.shape_tensor if shape is None else shape, 1, y.dtype)
             op.append(ir.Node("", "Identity", [ones.value], outputs=[seed]), [facts])
-            prepend(graph, op.release())
+            if shape is None and (producer := value.producer()) is not None:
+                producer.append(op.release())
+            else:
+                prepend(graph, op.release())
             continue
         seed.name = training.manifest.seeds[value.name or ""]
         graph.inputs.append(_declare_like(seed, value, facts))
@@ -184,9 +193,16 @@ def _expose(training: TrainingModel, selection: Selection, backward: Backward, g
             graph.register_initializer(seed)
     for value, gradient in backward.gradients.items():
         gradient.name = training.manifest.gradients[value.name or ""]
-        graph.outputs.append(_declare_like(gradient, value, gradient_facts(value)))
-        if gradient_facts(value).rank_varies and not gradient_facts(value).containers:
-            gradient.shape = ir.Shape([])
+        graph.outputs.append(declare_derivative(gradient, value))
+
+
+def declare_derivative(port: ir.Value, value: ir.Value) -> ir.Value:
+    """Declare the gradient or the tangent of `value`. onnx's checker wants a shape for any rank."""
+    facts = gradient_facts(value)
+    _declare_like(port, value, facts)
+    if facts.rank_varies and not facts.containers:
+        port.shape = ir.Shape([])
+    return port
 
 
 def _declare_like(port: ir.Value, value: ir.Value, facts: Facts) -> ir.Value:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.analysis.replicas import differing_values
 from onnx_autodiff.compiler.build.expr import Builder
 from onnx_autodiff.compiler.build.replace import substitute
+from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.files.load import Source
 from onnx_autodiff.compiler.graph.graphs import all_nodes
 from onnx_autodiff.compiler.manifest import Manifest
@@ -143,6 +144,8 @@ def _expose_measures(
     program: Program, objective: Objective
 ) -> tuple[list[Term], list[tuple[str, str]], str | None]:
     context = program.context
+    if any(facts_of(term.value).rank for term in objective.loss.terms):
+        raise UsageError("reduction=none gives no scalar to report. --predictions has a row for each example.")
     graph = context.model.graph
     op = Builder(context, graph, prefix="evaluation")
 

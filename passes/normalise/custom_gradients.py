@@ -1,4 +1,4 @@
-"""Custom gradients (`--gradient`): a user's backward graph becomes the VJP of a function or an operator."""
+"""`--gradient`: a user's backward graph becomes the VJP of a function, operator or node."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.autodiff.summation import zeros
 from onnx_autodiff.compiler.build.expr import Expr
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
-from onnx_autodiff.compiler.graph.graphs import all_nodes
+from onnx_autodiff.compiler.graph.functions import define, point_at
+from onnx_autodiff.compiler.graph.graphs import all_nodes, captures, describe, subgraphs
 from onnx_autodiff.compiler.messages import did_you_mean, near_names
 from onnx_autodiff.compiler.shapes.facts import declared
 from onnx_autodiff.passes.normalise.user_graphs import load_user_graph
 
+_DOMAIN = "autodiff"
 _INPUT = re.compile(r"(input)_(\d+)()|(output)_(\d+)(_grad|)")
 _OUTPUT = re.compile(r"input_(\d+)_grad")
 
@@ -30,24 +32,67 @@ def supply_gradients(context: Context) -> list[Path]:
     files: list[Path] = []
     for name, source in context.options.gradient.items():
         nodes = [node for node in all_nodes(context.model) if context.source_name(node) == name]
-        if not nodes:
-            present = sorted({context.source_name(node) for node in all_nodes(context.model)})
-            advice = did_you_mean(near_names(name, present, most=3, cutoff=0.5))
-            raise AutodiffError(f"--gradient names {name}, which the model never calls. {advice}".strip())
+        nodes = nodes or [_single_node(context, name)]
         graph, read = load_user_graph(context, source, f"The gradient for {name}")
-        supplied = CustomGradient(name, graph)
+        supplied = CustomGradient(name, graph, name in context.options.inexact)
         files += read
         supplied.check_names()
         for node in nodes:
             supplied.declare_outputs(node)
-        context.supplied[name] = Rule(supplied.rule, multi_output=True)
+        key = name if context.source_name(nodes[0]) == name else _wrap(context, nodes[0])
+        context.supplied[key] = Rule(supplied.rule, multi_output=True)
     return files
+
+
+def _single_node(context: Context, name: str) -> ir.Node:
+    """Return the node of this name or, as many nodes have none, the one with this output."""
+    nodes = list(all_nodes(context.model))
+    found = [node for node in nodes if node.name == name]
+    found = found or [node for node in nodes if any(y.name == name for y in node.outputs)]
+    if len(found) > 1:
+        raise AutodiffError(f"--gradient names {name}, which fits {len(found)} nodes. Name one of them.")
+    if not found:
+        present = sorted({*map(context.source_name, nodes), *(node.name or "" for node in nodes)})
+        advice = did_you_mean(near_names(name, present, most=3, cutoff=0.5))
+        raise AutodiffError(f"--gradient names {name}, which the model never calls. {advice}".strip())
+    if any(map(captures, subgraphs(found[0]))):
+        raise AutodiffError(
+            f"--gradient names {describe(found[0])}, whose body reads tensors that are not its inputs. "
+            "Name a node inside it."
+        )
+    return found[0]
+
+
+def _wrap(context: Context, node: ir.Node) -> str:
+    """Make the node a call to a function of its own, which no rewrite looks into. Return the rule's key."""
+    inputs = [ir.Value(name=context.names.fresh(f"{node.name}/input")) for _ in node.inputs]
+    outputs = [
+        ir.Value(name=context.names.fresh(f"{node.name}/output"), type=y.type, shape=y.shape)
+        for y in node.outputs
+    ]
+    inner = ir.Node(
+        node.domain,
+        node.op_type,
+        [None if given is None else x for x, given in zip(inputs, node.inputs, strict=True)],
+        list(node.attributes.values()),
+        overload=node.overload,
+        outputs=outputs,
+        name=context.node_names.fresh(f"{node.name}/{node.op_type}"),
+    )
+    model = context.model
+    model.opset_imports.setdefault(_DOMAIN, 1)
+    graph = ir.Graph(inputs, outputs, nodes=[inner], opset_imports=dict(model.opset_imports))
+    graph.meta["source"] = key = f"node::{node.name}"
+    node.attributes.clear()
+    point_at(node, define(model, _DOMAIN, f"{node.op_type}_with_gradient", graph))
+    return key
 
 
 @dataclass
 class CustomGradient:
     name: str
     graph: ir.Graph
+    is_inexact: bool
 
     def check_names(self) -> None:
         for side, values, pattern, forms in (
@@ -68,6 +113,10 @@ class CustomGradient:
                 node.outputs[index].type, node.outputs[index].shape = port.type, port.shape
 
     def rule(self, s: Site, gs: Sequence[Expr | None], *inputs: Expr | None, **attributes: Any) -> Grads:
+        if self.is_inexact:
+            s.estimate(
+                "A supplied gradient is not the true derivative, so the check skips what lies behind it"
+            )
         taken = {port.name for port in self.graph.inputs}
         for index, g in enumerate(gs):
             if g is not None and f"output_{index}_grad" not in taken:

@@ -60,6 +60,9 @@ def attach_losses(program: Program) -> Loss:
         return Loss()
     graph, aliases = context.model.graph, find_aliases(context.model)
     requests = [_parsed(program, aliases, text) for text in context.options.loss]
+    is_unreduced = any(x.settings.get("reduction") == "none" for x in requests)
+    if is_unreduced and (len(requests) > 1 or context.options.teacher or context.options.optimizer):
+        raise UsageError("reduction=none gives no scalar, so it excludes other losses and an optimizer.")
     patterns = {x.settings.get("of", "") for x in requests}
     if requests and None not in patterns and not patterns.issuperset(context.options.of):
         context.warn("--of has no effect, because each loss names its own tensors")
@@ -77,7 +80,7 @@ def attach_losses(program: Program) -> Loss:
     first, *others = (term.cast(dtype) for term in terms)
     output = losses.op.copy(sum(others, first)).value
     output.name = name
-    graph.outputs.append(declare(output, Facts(dtype, ())))
+    graph.outputs.append(declare(output, facts_of(output) if is_unreduced else Facts(dtype, ())))
     tensors = set(defined(graph)) - before
     annotate(context)
     targets = losses.targets
@@ -113,9 +116,9 @@ def _parsed(program: Program, aliases: Mapping[str, str], text: str) -> _Request
         keys["probabilities"] = False if re.search(r"(^|,)\s*probabilities\b", given) else None
     settings = parse_settings(f"--loss {name}", given, keys)
     with _blaming(name):
-        reductions = ("mean", "sum", "batchmean") if name == "kl-div" else ("mean", "sum")
+        reductions = ("mean", "sum", "none", *["batchmean"] * (name == "kl-div"))
         if settings["reduction"] not in reductions:
-            raise UsageError(f"reduction is {' or '.join(reductions)}, not '{settings['reduction']}'.")
+            raise UsageError(f"reduction is one of {', '.join(reductions)}, not '{settings['reduction']}'.")
         if settings["pool"] not in (None, "", *POOLINGS):
             raise UsageError(f"pool is one of {', '.join(POOLINGS)}, not '{settings['pool']}'.")
         tensor = judged_tensor(program, aliases, name, settings["of"])
@@ -182,6 +185,8 @@ class _Losses:
         if term.accuracy is not None:
             right, counted = (x.cast(FLOAT).value for x in term.accuracy)
             self.accuracy.append((right, counted))
+        if settings["reduction"] == "none":
+            return term.entries(), None
         if settings["reduction"] == "batchmean":
             term = replace(term, count=p.examples(term.total.dtype))
         return term.total, None if settings["reduction"] == "sum" else self.op.Max(term.count, LEAST_COUNT)

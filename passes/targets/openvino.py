@@ -20,7 +20,7 @@ from onnx_autodiff.compiler.graph.graphs import (
     subgraphs,
 )
 from onnx_autodiff.compiler.graph.op_sets import VIEWS, source_through
-from onnx_autodiff.compiler.graph.ports import loop_body
+from onnx_autodiff.compiler.graph.ports import MAP, loop_body
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.base.results import TrainingModel
 
@@ -69,7 +69,8 @@ def _can_carry(training: TrainingModel, scan: ir.Node, values: list[ir.Value]) -
     # onnxruntime needs the results' ranks, and may only be able to infer them from captured constants.
     if any(value.shape is None for value in loop_body(scan).graph.outputs):
         return False
-    return training.options.weights == "inputs" or sum(x.nbytes or 0 for x in facts) <= _MOST_CARRIED_BYTES
+    is_cheap = MAP not in scan.meta and sum(x.nbytes or 0 for x in facts) <= _MOST_CARRIED_BYTES
+    return is_cheap or training.options.weights == "inputs"
 
 
 def _carry(op: Builder, scan: ir.Node, values: list[ir.Value]) -> None:

@@ -14,19 +14,22 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.files.load import Model
 from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.passes.base.compiled import Compiled
-from onnx_autodiff.runtime.check.gradcheck import Job, Request, gradcheck
+from onnx_autodiff.runtime.check.gradcheck import Job, Request
 from onnx_autodiff.runtime.check.inputs.user import Inputs, read_inputs
+from onnx_autodiff.runtime.check.modes.check import check_any_mode
+from onnx_autodiff.runtime.check.modes.mixing import MixingTest
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.check.tape.values import Values
 from onnx_autodiff.runtime.check.under_test import Checked
 from onnx_autodiff.runtime.engine.child_process import Aborted, Progress, run_isolated, will_fork
+from onnx_autodiff.runtime.engine.ort import Libraries, custom_operators
 
 BASE_SECONDS = 60.0
 SECONDS_A_MEGABYTE = 1.0
 
 
-def check(model: Model, inputs: Inputs | None = None) -> Report:
-    """Compare the gradients of a training model with finite differences (a gradcheck), on onnxruntime.
+def check(model: Model, inputs: Inputs | None = None, *, custom_ops: Libraries = None) -> Report:
+    """Compare the derivatives of a compiled model with finite differences (a gradcheck), on onnxruntime.
 
     It runs in a child process with a time limit, and needs nothing but the training model.
 
@@ -34,6 +37,7 @@ def check(model: Model, inputs: Inputs | None = None) -> Report:
         model: A training model, as `differentiate` returns it, or the path of one.
         inputs: An array for each required input, by name, or the path of an .npz file that holds them.
             Seeds and weights may be among them. The default is synthetic inputs, the same every time.
+        custom_ops: The shared libraries that hold the model's custom operators.
 
     Returns:
         A report. Its `status` is "passed", "failed" or "inconclusive", and its `reason` says why. `tensors`
@@ -47,7 +51,8 @@ def check(model: Model, inputs: Inputs | None = None) -> Report:
         report = check(differentiate("model.onnx", loss="mse"))
         assert report.status == "passed", report.reason
     """
-    return check_files(model, inputs=inputs)
+    with custom_operators(custom_ops):
+        return check_files(model, inputs=inputs)
 
 
 def check_files(
@@ -74,13 +79,7 @@ def check_files(
 def check_compiled(compiled: Compiled, inputs: Values, as_given: Values, progress: Progress) -> Report:
     """Check the model of a training run. `as_given` are the `inputs` as the source model takes them."""
     with tempfile.TemporaryDirectory(prefix="autodiff-check-") as scratch:
-
-        def handed(model: ir.Model | None, name: str) -> Checked | None:
-            # A forked child needs no file, and reading a large graph takes seconds.
-            if model is None or will_fork():
-                return model
-            return write_model(model, Path(scratch, f"{name}.onnx"), external=True)[0]
-
+        handed = functools.partial(_handed, Path(scratch))
         model, source = handed(compiled.model, "step"), compiled.files[0]
         assert model is not None
         request = Request(
@@ -94,12 +93,42 @@ def check_compiled(compiled: Compiled, inputs: Values, as_given: Values, progres
         return _isolated(request, sum(map(os.path.getsize, compiled.files)), progress)
 
 
+def refuse_mixing(compiled: Compiled, inputs: Inputs | None) -> list[str]:
+    """Raise if the examples of a `--per-example` model affect each other. Return any doubt, as a warning."""
+    if (examples := compiled.examples) is None:
+        return []
+    with tempfile.TemporaryDirectory(prefix="autodiff-check-") as folder:
+        scratch, axes = Path(folder), examples.axes
+        whole, single = _handed(scratch, examples.whole, "whole"), _handed(scratch, examples.single, "single")
+        assert whole is not None
+        assert single is not None
+        test = MixingTest(
+            whole, single, axes, examples.summed, None if inputs is None else read_inputs(inputs)
+        )
+        try:
+            doubt = run_isolated(functools.partial(test, scratch), _seconds(sum(map(_size, compiled.files))))
+        except Aborted as error:
+            doubt = str(error)
+    return [] if doubt is None else [f"Whether examples affect each other could not be tested: {doubt}."]
+
+
+def _handed(scratch: Path, model: ir.Model | None, name: str) -> Checked | None:
+    """A forked child needs no file, and reading a large graph takes seconds."""
+    if model is None or will_fork():
+        return model
+    return write_model(model, scratch / f"{name}.onnx", external=True)[0]
+
+
+def _seconds(size: int) -> float:
+    return BASE_SECONDS + SECONDS_A_MEGABYTE * size / 1e6
+
+
 def _isolated(request: Request, size: int, progress: Progress | None) -> Report:
-    seconds = BASE_SECONDS + SECONDS_A_MEGABYTE * size / 1e6
+    seconds = _seconds(size)
     # Made here, because a child that is killed cannot clean up.
     with tempfile.TemporaryDirectory(prefix="autodiff-check-") as scratch:
         try:
-            return run_isolated(functools.partial(gradcheck, request, Path(scratch)), seconds, progress)
+            return run_isolated(functools.partial(check_any_mode, request, Path(scratch)), seconds, progress)
         except Aborted as error:
             return Report("inconclusive", f"The check did not finish: {error}.")
 

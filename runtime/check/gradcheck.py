@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.runtime.check import points, precision, steps
@@ -52,6 +53,8 @@ class Request:
     update: Checked | None = None
     weights: Path | None = None
     job: Job | None = None
+    # A copy of `model`, since reading a large one again takes seconds.
+    loaded: ir.Model | None = None
 
 
 def gradcheck(request: Request, scratch: Path, progress: Progress) -> Report:
@@ -72,7 +75,9 @@ def gradcheck(request: Request, scratch: Path, progress: Progress) -> Report:
 class _GradCheck:
     def __init__(self, request: Request, scratch: Path, progress: Progress) -> None:
         files = [request.model, *filter(None, [request.backward])]
-        self._tested = tested = ModelUnderTest(files, request.update, request.weights, scratch)
+        self._tested = tested = ModelUnderTest(
+            files, request.update, request.weights, scratch, request.loaded
+        )
         self._source = None if request.source is None else SourceModel(request.source, tested, scratch)
         self._job, reference = request.job, request.job.reference if request.job else None
         self._reference = None if reference is None else SourceModel(reference, tested, scratch)

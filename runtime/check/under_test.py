@@ -47,15 +47,23 @@ class ModelUnderTest:
     """Runs a training model as it is written, as an instrumented copy, or node by node onto a tape."""
 
     def __init__(
-        self, files: Sequence[Checked], update: Checked | None, weights: Path | None, scratch: Path
+        self,
+        files: Sequence[Checked],
+        update: Checked | None,
+        weights: Path | None,
+        scratch: Path,
+        loaded: ir.Model | None = None,
     ) -> None:
-        """`files` are the model and any backward model. `weights` has those that int8 products stand for."""
-        self.defaults = _defaults(files[0])
+        """`files` are the model and any backward model. `weights` has those that int8 products stand for.
+
+        `loaded` is a copy of the first file, to use up.
+        """
+        self.defaults = defaults_beside(files[0])
         if update is not None:
-            self.defaults |= _defaults(update)
-            files = [rejoin(copy_of(files[0]), copy_of(update))]
+            self.defaults |= defaults_beside(update)
+            files, loaded = [rejoin(loaded or copy_of(files[0]), copy_of(update))], None
         self._files, self._weights, self._scratch = files, weights, scratch
-        self._models = list(map(copy_of, files))
+        self._models = [loaded or copy_of(files[0]), *map(copy_of, files[1:])]
         self.has_integer_products = any(map(has_integer_products, self._models))
         stored = (x for model in self._models for _, x in model.graph.initializers.tensor_items())
         self.is_large = sum(tensor.nbytes for tensor in stored) > _LARGE_BYTES
@@ -294,7 +302,7 @@ def _as(kind: str, value: object) -> object:
     return converted(value, _FLOATS[element]) if element in _FLOATS else value
 
 
-def _defaults(model: Checked) -> Values:
+def defaults_beside(model: Checked) -> Values:
     """Return what `--weights inputs` took out of the model."""
     if (
         isinstance(model, onnx.ModelProto | ir.Model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import os
 import pickle
 import queue
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 from typing import IO, Any, NoReturn, TypeVar
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.runtime.engine.ort import Libraries, custom_operators, loaded_libraries
 
 Result = TypeVar("Result")
 Progress = Callable[[int, int], None]
@@ -46,7 +48,7 @@ def will_fork() -> bool:
 
 def run_isolated(job: Job[Result], seconds: float, progress: Progress | None = None) -> Result:
     """Call `job`, which a spawn pickles, with a callback for its progress. AutodiffErrors pass through."""
-    child = _fork(job) if will_fork() else _spawn(job)
+    child = _fork(job) if will_fork() else _spawn(functools.partial(_with_operators, loaded_libraries(), job))
     messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(child.replies, messages), daemon=True).start()
     try:
@@ -60,6 +62,11 @@ def run_isolated(job: Job[Result], seconds: float, progress: Progress | None = N
         raise content
     result: Result = content
     return result
+
+
+def _with_operators(libraries: Libraries, job: Job[Result], progress: Progress) -> Result:
+    with custom_operators(libraries):
+        return job(progress)
 
 
 def _await_end(

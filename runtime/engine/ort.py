@@ -6,12 +6,14 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnx_autodiff.compiler.errors import AutodiffError
+from onnx_autodiff.compiler.options import strings
 from onnx_autodiff.compiler.shapes.facts import Array
 
 # onnxruntime reads this once, on import.
@@ -27,7 +29,10 @@ _CPU = "CPUExecutionProvider"
 # The providers with memory of their own. The others read the CPU's.
 _DEVICES = {"CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
 
+_libraries: ContextVar[tuple[str, ...]] = ContextVar("libraries", default=())
+
 Buffer: TypeAlias = onnxruntime.OrtValue
+Libraries: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
 class RunError(AutodiffError):
@@ -66,6 +71,8 @@ class Session:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         chosen = find_provider(provider)
         with _explained():
+            for library in _libraries.get():
+                options.register_custom_ops_library(library)
             self._session = onnxruntime.InferenceSession(
                 model, options, providers=list(dict.fromkeys([chosen, _CPU])), enable_fallback=False
             )
@@ -144,6 +151,29 @@ class Binding:
 def _require_numbers(array: Any) -> None:
     if not isinstance(array, np.ndarray) or array.dtype.kind in "OUS":
         raise RunError("onnxruntime binds only tensors of numbers. Feed this model through its `run`.")
+
+
+@contextlib.contextmanager
+def custom_operators(libraries: Libraries) -> Iterator[None]:
+    """Give the sessions that are opened meanwhile the operators of these shared libraries."""
+    paths = [os.path.abspath(x) for x in strings("custom_ops", [] if libraries is None else libraries)]
+    for path in paths:
+        try:
+            onnxruntime.SessionOptions().register_custom_ops_library(path)
+        except Exception as error:
+            raise AutodiffError(
+                f"Cannot load the operators of '{path}': {_cause(error)}. "
+                "--custom-ops takes a shared library that was built for onnxruntime."
+            ) from error
+    token = _libraries.set(tuple(dict.fromkeys([*_libraries.get(), *paths])))
+    try:
+        yield
+    finally:
+        _libraries.reset(token)
+
+
+def loaded_libraries() -> tuple[str, ...]:
+    return _libraries.get()
 
 
 def write_adapter(factors: Mapping[str, Array], path: Path) -> None:

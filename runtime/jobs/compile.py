@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +15,9 @@ from onnx_autodiff.compiler.hub.destination import require_onnx_name
 from onnx_autodiff.compiler.hub.location import locate
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.base.compiled import Compiled
-from onnx_autodiff.passes.pipeline import STAGE_COUNT, compile_source
+from onnx_autodiff.passes.pipeline import compile_source, stage_count
 from onnx_autodiff.passes.runner import Runner, StageReport
-from onnx_autodiff.runtime.check.check import check_files
+from onnx_autodiff.runtime.check.check import check_files, refuse_mixing
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.check.verdict import require_pass
 from onnx_autodiff.runtime.jobs.compiled_files import CompiledFiles
@@ -40,6 +41,8 @@ def compile_to_files(
     require_onnx_name(files.model)
     location = locate(model, quiet=observer.quiet)
     compiled = compile_file(location.file, with_tied_embeddings(options, location), observer, dump)
+    doubts = refuse_mixing(compiled, checking.inputs if checking else None)
+    compiled = replace(compiled, warnings=[*compiled.warnings, *doubts])
     report, second = None, files.second_model
     with files.drafted(compiled, [checking.inputs] if checking and checking.inputs else []) as drafts:
         if checking is not None:
@@ -53,6 +56,8 @@ def compile_to_files(
                     weights=location.file,
                     progress=advance,
                 )
+            if doubts and report.status == "passed":
+                report = replace(report, status="inconclusive", reason=f"{doubts[0]} {report.reason}")
             require_pass(report, strict=checking.strict, consequence=" Nothing was written.")
     return compiled, list(drafts), report
 
@@ -62,7 +67,7 @@ def compile_file(file: Path, options: Options, observer: Observer, dump: Path | 
     with observer.progress("Compiling") as advance:
 
         def watch(stage: StageReport) -> None:
-            advance(stage.number, STAGE_COUNT)
+            advance(stage.number, stage_count(options))
             observer.staged(stage)
 
         start, source = time.perf_counter(), load_model(file)

@@ -24,7 +24,7 @@ from onnx_autodiff.compiler.options import SHAPING
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.check.inputs.user import conform
 from onnx_autodiff.runtime.data.readers import Arrays, read_arrays
-from onnx_autodiff.runtime.engine.ort import Session
+from onnx_autodiff.runtime.engine.ort import Libraries, Session, custom_operators
 from onnx_autodiff.runtime.step.state import State, StateBuffers, is_static
 
 # A full collection takes a tenth of a second or more.
@@ -38,6 +38,7 @@ class Trainer:
         model: What `differentiate` or `autodiff compile` made, with an optimizer.
         threads: onnxruntime's threads. The default is its own choice.
         provider: One of its execution providers. The default is the CPU.
+        custom_ops: The shared libraries that hold the model's custom operators.
 
     Example:
         trainer = Trainer(differentiate("model.onnx", loss="cross-entropy", optimizer="adamw"))
@@ -52,12 +53,12 @@ class Trainer:
         *,
         threads: int | None = None,
         provider: str | None = None,
+        custom_ops: Libraries = None,
     ) -> None:
-        if threads is not None and not (isinstance(threads, int | np.integer) and 0 < threads < 2**16):
-            raise UsageError(f"threads takes a positive whole number, not {threads!r}.")
-        loaded = load_model(model).model
+        count, loaded = thread_count(threads), load_model(model).model
         weight_bytes = sum(tensor.nbytes for _, tensor in loaded.graph.initializers.tensor_items())
-        self._open(loaded, functools.partial(_session, model, loaded, int(threads or 0), provider), model)
+        with custom_operators(custom_ops):
+            self._open(loaded, functools.partial(_session, model, loaded, count, provider), model)
         del loaded
         # A loaded model is full of reference cycles, which would keep its copy of the weights alive.
         if weight_bytes > _WORTH_COLLECTING:
@@ -74,10 +75,10 @@ class Trainer:
             )
         if absent := [name for name in manifest.state if name not in ports]:
             raise AutodiffError(f"The manifest names {quoted(absent)}, which is no input. Compile it again.")
-        stored = _stored_defaults(model, manifest, ports)
+        stored = stored_defaults(model, manifest, ports)
         session = start(manifest)
         self._buffers = StateBuffers(
-            session, manifest, {name: _without_default(ports[name]) for name in manifest.state}
+            session, manifest, {name: without_default(ports[name]) for name in manifest.state}
         )
         self._state = State(self._buffers)
         for name in manifest.state:
@@ -86,7 +87,7 @@ class Trainer:
         fed = {name: port for name, port in ports.items() if name not in manifest.state}
         self._defaults = {name: stored[name] for name in fed if name in stored}
         self._required = [name for name, port in fed.items() if not port.is_initializer()]
-        self._ports = [_without_default(port) for port in fed.values()]
+        self._ports = [without_default(port) for port in fed.values()]
 
     @property
     def state(self) -> MutableMapping[str, Array]:
@@ -107,6 +108,12 @@ class Trainer:
             unset = [name for name in self._buffers.ports if name not in self._state]
             raise AutodiffError(f"{quoted(unset)} has a dynamic shape and no value. Write to trainer.state.")
         return self._buffers.run(conform(self._defaults | dict(batch), self._ports, self._required))
+
+
+def thread_count(threads: int | None) -> int:
+    if threads is not None and not (isinstance(threads, int | np.integer) and 0 < threads < 2**16):
+        raise UsageError(f"threads takes a positive whole number, not {threads!r}.")
+    return int(threads or 0)
 
 
 def trainer_of(model: ir.Model, start: Callable[[ir.Model], Session]) -> Trainer:
@@ -148,6 +155,10 @@ def _loadable(model: Model, loaded: ir.Model, manifest: Manifest) -> Path | byte
         for name in carried:
             del weights[name]
         return bytes(to_proto(loaded).SerializeToString())
+    return serialized(model)
+
+
+def serialized(model: Model) -> Path | bytes:
     try:
         return model.SerializeToString() if isinstance(model, onnx.ModelProto) else Path(model)
     except EncodeError as error:
@@ -156,7 +167,7 @@ def _loadable(model: Model, loaded: ir.Model, manifest: Manifest) -> Path | byte
         ) from error
 
 
-def _stored_defaults(model: object, manifest: Manifest, ports: Mapping[str, ir.Value]) -> Arrays:
+def stored_defaults(model: object, manifest: Manifest, ports: Mapping[str, ir.Value]) -> Arrays:
     """The values that `--weights inputs` put beside the model."""
     if any(port.is_initializer() for port in ports.values()):
         return {}
@@ -178,6 +189,6 @@ def _start(port: ir.Value) -> Array | None:
     return np.zeros(port.shape.numpy(), port.dtype.numpy())
 
 
-def _without_default(port: ir.Value) -> ir.Value:
+def without_default(port: ir.Value) -> ir.Value:
     """The port itself would keep the whole model in memory."""
     return ir.Value(name=port.name, type=port.type, shape=port.shape)

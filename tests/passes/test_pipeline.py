@@ -10,7 +10,7 @@ from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.graph.graphs import all_graphs, defined, operands
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes import stages
-from onnx_autodiff.passes.pipeline import STAGE_COUNT, compile_source
+from onnx_autodiff.passes.pipeline import compile_source, stage_count
 from onnx_autodiff.passes.reporting.inspection import inspect_model
 from onnx_autodiff.passes.runner import Runner
 from onnx_autodiff.passes.targets.target import NO_RUNTIME, STOCK_RUNTIMES
@@ -38,7 +38,7 @@ def test_every_stage_leaves_nodes_in_order_and_names_unique(flags):
                 later -= set(node.outputs)
 
     compile_source(source, Options.parse(**flags), Runner(source, verify))
-    assert numbers == list(range(1, STAGE_COUNT + 1))
+    assert numbers == list(range(1, stage_count(Options()) + 1))
 
 
 def test_an_intermediate_model_gets_no_workaround():

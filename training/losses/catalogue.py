@@ -39,7 +39,8 @@ def huber(p: Prediction, *, delta: float = 1.0) -> Term:
 def cosine(p: Prediction, *, axis: int = -1) -> Term:
     axis, x, target = p.axis(axis), p.masked(p.values()), p.target(holds="vectors")
     norms = [x.op.Sqrt(v.reduce("ReduceSumSquare", axis, True) + _COSINE_EPSILON) for v in (x, target)]
-    return _of_entries(p, 1 - (x * target).sum(axis, keepdims=True) / norms[0] / norms[1], p.values())
+    term = _of_entries(p, 1 - (x * target).sum(axis, keepdims=True) / norms[0] / norms[1], p.values())
+    return replace(term, entries=lambda: term.entries().squeeze(axis))
 
 
 def contrastive(p: Prediction, *, temperature: float = 0.05, negatives: int = 0) -> Term:
@@ -160,7 +161,7 @@ def _embeddings(p: Prediction) -> Expr:
 def _of_entries(p: Prediction, entries: Expr, scores: Expr) -> Term:
     """`entries` has the rank of the prediction."""
     count = entries.op.Size(entries) if p.kept is None else count_kept(p.kept, entries)
-    return Term(p.masked(entries).sum(), count.cast(entries.dtype), scores)
+    return Term(p.masked(entries).sum(), lambda: p.masked(entries), count.cast(entries.dtype), scores)
 
 
 def _times(factor: Expr, logarithm: Expr) -> Expr:
@@ -199,12 +200,21 @@ def _of_labels(
     labelled = (
         LabelledSum(total.value, label_weights.value, gathered.value) if axis == log_p.rank - 1 else None
     )
+
+    def spread() -> Expr:
+        return _times(
+            counted, (log_p if weights is None else _times(weights, log_p)).mean(axis, keepdims=True)
+        )
+
+    def entries() -> Expr:
+        picked = _times(label_weights, gathered)
+        return (0 - ((1 - smoothing) * picked + smoothing * spread() if smoothing else picked)).squeeze(axis)
+
     if smoothing:
-        spread = (log_p if weights is None else _times(weights, log_p)).mean(axis, keepdims=True)
-        total = (1 - smoothing) * total + smoothing * _times(counted, spread).sum()
+        total = (1 - smoothing) * total + smoothing * spread().sum()
     right = op.ArgMax(log_p, axis=axis).equals(labels).cast(log_p.dtype) * counted
     # Negating would print a loss of 0 as -0.
-    return Term(0 - total, label_weights.sum(), log_p, (right.sum(), counted.sum()), labelled)
+    return Term(0 - total, entries, label_weights.sum(), log_p, (right.sum(), counted.sum()), labelled)
 
 
 def _of_soft_labels(
@@ -217,7 +227,8 @@ def _of_soft_labels(
         mass = mass * _per_class("weight", weight, log_p, axis)
     is_right = op.ArgMax(log_p, axis=axis).equals(op.ArgMax(target, axis=axis))
     right = _of_entries(p, is_right.cast(log_p.dtype), log_p)
-    return Term(-_times(mass, log_p).sum(), right.count, log_p, (right.total, right.count))
+    products = _times(mass, log_p)
+    return Term(-products.sum(), lambda: -products.sum(axis), right.count, log_p, (right.total, right.count))
 
 
 def _per_class(key: str, text: str, x: Expr, axis: int) -> Expr:

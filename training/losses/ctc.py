@@ -47,7 +47,7 @@ def ctc(
     losses = op.where(likelihood < NEVER / 2, 0 if zero_infinity else math.inf, -likelihood)
     if reduction == "mean":
         losses = losses * (1 / op.Max(lengths.squeeze(1).cast(losses.dtype), 1))
-    return Term(losses.sum(), p.examples(losses.dtype), log_p)
+    return Term(losses.sum(), lambda: losses, p.examples(losses.dtype), log_p)
 
 
 def _frames(p: Prediction, name: str) -> Expr:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +30,11 @@ class LabelledSum:
 
 @dataclass(frozen=True)
 class Term:
-    """One loss before its reduction. Apart from `scores`, these are float scalars."""
+    """One loss before its reduction. Apart from `entries` and `scores`, these are float scalars."""
 
     total: Expr
+    # Builds what that is the sum of, in the shape that PyTorch gives for `reduction=none`.
+    entries: Callable[[], Expr]
     # What the mean divides by.
     count: Expr
     # What was judged in the end: log-probabilities, values or similarities.

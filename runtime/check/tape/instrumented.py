@@ -54,6 +54,14 @@ def seed_random_operators(model: ir.Model, first_seed: int) -> bool:
     return bool(nodes)
 
 
+def make_deterministic(model: ir.Model) -> set[str]:
+    """Switch Dropout off, and return the names of the outputs that are still random."""
+    for node in graphs.all_nodes(model):
+        if graphs.is_op(node, "Dropout"):
+            node.resize_inputs(1)
+    return random_tensors(model.graph).intersection(str(y.name) for y in model.graph.outputs)
+
+
 def round_to_float16(model: ir.Model) -> None:
     """Widen the model, but round each result to the half type that it had, which onnxruntime often skips."""
     infer_top_graph(model)

@@ -11,7 +11,7 @@ from onnx_autodiff import Trainer
 from onnx_autodiff.cli.commands.compile import compile_command
 from onnx_autodiff.compiler.autodiff.registry import RULES, Rule
 from onnx_autodiff.compiler.options import Options
-from onnx_autodiff.passes.pipeline import STAGE_COUNT
+from onnx_autodiff.passes.pipeline import stage_count
 from onnx_autodiff.runtime.check.report import Report
 
 FIXTURES = Path(__file__).parents[3] / "fixtures"
@@ -117,5 +117,5 @@ def test_verbose_and_dump_show_each_pass_and_change_nothing(autodiff):
     done = autodiff("model.onnx", "-o", "t.onnx", "--no-check", "--verbose", "--dump", "passes")
     assert all(name in done.err for name in ("load", "check modifying ops", "grow and sum", "stitch", "emit"))
     dumps = sorted(Path("passes").iterdir())
-    assert len(dumps) == STAGE_COUNT + 1
+    assert len(dumps) == stage_count(Options()) + 1
     assert dumps[-1].read_bytes() == Path("t.onnx").read_bytes() == Path("plain.onnx").read_bytes()

@@ -1,0 +1,1 @@
+"""The check of the other modes, and of `--per-example`."""
