@@ -40,6 +40,7 @@ lint: install
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/jobs
 	$(BIN)/python benchmarks/run.py $(BENCH_FLAGS)
+	$(BIN)/python benchmarks/modes
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/mpiexec -n 2 $(BIN)/python benchmarks/ranks.py
 

@@ -36,7 +36,7 @@ from onnx_autodiff.passes.differentiate.lower import decompose_path
 from onnx_autodiff.passes.differentiate.stitching import forward_only, saved_activations, stitch_backward
 from onnx_autodiff.passes.head.head import attach_head
 from onnx_autodiff.passes.modes.derivatives import add_derivatives, prepare_mode
-from onnx_autodiff.passes.modes.example_axes import single_out
+from onnx_autodiff.passes.modes.example_axes import free_batch_axis, single_out
 from onnx_autodiff.passes.modes.examples import map_examples
 from onnx_autodiff.passes.normalise.custom_gradients import supply_gradients
 from onnx_autodiff.passes.normalise.modifying import refuse_modifying_nodes
@@ -45,6 +45,7 @@ from onnx_autodiff.passes.normalise.pools import respell_pools
 from onnx_autodiff.passes.objective.loss import attach_losses
 from onnx_autodiff.passes.objective.scalar import choose_scalar
 from onnx_autodiff.passes.objective.selection import select
+from onnx_autodiff.passes.optimise.broadcasts import drop_expansions
 from onnx_autodiff.passes.optimise.cleanup import clean_up
 from onnx_autodiff.passes.optimise.column_sums import multiply_column_sums
 from onnx_autodiff.passes.optimise.gemm import optimise_products
@@ -52,6 +53,7 @@ from onnx_autodiff.passes.optimise.joined_scatters import join_pieces
 from onnx_autodiff.passes.optimise.late_unpacking import unpack_late
 from onnx_autodiff.passes.optimise.long_loops import chunk_long_loops
 from onnx_autodiff.passes.optimise.scalars import raise_scalars
+from onnx_autodiff.passes.optimise.softplus import vectorise_softplus
 from onnx_autodiff.passes.optimise.sparse_embeddings import keep_rows_sparse
 from onnx_autodiff.passes.quantized.int8 import multiply_in_integers
 from onnx_autodiff.passes.quantized.masters import attach_masters
@@ -89,6 +91,8 @@ def adapt(model: ir.Model, options: Options) -> Adapted:
 def normalise(model: ir.Model, options: Options, adapted: Adapted, quirks: Quirks) -> Program:
     """Bring the model to the one form that the rules know, and infer its shapes."""
     to_normal_form(model, options)
+    if options.per_example:
+        free_batch_axis(model)
     context = Context(model, options, quirks)
     fix_inputs(context)
     masters = attach_masters(context)
@@ -192,6 +196,8 @@ def optimise(training: TrainingModel) -> TrainingModel:
     """Rewrite what the compiler added into cheaper forms."""
     quirks = training.context.quirks
     join_pieces(training)
+    drop_expansions(training)
+    vectorise_softplus(training)
     if quirks.loops_copy_sequences:
         chunk_long_loops(training)
     training = keep_rows_sparse(training)

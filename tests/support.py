@@ -134,6 +134,19 @@ def assert_gradients_match(source, compiled, feeds, step=0.01, directions=3):
     return seeded
 
 
+def assert_tangents_match(forward, reverse, feeds):
+    """Hold forward mode to reverse mode, by seed . (J t) = (J' seed) . t. `feeds` have the seeds."""
+    ours, theirs, pulled = manifest(forward), manifest(reverse), run(reverse, feeds)
+    found = {x: pulled[port] for x, port in theirs["gradients"].items()}
+    tangents = {x: normal(*g.shape, seed=i).astype(g.dtype) for i, (x, g) in enumerate(found.items())}
+    pushed = run(forward, feeds | {ours["tangents"][x]: t for x, t in tangents.items()})
+    pairs = [(pushed[ours["output_tangents"][y]], feeds[port]) for y, port in theirs["seeds"].items()]
+    assert all((t.shape, t.dtype) == (seed.shape, seed.dtype) for t, seed in pairs)
+    got = sum(np.sum(t * seed, dtype=float) for t, seed in pairs)
+    want = sum(np.sum(g * tangents[x], dtype=float) for x, g in found.items())
+    assert abs(got - want) <= 1e-3 * sum(np.linalg.norm(g.astype(float)) for g in found.values()) + 1e-5
+
+
 def compile_split(source, **keywords):
     """The forward and the backward model of `--backward`."""
     result = compile_source(

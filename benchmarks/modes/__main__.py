@@ -6,9 +6,6 @@ import statistics
 import time
 import warnings
 
-# Before any library starts its threads.
-os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1:])
-
 import numpy as np
 import peers
 import torch
@@ -41,11 +38,12 @@ def ours(model, task, parameters, x, target, dp, dx):
     return run
 
 
-def require_agreement(found, expected):
-    pairs = [(found[name], x) for name, x in expected.items()] if isinstance(found, dict) else [(found, expected)]
+def agrees(found, expected):
+    pairs = (
+        [(found[name], x) for name, x in expected.items()] if isinstance(found, dict) else [(found, expected)]
+    )
     scale = max(np.abs(np.asarray(x)).max() for _, x in pairs)
-    for a, b in pairs:
-        np.testing.assert_allclose(a, np.asarray(b), rtol=0, atol=1e-3 * scale)
+    return all(a.shape == b.shape and np.allclose(a, np.asarray(b), 0, 1e-3 * scale) for a, b in pairs)
 
 
 def seconds(runs, duration):
@@ -74,12 +72,17 @@ def row(network, task, duration):
     arrays = parameters, x, normal(source.run({"x": x})["y"].shape), dp, normal(x.shape)
     run = ours(model, task, *arrays)
     eager, jitted = (peers.ways(f, network, task, arrays) for f in (peers.TORCH, peers.JAX))
-    for peer in *eager, *jitted:
-        require_agreement(run(), peer())
-    own, forward, *others = seconds([run, lambda: source.run({"x": x}), *eager, *jitted], duration)
+    # XLA miscompiles some of these, such as the block's `jacrev` in JAX 0.10.
+    right = [peer for peer in jitted if agrees(run(), peer())]
+    if not (right and all(agrees(run(), peer()) for peer in eager)):
+        raise SystemExit(f"{network.title}, {task}: the results differ.")
+    own, forward, *others = seconds([run, lambda: source.run({"x": x}), *eager, *right], duration)
     ratios = [own / min(others[: len(eager)]), own / min(others[len(eager) :])]
     passes = f"{own / forward:.1f}" if task.startswith("tangent") else ""
-    print(f"| {network.title} | {task} | {1e3 * own:.2f} | {ratios[0]:.2f} | {ratios[1]:.2f} | {passes} |", flush=True)
+    print(
+        f"| {network.title} | {task} | {1e3 * own:.2f} | {ratios[0]:.2f} | {ratios[1]:.2f} | {passes} |",
+        flush=True,
+    )
 
 
 def main():
@@ -88,6 +91,7 @@ def main():
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--seconds", type=float, default=1, help="how long to time each contender")
     options = parser.parse_args()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1:])  # JAX has no other limit on its threads.
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     print("| Network | Task | ms | To torch.func | To JAX | Forward passes |\n|---|---|--:|--:|--:|--:|")

@@ -68,9 +68,7 @@ class Network:
 
 _SQUARE = (FEATURES, FEATURES)
 NETWORKS = {
-    "mlp": Network(
-        "MLP", mlp, (64,), 64, 8, {"first": (256, 64), "second": (256, 256), "last": (10, 256)}
-    ),
+    "mlp": Network("MLP", mlp, (64,), 64, 8, {"first": (256, 64), "second": (256, 256), "last": (10, 256)}),
     "block": Network(
         "Transformer block",
         block,

@@ -1,4 +1,4 @@
-"""Each task in torch.func and in jitted JAX. Where there are several ways to write one, the fastest counts."""
+"""Each task in torch.func and in jitted JAX. Of several ways to write one, the fastest counts."""
 
 import io
 from types import SimpleNamespace
@@ -8,6 +8,12 @@ import numpy as np
 import onnx
 import torch
 from torch.nn import functional
+
+
+def jitted(function):
+    compiled = jax.jit(function)
+    return lambda *given: jax.block_until_ready(compiled(*given))
+
 
 TORCH = SimpleNamespace(
     **{name: getattr(torch, name) for name in ("tanh", "sqrt", "exp")},
@@ -31,12 +37,12 @@ JAX = SimpleNamespace(
     constant=lambda x: x.astype(np.float32),
     transforms=jax,
     array=jax.numpy.asarray,
-    compiled=lambda function: lambda *given, jitted=jax.jit(function): jax.block_until_ready(jitted(*given)),
+    compiled=jitted,
 )
 
 
 def ways(f, network, task, arrays):
-    """Return functions without arguments that do `task`. `arrays` are p, x, the target, and p's and x's tangents."""
+    """Return functions that do `task` on `arrays`: p, x, the target, and the tangents of p and of x."""
     t = f.transforms
 
     def model(p, x):

@@ -167,6 +167,8 @@ class Examples:
     single: ir.Model
     # Those of their outputs that are differentiated and have no such axis, like a model's own loss.
     summed: Sequence[str]
+    # The batch size that the source declares, if that is a number.
+    fixed: int | None
 
 
 @dataclass(frozen=True)

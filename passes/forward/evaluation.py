@@ -145,7 +145,9 @@ def _expose_measures(
 ) -> tuple[list[Term], list[tuple[str, str]], str | None]:
     context = program.context
     if any(facts_of(term.value).rank for term in objective.loss.terms):
-        raise UsageError("reduction=none gives no scalar to report. --predictions has a row for each example.")
+        raise UsageError(
+            "reduction=none gives no scalar to report. --predictions has a row for each example."
+        )
     graph = context.model.graph
     op = Builder(context, graph, prefix="evaluation")
 

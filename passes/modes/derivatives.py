@@ -12,7 +12,7 @@ from onnx_autodiff.compiler.analysis.effects import STOPPED
 from onnx_autodiff.compiler.autodiff.activity import gradient_facts
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.build.expr import Builder, Expr
-from onnx_autodiff.compiler.graph.graphs import all_nodes, prepend
+from onnx_autodiff.compiler.graph.graphs import all_nodes
 from onnx_autodiff.compiler.shapes.axes import ANY_RANK
 from onnx_autodiff.compiler.shapes.facts import declare, declared
 from onnx_autodiff.compiler.shapes.sizes import unknown
@@ -79,7 +79,7 @@ def _in_order(wrt: Sequence[ir.Value], values: Collection[ir.Value], names: Coll
 def _tangent_inputs(context: Context, wrt: Sequence[ir.Value]) -> tuple[dict[str, str], dict[ir.Value, Expr]]:
     graph, names, tangents = context.model.graph, {}, {}
     for x in wrt:
-        op, facts = Builder(context, prefix=f"{x.name}/tangent"), gradient_facts(x)
+        op, facts = Builder(context, graph, f"{x.name}/tangent"), gradient_facts(x)
         port = op.placeholder(f"{x.name}_tangent", facts)
         graph.inputs.append(declare_derivative(port.value, x))
         if facts.rank_varies:
@@ -89,10 +89,6 @@ def _tangent_inputs(context: Context, wrt: Sequence[ir.Value]) -> tuple[dict[str
             # With sizes of its own, or the builder would take their equality for granted.
             fed = op.known_as(port, declared(port.value, unknown))
             tangents[x] = op.known_as(require_shape(fed, op.wrap(x).shape), facts)
-        if (producer := x.producer()) is None:
-            prepend(graph, op.release())
-        else:
-            producer.append(op.release())
     return names, tangents
 
 

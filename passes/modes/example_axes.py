@@ -16,7 +16,18 @@ from onnx_autodiff.compiler.shapes.sizes import Size, Sizes, atoms_in
 from onnx_autodiff.passes.base.infer_shapes import annotate
 from onnx_autodiff.passes.base.results import Examples, Loss, Program, Selection
 
+_FIXED, _BATCH = "fixed batch", "examples"
 _REFUSAL = "--per-example computes each example as a batch of one, but"
+
+
+def free_batch_axis(model: ir.Model) -> None:
+    """Make a fixed batch size dynamic, before any pass or loss computes with it."""
+    ports = {x: list(x.shape) for x in model.graph.inputs if x.shape and not x.is_initializer()}
+    firsts = [shape[0] for shape in ports.values()]
+    if firsts and all(isinstance(size, int) and size > 0 for size in firsts):
+        model.graph.meta[_FIXED] = firsts[0]
+        for port, (first, *others) in ports.items():
+            port.shape = ir.Shape([_BATCH if first == firsts[0] else first, *others])
 
 
 def single_out(program: Program, selection: Selection, loss: Loss) -> Examples:
@@ -29,7 +40,8 @@ def single_out(program: Program, selection: Selection, loss: Loss) -> Examples:
         )
     if any("groups" in entry for entry in loss.expectations.values()):
         raise AutodiffError(f"{_REFUSAL} a contrastive loss compares the examples with each other.")
-    inputs = _input_axes(context, loss)
+    fixed = graph.meta.get(_FIXED)
+    inputs = _input_axes(context, loss, fixed)
     varying = _from_examples(context, inputs)
     ports = [
         x for x in dict.fromkeys([*graph.outputs, *selection.tensors]) if x in varying and x not in inputs
@@ -49,21 +61,21 @@ def single_out(program: Program, selection: Selection, loss: Loss) -> Examples:
     for y in graph.outputs:
         y.shape = None if y in varying and y not in inputs and facts_of(y).shape is not None else y.shape
     annotate(context, selection)
-    _refuse_fixed_batches(graph, batch)
+    _refuse_fixed_batches(graph)
     for y in graph.outputs:
         if y.shape is None and y in varying:
             declare(y, facts_of(y))
-    found = {x: own for x, shape in before.items() if (own := _axis(x, shape, batch)) is not None}
+    found = {x: own for x, shape in before.items() if (own := _axis(x, shape, batch, fixed)) is not None}
     single = extract(context.model, "example", [], list(compared))
     summed = [
         x.name or "" for x in compared if x not in found and (x in selection.of or x in loss.predictions)
     ]
     return Examples(
-        {str(x.name): axis for x, axis in (inputs | found).items()}, declared, whole, single, summed
+        {str(x.name): axis for x, axis in (inputs | found).items()}, declared, whole, single, summed, fixed
     )
 
 
-def _input_axes(context: Context, loss: Loss) -> dict[ir.Value, int]:
+def _input_axes(context: Context, loss: Loss, fixed: int | None) -> dict[ir.Value, int]:
     """Axis 0, unless the batch's name is on another. Beside a dynamic batch, a fixed size is shared."""
     ports = [x for x in context.model.graph.inputs if not x.is_initializer()]
     for port in ports:
@@ -80,7 +92,7 @@ def _input_axes(context: Context, loss: Loss) -> dict[ir.Value, int]:
             if shape.count(batch) > 1 and port not in loss.tensors:
                 context.warn("Only the first of the axes that have the batch's name holds examples", port)
             axes[port] = shape.index(batch)
-        elif shape[0] == batch or not isinstance(shape[0], int):
+        elif not isinstance(shape[0], int) or shape[0] == fixed or (shape[0] == 1 and port in loss.tensors):
             axes[port] = 0
         else:
             context.warn("All examples share the inputs whose axis 0 is not the batch", port)
@@ -98,7 +110,7 @@ def _from_examples(context: Context, inputs: Collection[ir.Value]) -> set[ir.Val
     return found
 
 
-def _refuse_fixed_batches(graph: ir.Graph, batch: Sequence[Size]) -> None:
+def _refuse_fixed_batches(graph: ir.Graph) -> None:
     for node in graph:
         if is_op(node, "Reshape"):
             given, wanted = (facts_of(x).static_shape for x in (operands(node)[0], node.outputs[0]))
@@ -112,18 +124,15 @@ def _fixed(place: str) -> AutodiffError:
     )
 
 
-def _axis(value: ir.Value, before: Sizes, batch: Sequence[Size]) -> int | None:
+def _axis(value: ir.Value, before: Sizes, batch: Sequence[Size], fixed: int | None) -> int | None:
     """Return the axis that grows with the batch. A scalar loss has none."""
     after, atoms = facts_of(value).shape or (), set(atoms_in(*batch))
     if len(after) != len(before):
         raise AutodiffError(f"{_REFUSAL} the rank of '{value.name}' depends on their number.")
     axes = [axis for axis, size in enumerate(before) if not atoms.isdisjoint(atoms_in(size))]
-    if not atoms:
-        pairs = enumerate(zip(before, after, strict=True))
-        axes = [axis for axis, (old, new) in pairs if isinstance(old, int) and old != new]
-        if not axes and before[:1] == (batch[0],) and batch[0] != 1:
-            raise _fixed(f"'{value.name}'")
+    if not axes and fixed != 1 and before[:1] == (fixed,):
+        raise _fixed(f"'{value.name}'")
     if len(axes) > 1:
         raise AutodiffError(f"{_REFUSAL} '{value.name}' has them on two axes, so they affect each other.")
-    may_be_first = bool(before) and (not isinstance(before[0], int) or before[0] == batch[0])
+    may_be_first = bool(before) and (not isinstance(before[0], int) or before[0] == fixed)
     return axes[0] if axes else 0 if may_be_first else None

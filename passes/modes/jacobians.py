@@ -13,7 +13,7 @@ from onnx_autodiff.compiler.autodiff.residuals import splice, stitch
 from onnx_autodiff.compiler.autodiff.reverse import grow
 from onnx_autodiff.compiler.build.expr import FLOAT, INT64, Builder, Dim, Expr, prod
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.graph.graphs import needed_nodes, redirect, subgraphs
+from onnx_autodiff.compiler.graph.graphs import needed_nodes, subgraphs
 from onnx_autodiff.compiler.limits import MAX_MATRIX_ENTRIES
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.shapes.sizes import product, roughly
@@ -104,14 +104,7 @@ def _unit_vectors(context: Context, index: ir.Value, tensors: Sequence[ir.Value]
 
 
 def _push_forward(context: Context, selection: Selection, index: ir.Value) -> Derivatives:
-    ports = {x: Builder(context).placeholder("unit", gradient_facts(x)) for x in selection.wrt}
-    found, estimated = push_forward(context, selection, ports, apart=True)
-    op = Builder(context, context.model.graph)
-    found = {y: op.copy(t) for y, t in found.items()}
-    for x, unit in _unit_vectors(context, index, selection.wrt).items():
-        redirect(ports[x].value, unit.value)
-    context.model.graph.sort()
-    return found, estimated
+    return push_forward(context, selection, _unit_vectors(context, index, selection.wrt), apart=True)
 
 
 def _pull_back(context: Context, selection: Selection, index: ir.Value) -> Derivatives:

@@ -19,7 +19,7 @@ from onnx_autodiff.compiler.autodiff.summation import add, zeros
 from onnx_autodiff.compiler.build.cloning import Cloner
 from onnx_autodiff.compiler.build.expr import Builder, Expr, widened
 from onnx_autodiff.compiler.errors import AutodiffError, Unsupported
-from onnx_autodiff.compiler.graph.graphs import describe, is_op, operands, operator_name, prune
+from onnx_autodiff.compiler.graph.graphs import describe, is_op, operands, operator_name, prune, redirect
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.base.results import Selection
 from onnx_autodiff.passes.modes.bodies import Tangents, carry_tangents
@@ -40,11 +40,16 @@ def push_forward(
     With `apart`, no forward value depends on a tangent: a branch or a loop gets a copy that carries them.
     """
     graph, stopped = context.model.graph, set(selection.stopped)
-    walk = _Walk(context, graph, given, selection.of, stopped, apart=apart)
-    found = walk.run()
+    # What computes the given tangents may come too late in the graph, until that is sorted again.
     op = Builder(context, graph, prefix="tangent")
-    estimated = context.activity.useful(graph, walk.estimated, stopped).intersection(selection.wrt)
-    return {y: op.wrap(found[y].value) if y in found else zeros(op.wrap(y)) for y in selection.of}, estimated
+    ports = {x: op.placeholder("tangent", gradient_facts(x)) for x in given}
+    walk = _Walk(context, graph, ports, selection.of, stopped, apart=apart)
+    found = walk.run()
+    results = {y: op.copy(found[y] if y in found else zeros(op.wrap(y))) for y in selection.of}
+    for x, port in ports.items():
+        redirect(port.value, given[x].value)
+    graph.sort()
+    return results, context.activity.useful(graph, walk.estimated, stopped).intersection(selection.wrt)
 
 
 class _Walk:

@@ -102,9 +102,8 @@ def refuse_mixing(compiled: Compiled, inputs: Inputs | None) -> list[str]:
         whole, single = _handed(scratch, examples.whole, "whole"), _handed(scratch, examples.single, "single")
         assert whole is not None
         assert single is not None
-        test = MixingTest(
-            whole, single, axes, examples.summed, None if inputs is None else read_inputs(inputs)
-        )
+        given = None if inputs is None else read_inputs(inputs)
+        test = MixingTest(whole, single, axes, examples.summed, examples.fixed, given)
         try:
             doubt = run_isolated(functools.partial(test, scratch), _seconds(sum(map(_size, compiled.files))))
         except Aborted as error:

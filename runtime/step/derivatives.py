@@ -71,6 +71,7 @@ class Derivatives:
             x for x, port in ports.items() if not (port.is_initializer() or x in self._defaults)
         ]
         self._other_outputs = {*manifest.derivatives, *manifest.state.values()}
+        self._accepted: Mapping[str, object] | None = None
         with custom_operators(custom_ops):
             self._session = Session(serialized(model), threads=count, provider=provider)
 
@@ -90,8 +91,8 @@ class Derivatives:
         """
         manifest = self._manifest
         feeds = _renamed("inputs", inputs, {name: name for name in self._ports})
-        feeds |= _renamed("seeds", seeds or {}, manifest.seeds)
-        feeds |= _renamed("tangents", tangents or {}, manifest.tangents)
+        feeds |= _renamed("seeds", {} if seeds is None else seeds, manifest.seeds)
+        feeds |= _renamed("tangents", {} if tangents is None else tangents, manifest.tangents)
         if manifest.tangents and feeds.keys().isdisjoint(manifest.tangents.values()):
             raise AutodiffError(
                 f"This model needs a direction: pass tangents for {quoted(manifest.tangents)}."
@@ -105,8 +106,7 @@ class Derivatives:
         for name, port in manifest.tangents.items():
             if port not in feeds:
                 feeds[port] = _zeros(name, self._ports[port], feeds.get(name))
-        ports = [self._ports[name] for name in dict.fromkeys([*feeds, *self._required])]
-        found = self._session.run(self._defaults | conform(feeds, ports, self._required))
+        found = self._session.run(self._defaults | self._conformed(feeds))
 
         def named(outputs: Mapping[str, str]) -> Arrays:
             return {name: found[output] for name, output in outputs.items()}
@@ -119,6 +119,15 @@ class Derivatives:
             {y: named(row) for y, row in manifest.jacobians.items()},
             {x: named(row) for x, row in manifest.hessians.items()},
         )
+
+    def _conformed(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        """Arrays that are like the last ones to pass need no check, which takes as long as a small model."""
+        kinds = {name: (x.dtype, x.shape) if type(x) is np.ndarray else None for name, x in feeds.items()}
+        if kinds == self._accepted:
+            return feeds
+        feeds = conform(feeds, list(self._ports.values()), self._required)
+        self._accepted = {name: (x.dtype, x.shape) for name, x in feeds.items() if type(x) is np.ndarray}
+        return feeds
 
 
 def _renamed(what: str, given: Mapping[str, Any], ports: Mapping[str, str]) -> dict[str, Any]:

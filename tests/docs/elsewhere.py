@@ -15,6 +15,7 @@ _TESTS = {
     "benchmarks/fingerprints.py": "tests/benchmarks/test_fingerprints.py",
     "benchmarks/jobs": "tests/benchmarks/test_jobs.py",
     "benchmarks/large_model.py": "tests/benchmarks/test_large_model.py",
+    "benchmarks/modes": "tests/benchmarks/test_modes.py",
     "benchmarks/mutation.py": "tests/benchmarks/test_mutation.py",
     "benchmarks/ranks.py": "tests/benchmarks/test_ranks.py",
     "benchmarks/run.py": "tests/benchmarks/test_run.py",

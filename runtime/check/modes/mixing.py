@@ -33,15 +33,14 @@ class MixingTest:
     single: Checked
     axes: Mapping[str, int]
     summed: Sequence[str]
+    fixed_batch: int | None
     inputs: Values | None
 
     def __call__(self, scratch: Path, _: Progress) -> str | None:
         """Raise if they do. Return the reason if that cannot be told."""
         whole, single = copy_of(self.whole), copy_of(self.single)
         ports = [x for x in whole.graph.inputs if not x.is_initializer()]
-        sizes = [(x.shape or ())[self.axes[str(x.name)]] for x in ports if x.name in self.axes]
-        fixed = next((size for size in sizes if isinstance(size, int) and size > 0), None)
-        if fixed == 1:
+        if self.fixed_batch == 1:
             return None
         random = set()
         for model in whole, single:
@@ -51,7 +50,7 @@ class MixingTest:
                 remove_rounding([model])
         try:
             sessions = [open_graph(model, scratch, optimize=False) for model in (whole, single)]
-            count, batch, outputs = self._first_batch(sessions[0], ports, fixed or _EXAMPLES)
+            count, batch, outputs = self._first_batch(sessions[0], ports, self.fixed_batch or _EXAMPLES)
         except RunError as error:
             return f"the model did not run on a batch ({error})"
         try:

@@ -1,8 +1,9 @@
 import numpy as np
+import onnx
 import pytest
 from support import LOCAL, compile_model, count, f32, gradients, parse
 
-from onnx_autodiff import AutodiffError
+from onnx_autodiff import AutodiffError, check
 
 CUBE = f"""g (float[2] x) => (float[2] y) {{ y = local.Cube(x) }}
     {LOCAL} Cube (a) => (b) {{ square = Mul(a, a)  b = Mul(square, a) }}"""
@@ -59,3 +60,33 @@ def test_a_sealed_function_needs_one():
 def test_bad_wiring_is_refused(gradient, message):
     with pytest.raises(AutodiffError, match=message):
         compile_model(CUBE, gradient=gradient)
+
+
+TWO_PATHS = """g (float[2] x, float[2] z) => (float[2] y) {
+    [flip] h = Identity(x)  k = Identity(z)  p = Mul(h, k)  y = Sin(p) }"""
+REVERSAL = parse(
+    "g (float[N] output_0_grad) => (float[N] input_0_grad) { input_0_grad = Neg(output_0_grad) }"
+)
+
+
+@pytest.mark.parametrize("name", ["flip", "h"])
+def test_one_node_is_named_by_itself_or_by_its_output(name):
+    model, feeds = compile_model(TWO_PATHS, gradient={name: REVERSAL}), {"x": f32(1, 2), "z": f32(3, 0)}
+    got = gradients(model, feeds, {"y": f32(1, 1)})
+    np.testing.assert_allclose([got["x"], got["z"]], np.cos([3, 0]) * [[-3, 0], [1, 2]], rtol=1e-6)
+    assert check(model).tensors["x"].verdict == "failed"
+
+
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
+def test_an_inexact_one_exempts_only_what_lies_behind_it(mode, tmp_path):
+    onnx.save(REVERSAL, tmp_path / "flip.onnx")
+    report = check(compile_model(TWO_PATHS, gradient=f"flip={tmp_path}/flip.onnx,exact=false", mode=mode))
+    assert {name: x.verdict for name, x in report.tensors.items()} == {"x": "estimated", "z": "passed"}
+
+
+def test_forward_mode_refuses_one_that_is_not_linear():
+    squash = parse(
+        "g (float[N] output_0_grad) => (float[N] input_0_grad) { input_0_grad = Tanh(output_0_grad) }"
+    )
+    with pytest.raises(AutodiffError, match="not linear in the seed"):
+        compile_model(TWO_PATHS, gradient={"flip,exact=false": squash}, mode="forward")

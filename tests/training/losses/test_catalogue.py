@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -40,7 +42,7 @@ def assert_agree(got, want, rtol=1e-5, atol=1e-6):
 
 
 def with_keys(function, **keys):
-    return lambda x, t: function(x, t, **keys)
+    return functools.partial(function, **keys)
 
 
 def shifted(x, t):
@@ -168,3 +170,29 @@ def test_cross_entropy_makes_few_passes_and_no_copy(dynamic):
             passes.append(node.op_type)
     assert [name for name in passes if name != "Identity"] == ["LogSoftmax", "Exp", "Mul", "ScatterElements"]
     assert count(compiled, "ArgMax") == 0
+
+
+@pytest.mark.parametrize(
+    ("loss", "x", "target", "formula"),
+    [
+        ("mse", X, T, F.mse_loss),
+        ("bce-with-logits", X, SHARES, BCE),
+        ("cosine", X, T, with_keys(F.cosine_embedding_loss, target=torch.ones(6))),
+        ("cross-entropy,axis=1,ignore_index=255", MAPS, PIXELS, with_keys(F.cross_entropy, ignore_index=255)),
+        ("cross-entropy,soft", X, SHARES, F.cross_entropy),
+        (
+            "cross-entropy,label_smoothing=0.2,weight=1:2:0.5",
+            X,
+            LABELS,
+            with_keys(F.cross_entropy, label_smoothing=0.2, weight=WEIGHTS),
+        ),
+    ],
+)
+def test_without_a_reduction_each_entry_has_its_loss_and_the_gradient_is_their_sums(loss, x, target, formula):
+    entries, gradient = ours(f"{loss},reduction=none", x, target)
+    given = torch.tensor(target)
+    want = formula(
+        torch.tensor(x).double(), given.double() if given.is_floating_point() else given, reduction="none"
+    )
+    assert entries.shape == want.shape
+    assert_agree((entries, gradient), (want, theirs(lambda *x: formula(*x, reduction="sum"), x, target)[1]))
