@@ -40,6 +40,12 @@ def is_run_elsewhere(words):
             _assert_in_ci("-m onnx_autodiff")
         case ["pip", "install", requirement]:
             _assert_installable(requirement)
+        case ["micromamba", "create", *_, "onnxruntime-cpp", "nlohmann_json"]:
+            _assert_on_the_cpp_page(words)
+        case ["make", "-f", "examples/cpp/Makefile", *_] | ["build/train", *_]:
+            _assert_on_the_cpp_page(words)
+        case ["autodiff", "export", _, "--state", "build/state.safetensors", *_]:
+            _assert_on_the_cpp_page(words)
         case ["make", *arguments]:
             _assert_made(arguments)
         case ["autodiff", *arguments] if any(word.startswith("hf://") for word in arguments):
@@ -56,6 +62,12 @@ def is_run_elsewhere(words):
 
 def _assert_in_ci(text):
     assert text in _CI.read_text(), f".ci/run does not run `{text}`"
+
+
+def _assert_on_the_cpp_page(words):
+    """That page has a test of its own, which is given the conda prefix and runs the other commands."""
+    assert " ".join(words) in (ROOT / "docs/cpp.md").read_text()
+    assert "docs/cpp.md" in (ROOT / "tests/examples/test_cpp.py").read_text()
 
 
 def _assert_installable(requirement):
