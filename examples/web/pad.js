@@ -24,6 +24,8 @@ export class Pad {
     };
     canvas.onlostpointercapture = canvas.onblur = () => this.#setDown(false);
     canvas.onmousedown = (event) => event.preventDefault(); // Focus would bring up the keyboard's pen.
+    // Despite `touch-action: none`, Chromium takes a quick stroke for a fling, and the next tap only stops that.
+    canvas.addEventListener("touchmove", (event) => event.preventDefault(), { passive: false });
     canvas.onkeydown = (event) => this.#press(event);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.#paint());
   }

@@ -11,6 +11,8 @@ const ROUND = 200; // Steps for one press of Train.
 const ASSESS_EVERY = 10;
 
 const $ = (id) => document.getElementById(id);
+/** A click handler that takes a double click for one click. */
+const singly = (action) => (event) => event.detail > 1 || action();
 
 async function fetchBytes(url) {
   const response = await fetch(url);
@@ -97,7 +99,7 @@ async function label(digit) {
   if (!drawings.has(drawing)) {
     drawings.add(drawing);
     drawing.tile = makeTile("drawing-tile", drawing);
-    drawing.tile.querySelector("button").onclick = () => remove(drawing);
+    drawing.tile.querySelector("button").onclick = singly(() => remove(drawing));
     $("drawings").append(drawing.tile);
   }
   pad.finish();
@@ -161,7 +163,7 @@ async function showFirstMistakes() {
 
 $("labels").append(...labelButtons);
 $("clear").onclick = () => pad.clear();
-$("train").onclick = () => (stepsLeft ? (stepsLeft = 0) : train());
+$("train").onclick = singly(() => (stepsLeft ? (stepsLeft = 0) : train()));
 $("reset").onclick = reset;
 $("download").onclick = download;
 addEventListener("keydown", pressKey);

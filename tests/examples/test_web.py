@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -121,9 +122,12 @@ def classify(path, images):
 def test_drawing_training_and_downloading(page, site, examples):
     fixtures = examples.parent / "fixtures"
     expect(page.locator("#accuracy")).to_have_text("85.6%")
+    expect(page.get_by_text("Draw a digit here")).to_be_visible()
     draw(page, HOOKED_SEVEN)
+    expect(page.get_by_text("Training leaves out your drawing")).to_be_visible()
     page.locator("#labels").get_by_role("button", name="7").click()
     expect(page.locator("#drawn-right")).to_have_text("0 of 1")
+    expect(page.get_by_text("Training leaves out your drawing")).to_be_hidden()
 
     page.evaluate(RECORD_TEN_STEPS)
     page.click("#train")
@@ -178,13 +182,45 @@ def test_the_keyboard_draws(page):
     expect(page.locator("#guess")).to_have_text("1")
 
 
-def test_a_finger_draws(page):
-    touch = partial(page.context.new_cdp_session(page).send, "Input.dispatchTouchEvent")
-    for kind, (x, y) in zip(["touchStart", "touchMove"], on_pad(page, [(0.5, 0.2), (0.5, 0.8)]), strict=True):
-        touch({"type": kind, "touchPoints": [{"x": x, "y": y}]})
-    touch({"type": "touchEnd", "touchPoints": []})
-    expect(page.locator("#guess")).to_have_text("1")
+def test_a_finger_draws_quickly_and_taps_a_label_at_once(page):
+    send = partial(page.context.new_cdp_session(page).send, "Input.dispatchTouchEvent")
+    first, *rest = on_pad(page, [(0.5, y) for y in np.linspace(0.1, 0.9, 6)])
+    box = page.locator("#labels").get_by_role("button", name="1").bounding_box()
+    stroke = [("touchStart", first), *[("touchMove", point) for point in rest], ("touchEnd", None)]
+    tap = [("touchStart", (box["x"] + 10, box["y"] + 10)), ("touchEnd", None)]
+    for events in stroke, tap:
+        start = time.time()  # The stamps make the stroke a quick one, however slow the machine is.
+        for i, (kind, point) in enumerate(events):
+            points = [{"x": point[0], "y": point[1]}] if point else []
+            send({"type": kind, "touchPoints": points, "timestamp": start + i / 100})
+    expect(page.locator("#drawn-right")).to_have_text("1 of 1")
     assert seen_image(page)[0, 0, :, 3].min() > 0.5  # A line, where a dot would mean that the page scrolled.
+    page.get_by_label("Remove this drawing").click()
+
+
+def test_a_double_click_counts_once(page):
+    for digit in "17":
+        draw(page, HOOKED_SEVEN)
+        page.keyboard.press(digit)
+    page.get_by_label("Remove this drawing").first.dblclick()
+    expect(page.locator("#drawings li")).to_have_count(1)
+    page.get_by_label("Remove this drawing").click()
+
+    page.dblclick("#train")
+    page.wait_for_function("parseInt(document.getElementById('steps').textContent.split(' ')[1]) > 3")
+    page.click("#reset")
+    expect(page.locator("#train")).to_have_text("Train")
+    expect(page.locator("#steps")).to_have_text("after 0 steps")
+
+
+@pytest.mark.parametrize(("width", "height"), [(667, 320), (320, 568)])
+def test_the_pad_and_its_labels_fit_a_phone(page, request, width, height):
+    request.addfinalizer(partial(page.set_viewport_size, page.viewport_size))
+    page.set_viewport_size({"width": width, "height": height})
+    pad, label = (page.locator(name).last.bounding_box() for name in ["#pad", "#labels button"])
+    assert max(pad["y"] + pad["height"], label["y"] + label["height"]) - pad["y"] < height
+    assert min(label["width"], label["height"]) >= 44
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_the_loop_trains_another_model(page, site, examples):
@@ -221,3 +257,4 @@ def test_a_missing_file_is_reported_on_the_page(browser, site):
     page.goto(site.url)
     expect(page.get_by_role("alert")).to_contain_text("Cannot load step.onnx: status 404", timeout=30_000)
     expect(page.locator("#train")).to_be_disabled()
+    expect(page.get_by_text("Draw a digit here")).to_be_hidden()
