@@ -21,3 +21,5 @@ class Quirks:
     loops_copy_sequences: bool = False
     # A scalar of lower rank is spread along the last axis only, which is slow where that is short.
     scalars_broadcast_slowly: bool = False
+    # MaxPool fails if its second output is asked for.
+    max_pool_lacks_indices: bool = False

@@ -11,7 +11,7 @@ from onnx_autodiff.passes.base.compiled import Choice, Compiled, Tensor
 from onnx_autodiff.passes.base.results import Emitted, Objective, Program, TrainingModel
 from onnx_autodiff.passes.differentiate.lower import require_rules
 from onnx_autodiff.passes.runner import Runner
-from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES, Target
+from onnx_autodiff.passes.targets.target import Target, target_for
 
 # The modes that need no gradient first.
 _FROM_OUTPUTS = ("forward", "jacobian")
@@ -19,10 +19,10 @@ _FROM_OUTPUTS = ("forward", "jacobian")
 
 @collector_paused()
 def compile_source(
-    source: Source, options: Options, run: Runner | None = None, target: Target = STOCK_RUNTIMES
+    source: Source, options: Options, run: Runner | None = None, target: Target | None = None
 ) -> Compiled:
     """Turn a freshly loaded `source` into its training model."""
-    run, model = run or Runner(source), source.model
+    run, model, target = run or Runner(source), source.model, target or target_for(options)
     run(stages.check_modifying_ops, model, options)
     adapted = run(stages.adapt, model, options)
     program = run(stages.normalise, model, options, adapted, target.quirks)

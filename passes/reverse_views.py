@@ -22,6 +22,7 @@ from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Facts, declare
 from onnx_autodiff.passes.base.infer_shapes import annotate
 from onnx_autodiff.passes.pipeline import compile_source
+from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES
 
 Names = Mapping[str, str]
 
@@ -47,7 +48,9 @@ def _transposed(model: ir.Model, manifest: Manifest) -> ir.Model:
     """The tangents are linear in those that are fed, so their gradients for these are the tensors' own."""
     returned = returned_tangents(manifest)
     options = Options(wrt=tuple(manifest.tangents.values()), of=tuple(returned.values()), allow_unused=True)
-    compiled = compile_source(Source(model, [], False, model.ir_version), replace(options, tune="gpu"))
+    compiled = compile_source(
+        Source(model, [], False, model.ir_version), replace(options, tune="gpu"), None, STOCK_RUNTIMES
+    )
     seeds = {y: compiled.manifest.seeds[port] for y, port in returned.items()}
     gradients = {x: compiled.manifest.gradients[port] for x, port in manifest.tangents.items()}
     return _finished(compiled.model, replace(manifest, loss=""), seeds, gradients)

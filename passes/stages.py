@@ -211,6 +211,8 @@ def optimise(training: TrainingModel) -> TrainingModel:
 
 def emit(training: TrainingModel, target: Target) -> Emitted:
     """Clean up, work round the target's faults, and write the interface."""
+    for rewrite in target.rewrites:
+        rewrite(training)
     fill_kernel_gaps(training, target.kernel_gaps)
     clean_up(training)
     for workaround in target.passes:

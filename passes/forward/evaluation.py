@@ -34,7 +34,7 @@ from onnx_autodiff.passes.specialise.frozen_prefix import split_frozen_prefix
 from onnx_autodiff.passes.stages import adapt, choose_objective, lower, normalise
 from onnx_autodiff.passes.step.stateless_rng import Keys, use_stateless_rng
 from onnx_autodiff.passes.targets.onnxruntime_kernels import fill_kernel_gaps
-from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES
+from onnx_autodiff.passes.targets.target import target_for
 
 
 class Term(NamedTuple):
@@ -85,7 +85,7 @@ def build_evaluation(source: Source, options: Options, state: Collection[str] = 
 
     `options` and `state` are those of its training model. Without state, it need not be differentiable.
     """
-    run, model, target = Runner(source), source.model, STOCK_RUNTIMES
+    run, model, target = Runner(source), source.model, target_for(options)
     # With the training model's modes, so that merged statistics are split as they were there.
     adapted = run(adapt, model, options)
     inference = replace(options, replicated=False, dropout="off", batch_norm="frozen")

@@ -18,7 +18,7 @@ from onnx_autodiff.passes.differentiate.lower import require_rules
 from onnx_autodiff.passes.normalise.modifying import Modifications
 from onnx_autodiff.passes.runner import Runner
 from onnx_autodiff.passes.stages import adapt, choose_objective, grow_and_sum, lower, normalise, stitch
-from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES
+from onnx_autodiff.passes.targets.target import target_for
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def add_savings(tree: list[Branch], source: Source, options: Options) -> None:
 
 def _savings(source: Source, options: Options) -> list[Saved]:
     run, model = Runner(source), source.model
-    program = run(normalise, model, options, run(adapt, model, options), STOCK_RUNTIMES.quirks)
+    program = run(normalise, model, options, run(adapt, model, options), target_for(options).quirks)
     objective, context = run(choose_objective, program), program.context
     require_rules(run(lower, program, objective).blocked)
     before = {graph: set(graph.outputs) for graph, _, _ in _walk(context, model.graph, 0, None, set())}

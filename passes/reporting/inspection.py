@@ -18,7 +18,7 @@ from onnx_autodiff.passes.base.results import Program, Selection, Sharing
 from onnx_autodiff.passes.pipeline import describe_choice
 from onnx_autodiff.passes.reporting.call_tree import Branch, Saved, add_savings, call_tree
 from onnx_autodiff.passes.runner import Runner
-from onnx_autodiff.passes.targets.target import STOCK_RUNTIMES
+from onnx_autodiff.passes.targets.target import target_for
 from onnx_autodiff.passes.weights.aliases import find_aliases
 from onnx_autodiff.passes.weights.names import NoMatch
 from onnx_autodiff.passes.weights.trainable import classify_weights
@@ -74,7 +74,7 @@ def inspect_model(source: Source, options: Options, sizes: Mapping[str, int] | N
     with _noting_obstacles(found):
         adapted = run(stages.adapt, model, options)
         found.sharing = adapted.sharing
-        program = run(stages.normalise, model, options, adapted, STOCK_RUNTIMES.quirks)
+        program = run(stages.normalise, model, options, adapted, target_for(options).quirks)
         with _noting_obstacles(found):
             _follow(run, program, found)
         found.warnings = program.context.warnings

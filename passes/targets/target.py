@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.quirks import Quirks
 from onnx_autodiff.passes.base.results import TrainingModel
-from onnx_autodiff.passes.targets import openvino
+from onnx_autodiff.passes.targets import openvino, webgpu
 from onnx_autodiff.passes.targets.onnxruntime_kernels import FALLBACK_TYPES, KernelGaps
 from onnx_autodiff.passes.targets.schedule import allow_in_place, order_results
 
@@ -18,6 +19,8 @@ class Target:
     kernel_gaps: KernelGaps = field(default_factory=dict)
     # They run in order, after the clean-up. One that changes the manifest returns a new record.
     passes: Sequence[Callable[[TrainingModel], TrainingModel | None]] = ()
+    # These run before the clean-up, which removes what they leave behind.
+    rewrites: Sequence[Callable[[TrainingModel], None]] = ()
 
 
 # For an intermediate model, which is measured or compiled further and never run.
@@ -43,3 +46,14 @@ STOCK_RUNTIMES = Target(
         order_results,
     ),
 )
+
+# The same, with only what WebGPU runs on the device. It has the fewest kernels of the GPU providers.
+GPU_PROVIDERS = replace(
+    STOCK_RUNTIMES,
+    quirks=replace(STOCK_RUNTIMES.quirks, max_pool_lacks_indices=True),
+    rewrites=(webgpu.respell_for_device,),
+)
+
+
+def target_for(options: Options) -> Target:
+    return GPU_PROVIDERS if options.tune == "gpu" else STOCK_RUNTIMES

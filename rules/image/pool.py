@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +12,8 @@ from onnx_autodiff.compiler.autodiff.registry import Grads, vjp
 from onnx_autodiff.compiler.autodiff.site import Site
 from onnx_autodiff.compiler.build.expr import FLOAT, INT64, Builder, Expr, prod, widened
 from onnx_autodiff.compiler.shapes.inference import attribute_values
-from onnx_autodiff.rules.image.windows import Windows, sliding, with_rank
-from onnx_autodiff.rules.tensor.index import count_of, scatter_elements
+from onnx_autodiff.rules.image.windows import Axis, Windows, sliding, with_rank
+from onnx_autodiff.rules.tensor.index import count_of, scatter_elements, zero_pad
 
 
 @vjp("MaxPool", selects=True)
@@ -30,6 +31,10 @@ def max_pool(
     strides: Sequence[int] | None = None,
 ) -> Grads:
     x = with_rank(x, len(kernel_shape) + 2)
+    if s.context.quirks.max_pool_lacks_indices:
+        layout = {"strides": strides or (), "dilations": dilations or (), "pads": pads or ()}
+        yield x, _to_first_maxima(s, x, *_pooled(g, x, kernel_shape, auto_pad=auto_pad, **layout))
+        return
     winners = s.output(1).reshape([-1])
     if storage_order:
         winners = _row_major(winners, x)
@@ -41,6 +46,40 @@ def max_pool(
     # MaxUnpool would overwrite where windows overlap.
     zeros = s.op.full([count_of(x)], 0, g.dtype)
     yield x, scatter_elements(zeros, winners, g, axis=0).reshape_as(x)
+
+
+def _to_first_maxima(s: Site, x: Expr, g: Expr, windows: Windows) -> Expr:
+    """MaxPool's gradient without its indices, by one Gather an axis on the way in and out."""
+    op, patches = s.op, x
+    # By window and tap along each axis: 0 in the padding, and how many taps come earlier.
+    inside, earlier = op.constant(1.0), op.constant(0.0)
+    for i, axis in enumerate(windows):
+        places = axis.taps(op) - axis.before + axis.skipped
+        patches = patches.take(op.Clip(places, 0, axis.size - 1), 2 + 2 * i)
+        inside = inside.unsqueeze([-2, -1]) * ((places >= 0) & (places < axis.size)).cast(FLOAT)
+        earlier = earlier.unsqueeze([-2, -1]) * axis.kernel + op.arange(axis.kernel).cast(FLOAT)
+    taps, wide = range(3, patches.rank, 2), widened(patches)
+    top = op.where(inside > 0, wide, -math.inf).reduce("ReduceMax", taps, keepdims=True)
+    ranked = wide.equals(top).cast(FLOAT) * ((prod(windows.kernel) - earlier) * inside)
+    is_first = ranked.equals(op.Max(ranked.reduce("ReduceMax", taps, keepdims=True), 1))
+    spread = s.mask(g.unsqueeze(taps), is_first)
+    for i, axis in enumerate(windows, 2):
+        spread = _fold(spread, axis, i)
+    return spread.shaped_as(x)
+
+
+def _fold(patches: Expr, axis: Axis, position: int) -> Expr:
+    """Add up the taps that lie on each entry. `patches` has windows and taps at `position` and after it."""
+    op, shape, taps = patches.op, patches.shape, axis.count * axis.kernel
+    flat = zero_pad(patches.reshape([*shape[:position], taps, *shape[position + 2 :]]), {position: (0, 1)})
+    # For each entry, the last window that starts at or before it, and as many earlier ones as may reach it.
+    places = (op.arange(axis.size) + axis.before - axis.skipped).unsqueeze(1)
+    window = places // axis.stride - op.arange((axis.kernel - 1) * axis.dilation // axis.stride + 1)
+    offset = places - window * axis.stride
+    tap = offset // axis.dilation
+    is_hit = (places >= 0) & (window >= 0) & (window < axis.count)
+    is_hit &= (tap < axis.kernel) & offset.equals(tap * axis.dilation)
+    return flat.take(op.where(is_hit, window * axis.kernel + tap, taps), position).sum(position + 1)
 
 
 def _row_major(indices: Expr, x: Expr) -> Expr:

@@ -1,0 +1,95 @@
+"""Respells the operators that onnxruntime's WebGPU provider lacks, which would run on the host."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.compiler.analysis import placement
+from onnx_autodiff.compiler.autodiff.residuals import SAVING_STRATEGIES
+from onnx_autodiff.compiler.build.expr import FLOAT, Builder, Expr, widened
+from onnx_autodiff.compiler.build.replace import substitute
+from onnx_autodiff.compiler.graph.graphs import operands
+from onnx_autodiff.compiler.shapes.facts import facts_of
+from onnx_autodiff.compiler.shapes.inference import attribute_values
+from onnx_autodiff.passes.base.results import TrainingModel
+
+_DEVICE_TYPES = (FLOAT, ir.DataType.FLOAT16)
+
+
+def respell_for_device(training: TrainingModel) -> None:
+    context, options = training.context, training.options
+    # The strategies that recompute promise the forward model as it was.
+    keeps_source = options.split and options.stitch not in SAVING_STRATEGIES
+    for graph in training.graphs:
+        op = Builder(context)
+        for node in list(graph):
+            spelling = None if node.domain else _SPELLINGS.get(node.op_type)
+            if (
+                spelling is None
+                or context.effects.of_node(node)
+                or (keeps_source and not context.is_generated(node))
+            ):
+                continue
+            if not any(facts_of(x).dtype in _DEVICE_TYPES for x in (*operands(node), *node.outputs)):
+                continue
+            with op.serving(node.name or node.op_type) as emitted:
+                result = spelling(*map(op.wrap, operands(node)), **attribute_values(node))
+                substitute(op, node, [op.known_as(op.copy(result), facts_of(node.outputs[0]))])
+            placement.accompany(emitted, node)
+
+
+def _sum(first: Expr, *others: Expr) -> Expr:
+    """In pairs, so that the rounding error of many terms grows slowly."""
+    terms = [first, *others]
+    while len(terms) > 1:
+        terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=False)] + terms[len(terms) // 2 * 2 :]
+    return terms[0]
+
+
+def _filled(shape: Expr, *, value: ir.TensorProtocol | None = None) -> Expr:
+    return shape.op.Expand(shape.op.constant(0.0 if value is None else value.numpy().reshape(())), shape)
+
+
+def _log_softmax(x: Expr, *, axis: int = -1) -> Expr:
+    wide = widened(x)
+    shifted = wide - wide.reduce("ReduceMax", axis, keepdims=True)
+    return (shifted - x.op.Log(x.op.Exp(shifted).sum(axis, keepdims=True))).cast(x.dtype)
+
+
+def _is_infinite(x: Expr, *, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+    if detect_negative and detect_positive:
+        return x.op.Abs(x).equals(math.inf)
+    return x.equals(math.inf if detect_positive else -math.inf if detect_negative else math.nan)
+
+
+def _extremum(beats: Callable[[Expr, Expr], Expr], best: Expr, *others: Expr) -> Expr:
+    op = best.op
+    for x in others:
+        best = op.where(beats(x, best), x, best)
+        if x.constant is None or np.isnan(x.constant).any():
+            best = op.where(x.equals(x), best, x)  # A NaN wins.
+    return best
+
+
+def _prelu(x: Expr, slope: Expr) -> Expr:
+    return x.op.where(x > 0, x, x * slope)
+
+
+_SPELLINGS: dict[str, Callable[..., Expr]] = {
+    "ConstantOfShape": _filled,
+    "IsInf": _is_infinite,
+    "IsNaN": lambda x: ~x.equals(x),
+    "LogSoftmax": _log_softmax,
+    "Max": functools.partial(_extremum, operator.gt),
+    "Min": functools.partial(_extremum, operator.lt),
+    "Mean": lambda *terms: _sum(*terms) / len(terms),
+    "PRelu": _prelu,
+    "Sign": lambda x: (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype),
+    "Sum": _sum,
+}
