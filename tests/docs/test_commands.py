@@ -19,6 +19,8 @@ pytestmark = pytest.mark.usefixtures("checkout")
 RULE_PAGE = Page(ROOT / "docs/add-a-rule.md")
 # Pictures, files, and programs for other runtimes.
 NOT_RUN = ("text", "js", "csharp", "java", "cpp")
+# Exporters that are too heavy to install for the suite. A block that imports one has only its syntax checked.
+HEAVY_IMPORT = re.compile(r"^(?:import|from) (?:keras|jax2onnx|skl2onnx)\b", re.MULTILINE)
 
 
 def run_command(line):
@@ -44,6 +46,8 @@ def run_block(block, names):
                 run_command(line)
         case "console":
             run_console(joined)
+        case "python" if HEAVY_IMPORT.search(block.text):
+            compile(block.text, "<block>", "exec")
         case "python":
             names.update(stand_ins.names_for(block.text))
             exec(block.text, names)
