@@ -8,12 +8,14 @@ from os import PathLike
 
 import onnx
 
+from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import Model, load_model
 from onnx_autodiff.compiler.files.save import to_proto
 from onnx_autodiff.compiler.gc_pause import collector_paused
 from onnx_autodiff.compiler.hub.companions import with_tied_embeddings
 from onnx_autodiff.compiler.hub.location import locate
 from onnx_autodiff.compiler.options import Options
+from onnx_autodiff.passes.base.compiled import Compiled
 from onnx_autodiff.passes.pipeline import compile_source
 
 Repeatable = str | Sequence[str] | None
@@ -52,6 +54,7 @@ def differentiate(
     precision: str = "float32",
     mode: str = "reverse",
     per_example: bool = False,
+    expose: Repeatable = None,
 ) -> onnx.ModelProto:
     """Compile a model into a training model, or into one that gives other derivatives.
 
@@ -88,9 +91,11 @@ def differentiate(
         memory_budget: The fraction of the saved bytes to keep. The rest is recomputed.
         quantized: "frozen", or "train" for integer weights to train through float copies.
         teacher: "MODEL[,temperature=T,scale=S]" adds the distance to that model's outputs to the loss.
-        precision: "float32", or "int8" for the products by frozen weights to run in integers.
+        precision: "float32", "int8" for the products by frozen weights, or "float16" for all products.
         mode: "reverse" for gradients, "forward" for tangents, "jacobian", "hvp" or "hessian".
         per_example: Give the derivatives of each example along axis 0 of the inputs, as a batch of one.
+            The model is run on a few, with a warning if they affect each other.
+        expose: NAMEs of inner tensors to return as outputs too.
 
     Returns:
         The training model. The JSON in its `metadata_props["autodiff"]` names its inputs and outputs.
@@ -109,6 +114,16 @@ def differentiate(
         model, options = location.file, with_tied_embeddings(options, location)
     with collector_paused():
         compiled = compile_source(load_model(model), options)
-    for message in compiled.warnings:
+    for message in *compiled.warnings, *(_mixing_warnings(compiled) if per_example else ()):
         warnings.warn(message, stacklevel=2)
     return to_proto(compiled.model)
+
+
+def _mixing_warnings(compiled: Compiled) -> list[str]:
+    """What the command refuses is only a warning here, so that there is a way round a false alarm."""
+    from onnx_autodiff.runtime.check.check import refuse_mixing  # Nothing else here needs onnxruntime.
+
+    try:
+        return refuse_mixing(compiled, None)
+    except AutodiffError as mixing:
+        return [str(mixing)]

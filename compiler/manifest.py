@@ -50,6 +50,8 @@ class Manifest:
     stopped: list[str] = field(default_factory=list)
     estimated: list[str] = field(default_factory=list)
     ties: str = "split"
+    # Whether `--precision float16` rounds what the source computes in float32.
+    mixed_precision: bool = False
     # After a split: {"inputs" | "outputs": {name: {"value" | "shape" | "gradient": forward tensor}}}.
     backward: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)
     # After --update: each tensor to average over the replicas, with the scalar that weighs it. None adds up.

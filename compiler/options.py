@@ -22,7 +22,7 @@ TARGETS = ("cpu", "gpu")
 DROPOUT_MODES = ("on", "off")
 SCHEDULES = ("constant", "linear", "cosine")
 QUANTIZED_MODES = ("frozen", "train")
-PRECISIONS = ("float32", "int8")
+PRECISIONS = ("float32", "int8", "float16")
 KEEP_MODES = ("last", "best")
 # The options that decide what trained weights mean, and so how they are exported.
 SHAPING = ("lora", "new_head", "head_pool", "tie", "untie", "tie_embeddings")
@@ -67,6 +67,8 @@ class Options:
     freeze: tuple[str, ...] = ()
     stop_gradient: tuple[str, ...] = ()
     allow_unused: bool = False
+    # Inner tensors to return as well.
+    expose: tuple[str, ...] = ()
     mode: str = "reverse"
     per_example: bool = False
     # "A=B", or "auto".

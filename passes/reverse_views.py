@@ -101,6 +101,7 @@ def _finished(model: ir.Model, manifest: Manifest, seeds: Names, gradients: Name
         stopped=manifest.stopped,
         estimated=manifest.estimated,
         ties=manifest.ties,
+        mixed_precision=manifest.mixed_precision,
     )
     model.metadata_props[manifests.KEY] = view.to_json()
     return model

@@ -42,6 +42,7 @@ from onnx_autodiff.passes.normalise.custom_gradients import supply_gradients
 from onnx_autodiff.passes.normalise.modifying import refuse_modifying_nodes
 from onnx_autodiff.passes.normalise.normal_form import to_normal_form
 from onnx_autodiff.passes.normalise.pools import respell_pools
+from onnx_autodiff.passes.objective.exposed import expose_tensors
 from onnx_autodiff.passes.objective.loss import attach_losses
 from onnx_autodiff.passes.objective.scalar import choose_scalar
 from onnx_autodiff.passes.objective.selection import select
@@ -55,6 +56,7 @@ from onnx_autodiff.passes.optimise.long_loops import chunk_long_loops
 from onnx_autodiff.passes.optimise.scalars import raise_scalars
 from onnx_autodiff.passes.optimise.softplus import vectorise_softplus
 from onnx_autodiff.passes.optimise.sparse_embeddings import keep_rows_sparse
+from onnx_autodiff.passes.quantized.float16 import multiply_in_half
 from onnx_autodiff.passes.quantized.int8 import multiply_in_integers
 from onnx_autodiff.passes.quantized.masters import attach_masters
 from onnx_autodiff.passes.replicate.loss_weights import weigh_losses
@@ -110,6 +112,7 @@ def choose_objective(program: Program) -> Objective:
     context = program.context
     loss = attach_losses(program)
     selection = select(program, loss)
+    expose_tensors(context, selection, loss)
     undecayed = undecayed_weights(context, selection)  # Roles are read before any layer is rewritten.
     examples = single_out(program, selection, loss) if context.options.per_example else None
     scalar = choose_scalar(context, selection, loss)
@@ -146,7 +149,11 @@ def lower(program: Program, objective: Objective) -> Lowered:
     lay_out_images(context, selection)
     spell_out_norms(context, selection)
     inline_guarded_calls(context, selection)
-    return Lowered(decompose_path(context, selection, assumed=selection))
+    blocked = decompose_path(context, selection, assumed=selection)
+    if context.options.precision == "float16":
+        multiply_in_half(context, selection, objective.loss)
+        annotate(context, selection)
+    return Lowered(blocked)
 
 
 def grow_and_sum(program: Program, objective: Objective) -> Gradients:

@@ -24,6 +24,7 @@ from onnx_autodiff.compiler.options import Options
 @click.option("-o", "--output", type=PATH, metavar="OUT", required=True, help="The training model to write.")
 @flags.selection_flags
 @flags.mode_flags
+@click.option("--expose", multiple=True, metavar="NAME", help="Return this inner tensor as an output too.")
 @flags.derivative_flags
 @flags.adapter_flags
 @flags.step_flags

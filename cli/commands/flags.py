@@ -160,7 +160,7 @@ cost_flags = _together(
         f"How a backward graph gets forward values: {', '.join(STRATEGIES)}.",
         "STRATEGY",
     ),
-    _choice("precision", PRECISIONS, "With int8, products by frozen weights run in integers."),
+    _choice("precision", PRECISIONS, "Run products by frozen weights in int8, or all products in float16."),
     _choice("tune", TARGETS, "What to make the graph fast for. Either runs anywhere."),
     click.option(
         "--memory-budget",
@@ -221,7 +221,11 @@ data_flags = _together(
 )
 
 engine_flags = _together(
-    click.option("--provider", metavar="NAME", help="onnxruntime's execution provider.  [default: cpu]"),
+    click.option(
+        "--provider",
+        metavar="NAME",
+        help="The execution provider, with any device_id=N or key=value.  [default: cpu]",
+    ),
     click.option(
         "--threads", type=int, metavar="N", help="How many to use.  [default: onnxruntime's choice]"
     ),

@@ -9,7 +9,7 @@ SECTIONS = {
     "Reading the data": "column encoding processor max-length set augment",
     "The run": "epochs batch-size seed checkpoint resume",
     "Validation": "validate keep metric patience",
-    "What to differentiate": "mode per-example wrt of freeze stop-gradient allow-unused",
+    "What to differentiate": "mode per-example wrt of freeze stop-gradient allow-unused expose",
     "Adapters, heads and shared weights": "lora adapter save-adapter merge quantized new-head tie untie",
     "Loss and optimizer": (
         "loss teacher optimizer lr-scale warmup schedule clip-norm accumulate batch-norm dropout"

@@ -26,7 +26,11 @@ def summarize(console: Console, compiled: Compiled, written: Sequence[Path], rep
     trained = compiled.choice.wrt
     feeds = compiled.required_inputs
     console.note("Wrote", ", ".join(map(str, written)), colour="green")
-    console.note("Gradients", _total(trained), *_rows(trained))
+    console.note(
+        "Gradients" if compiled.manifest.gradients or compiled.manifest.applied else "For",
+        _total(trained),
+        *_rows(trained),
+    )
     if (manifest := compiled.manifest).mode != "reverse" or manifest.per_example:
         results = [Tensor.of(y, {}) for y in compiled.model.graph.outputs if y.name in manifest.derivatives]
         console.note("Results", *_rows(results))

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import filecmp
 import os
+import secrets
 import shutil
 import signal
 import sys
@@ -144,11 +145,16 @@ def _check_target(target: Path, inputs: list[Path]) -> None:
 
 
 def _hidden_folder(target: Path) -> Path:
-    """A folder beside the target, because a rename is atomic only within one file system."""
+    """A folder beside the target, because a rename is atomic only within one file system.
+
+    Not from mkdtemp: on Windows its files would take its owner-only ACL along when they are renamed.
+    """
+    folder = target.parent / f".autodiff-{secrets.token_hex(8)}"
     try:
-        return Path(tempfile.mkdtemp(prefix=".autodiff-", dir=target.parent))
+        folder.mkdir()
     except OSError as error:
         raise _cannot_write(target, error) from error
+    return folder
 
 
 def _publish(drafts: dict[Path, Path]) -> None:

@@ -167,8 +167,12 @@ class Examples:
     single: ir.Model
     # Those of their outputs that are differentiated and have no such axis, like a model's own loss.
     summed: Sequence[str]
+    # The outputs that are only there because `summed` are reduced from them.
+    terms: Sequence[str]
     # The batch size that the source declares, if that is a number.
     fixed: int | None
+    # Whether the source gives some output another rank for a batch of one.
+    ranks_vary: bool
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ def _may_rewrite(context: Context) -> bool:
     options = context.options
     return (
         options.tune == "cpu"
+        and options.precision != "float16"
         # The strategies that recompute promise the forward model as it was.
         and (not options.split or options.stitch in SAVING_STRATEGIES)
         # A gradient that was supplied for a standard operator would also reach the nodes that are new.

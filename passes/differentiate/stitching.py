@@ -61,6 +61,7 @@ def forward_only(context: Context, objective: Objective) -> TrainingModel:
         losses=loss.expectations,
         stopped=[value.name or "" for value in selection.stopped],
         ties=context.options.ties,
+        mixed_precision=context.options.precision == "float16",
     )
     return TrainingModel(context, manifest, [*selection.tensors, *loss.predictions, *objective.counts])
 

@@ -88,7 +88,7 @@ def build_evaluation(source: Source, options: Options, state: Collection[str] = 
     run, model, target = Runner(source), source.model, target_for(options)
     # With the training model's modes, so that merged statistics are split as they were there.
     adapted = run(adapt, model, options)
-    inference = replace(options, replicated=False, dropout="off", batch_norm="frozen")
+    inference = replace(options, replicated=False, dropout="off", batch_norm="frozen", precision="float32")
     program = run(normalise, model, inference, adapted, target.quirks)
     about_modes = program.context.warnings  # The user did not ask for those.
     objective = run(
@@ -111,6 +111,8 @@ def build_evaluation(source: Source, options: Options, state: Collection[str] = 
     if options.feeding is not None and options.feeding.is_repeatable and not options.replicated:
         trained = [x for x in graph.inputs if x.name in state]
         prefix = run(split_frozen_prefix, program.context, trained, list(graph.outputs), loss.tensors)
+    for rewrite in target.rewrites:
+        run(rewrite, forward)
     run(fill_kernel_gaps, forward, target.kernel_gaps)
     run(clean_up, forward)
     return Evaluation(

@@ -40,7 +40,9 @@ def map_examples(training: TrainingModel, examples: Examples) -> TrainingModel:
     outer = {x: _whole_batch(op, x, axes[str(x.name)], count) for x in inner}
     graph.inputs[:] = [outer[x].value if x in outer else x for x in graph.inputs]
     random = [y for node in graph if context.effects.of_node(node).random for y in node.outputs]
-    found = {*dependents(context, graph, [*inner, *random]), *(y.producer() for y in random)}
+    # No forward value may take a size from a seed or a target.
+    added = [whole.value for x, whole in outer.items() if context.is_generated(x)]
+    found = {*dependents(context, graph, [*inner, *random, *added]), *(y.producer() for y in random)}
     nodes = [node for node in graph if node in found]
     varying, derivatives = {*inner, *(y for node in nodes for y in node.outputs)}, set(manifest.derivatives)
     order = list(graph.outputs)

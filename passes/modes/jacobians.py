@@ -24,7 +24,8 @@ from onnx_autodiff.passes.modes.tangents import push_forward
 
 Blocks = dict[tuple[ir.Value, ir.Value], Expr]
 # A derivative for each tensor, and those of `wrt` that pass through an estimate.
-Derivatives = tuple[dict[ir.Value, Expr], set[ir.Value]]
+_Found = tuple[dict[ir.Value, Expr], set[ir.Value]]
+TOO_LARGE = f"the result would pass the limit of {MAX_MATRIX_ENTRIES} entries"
 _ADVICE = (
     "Choose fewer tensors with --wrt and --of, take products with --mode hvp, forward or reverse, "
     "or leave out the blocks between examples with --per-example."
@@ -83,6 +84,8 @@ def _prefers_forward(context: Context, selection: Selection) -> bool:
     ]
     if any(context.effects.of_node(node) or not subgraphs(node) for node in nested):
         return False  # It must not run again.
+    if context.options.gradient:
+        return False  # A supplied gradient need not be linear.
     inputs, outputs = (
         sum(roughly(product(facts_of(x).shape or ())) for x in side) for side in (selection.wrt, selection.of)
     )
@@ -103,11 +106,11 @@ def _unit_vectors(context: Context, index: ir.Value, tensors: Sequence[ir.Value]
     return units
 
 
-def _push_forward(context: Context, selection: Selection, index: ir.Value) -> Derivatives:
+def _push_forward(context: Context, selection: Selection, index: ir.Value) -> _Found:
     return push_forward(context, selection, _unit_vectors(context, index, selection.wrt), apart=True)
 
 
-def _pull_back(context: Context, selection: Selection, index: ir.Value) -> Derivatives:
+def _pull_back(context: Context, selection: Selection, index: ir.Value) -> _Found:
     graph, seeds = context.model.graph, _unit_vectors(context, index, selection.of)
     backward = grow(context, graph, selection.wrt, selection.of, stopped=set(selection.stopped))
     stitch(context, backward, "add-fwd-outputs", shape_suffices=lambda _: False)
@@ -122,5 +125,5 @@ def _within_limit(op: Builder, count: Dim, others: Dim) -> Dim:
     entries = count * others
     if isinstance(entries, int):
         return count
-    failure = f"the result would pass the limit of {MAX_MATRIX_ENTRIES} entries, so use hvp or --per-example"
+    failure = f"{TOO_LARGE}, so use hvp or --per-example"
     return count * one_if(op, (entries <= MAX_MATRIX_ENTRIES).reshape([1]), failure).cast(INT64)

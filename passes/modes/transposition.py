@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -18,8 +18,7 @@ from onnx_autodiff.compiler.errors import Unsupported
 from onnx_autodiff.compiler.graph.graphs import is_op
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.differentiate.lower import decompose_graph
-
-Tangents = Mapping[ir.Value, Expr]
+from onnx_autodiff.passes.modes.bodies import Tangents
 
 
 def elementwise_tangent(s: Site, composite: Composite, tangents: Tangents, *, is_steep: bool) -> Expr | None:

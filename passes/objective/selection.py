@@ -34,6 +34,7 @@ def select(program: Program, loss: Loss) -> Selection:
     selection = replace(selection, of=seeded or _default_seeds(context, selection))
     named = {x for name in options.wrt if tensors.is_exact(name) for x in tensors.match("", name)}
     selection = _reachable(context, selection, named)
+    _warn_of_lost_stops(context, selection)
     _choose_overrides(context, aliases)
     _make_overridable(context, selection)
     return selection
@@ -148,6 +149,18 @@ def _obstacle(context: Context, selection: Selection, start: ir.Value) -> str:
     if value.uses():
         return f"no gradient passes from it through {describe(value.consumers()[-1])}"
     return "no seeded tensor depends on it" if start.uses() else "nothing uses it"
+
+
+def _warn_of_lost_stops(context: Context, selection: Selection) -> None:
+    """jax2onnx writes `stop_gradient` as an Identity, of which only its output's name tells."""
+    if context.model.producer_name != "jax2onnx":
+        return
+    active = selection.active(context).difference(selection.stopped)
+    for value in defined(context.model.graph):
+        if value in active and str(value.name).startswith("stop_out"):
+            context.warn(
+                "JAX passes no gradient through these; --stop-gradient 'stop_out*' does the same", value
+            )
 
 
 def _refuse_inner_names(context: Context, tensors: Matcher) -> None:

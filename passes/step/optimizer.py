@@ -38,6 +38,7 @@ def attach_optimizer(
     op = Builder(context, graph, prefix="optimizer")
     recipe = Recipe.parse(options.optimizer, options.clip_norm, options.accumulate)
     has_float16 = any(facts_of(value).dtype == ir.DataType.FLOAT16 for value in backward.gradients)
+    has_float16 |= options.precision == "float16"
     update = Update(op, recipe, has_float16, set(objective.undecayed), lr_scales)
     if update.loss_scale is not None:
         _scale_seed(context, backward.seeds[0], update.loss_scale)

@@ -23,6 +23,8 @@ _ENTRYWISE = ("Add", "Max", "Mul", "ScatterElements", "Sub")
 
 def allow_in_place(training: TrainingModel) -> TrainingModel:
     """Make each large update wait for all that read the old value, and list it in the manifest."""
+    if training.options.tune != "cpu":  # The barriers would make a device wait for the host.
+        return training
     graph = (training.update_model or training.model).graph
     ports = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     writers = {

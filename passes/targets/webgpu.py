@@ -1,4 +1,4 @@
-"""Respells the operators that onnxruntime's WebGPU provider lacks, which would run on the host."""
+"""Respells what onnxruntime's WebGPU provider computes wrongly, or lacks and would leave to the host."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -40,6 +41,8 @@ def respell_for_device(training: TrainingModel) -> None:
                 continue
             with op.serving(node.name or node.op_type) as emitted:
                 result = spelling(*map(op.wrap, operands(node)), **attribute_values(node))
+                if result is None:
+                    continue
                 substitute(op, node, [op.known_as(op.copy(result), facts_of(node.outputs[0]))])
             placement.accompany(emitted, node)
 
@@ -77,12 +80,27 @@ def _extremum(beats: Callable[[Expr, Expr], Expr], best: Expr, *others: Expr) ->
     return best
 
 
+def _conv(x: Expr, w: Expr, bias: Expr | None = None, *, group: int = 1, **attributes: Any) -> Expr | None:
+    """Its Conv is silently wrong for 6, 9, 15, 18... input channels, so they are padded to a multiple of 4.
+
+    In a weight's gradient they are the batch, and so may be dynamic.
+    """
+    if group != 1 or w.facts.shape is None:
+        return None
+    channels = w.shape[1]
+    if isinstance(channels, int) and (channels % 3 or channels % 4 == 0 or channels == 3):
+        return None
+    padded = (x.op.Pad(operand, [0, 3 - (channels + 3) % 4], None, [1]) for operand in (x, w))
+    return x.op.Conv(*padded, bias, **attributes)
+
+
 def _prelu(x: Expr, slope: Expr) -> Expr:
     return x.op.where(x > 0, x, x * slope)
 
 
-_SPELLINGS: dict[str, Callable[..., Expr]] = {
+_SPELLINGS: dict[str, Callable[..., Expr | None]] = {
     "ConstantOfShape": _filled,
+    "Conv": _conv,
     "IsInf": _is_infinite,
     "IsNaN": lambda x: ~x.equals(x),
     "LogSoftmax": _log_softmax,

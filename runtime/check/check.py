@@ -103,7 +103,7 @@ def refuse_mixing(compiled: Compiled, inputs: Inputs | None) -> list[str]:
         assert whole is not None
         assert single is not None
         given = None if inputs is None else read_inputs(inputs)
-        test = MixingTest(whole, single, axes, examples.summed, examples.fixed, given)
+        test = MixingTest(whole, single, axes, examples.summed, examples.terms, examples.fixed, given)
         try:
             doubt = run_isolated(functools.partial(test, scratch), _seconds(sum(map(_size, compiled.files))))
         except Aborted as error:

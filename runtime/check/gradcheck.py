@@ -145,7 +145,7 @@ class _GradCheck:
         for name, port in manifest.gradients.items():
             if len({tested.types[name], tested.types[port]} - {None}) > 1:
                 raise Broken(f"The gradient of '{name}' is {tested.types[port]}, unlike the tensor itself.")
-        if changed := self._changed_outputs(trial, trial.outputs if tested.is_quantized else written):
+        if changed := self._changed_outputs(trial, trial.outputs if tested.rounds_on_purpose else written):
             raise Broken(f"The output {quoted(changed)} differs from that of the source model.")
         judged = {
             entry["of"]: point.tape[entry["of"]]
@@ -171,7 +171,7 @@ class _GradCheck:
             with contextlib.suppress(RunError):
                 source.run(feeds := points.feeds_of(self._tested, recipe))
                 other = self._judge.run(points.at(self._tested, feeds))
-                outputs = other.outputs if self._tested.is_quantized else self._as_written(other)
+                outputs = other.outputs if self._tested.rounds_on_purpose else self._as_written(other)
                 return source.changed_outputs(other.feeds, outputs)
         self._omissions.append(Omission("outputs", "source", "the source model does not run"))
         return None

@@ -66,7 +66,8 @@ class SourceModel:
             plain = self._twin()
         else:
             plain = open_model(self._model, self._scratch, optimize=False)
-            outputs = self._tested.run_files(feeds, optimize=False)
+            if not self._tested.rounds_on_purpose:
+                outputs = self._tested.run_files(feeds, optimize=False)
         expected = run_in_turn([plain], feeds)
         if not (changed := differing(changed, outputs, expected)):
             return []

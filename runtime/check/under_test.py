@@ -112,6 +112,11 @@ class ModelUnderTest:
         return self.is_random or self.is_float16 or self.is_quantized or bool(self.manifest.applied)
 
     @property
+    def rounds_on_purpose(self) -> bool:
+        """Whether it is the instrumented copy, and not the file, that has to repeat the source's outputs."""
+        return self.is_quantized or self.manifest.mixed_precision
+
+    @property
     def has_predictions(self) -> bool:
         return not any(entry.get("is_partial") for entry in self.manifest.losses.values())
 

@@ -44,6 +44,8 @@ def identify(model_files: Sequence[Path], options: Options, augment: Sequence[st
     given = {
         name: getattr(options, name) for name in names if getattr(options, name) != getattr(defaults, name)
     }
+    if options.precision == "float16":  # It adds the loss scale to the state.
+        given["precision"] = options.precision
     if options.loss:
         given["loss"] = list(map(_by_content, options.loss))
     if options.teacher:

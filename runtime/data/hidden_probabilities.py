@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnx_autodiff.compiler.build.extract import extract
 from onnx_autodiff.compiler.errors import AutodiffError
-from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.graph.graphs import defined
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.base.compiled import Compiled
@@ -22,13 +20,11 @@ _ROUNDING = 2e-3  # Of half precision.
 _MANY = 24
 
 
-def correct_losses(
-    compiled: Compiled, batch: Mapping[str, Array], scratch: Path
-) -> tuple[tuple[str, ...], list[str]]:
+def correct_losses(compiled: Compiled, batch: Mapping[str, Array]) -> tuple[tuple[str, ...], list[str]]:
     """The losses, with `probabilities` added where `batch` shows them, and a warning for each change."""
     losses, warnings = list(compiled.options.loss), []
     for entry in compiled.manifest.losses.values():
-        if entry.get("assumed_logits") and _shows_probabilities(compiled, entry, batch, scratch):
+        if entry.get("assumed_logits") and _shows_probabilities(compiled, entry, batch):
             for position in entry["assumed_logits"]:
                 losses[position] += ",probabilities"
             warnings.append(
@@ -56,11 +52,9 @@ def misread_tensors(losses: Entries, predictions: Mapping[str, Array]) -> list[s
     ]
 
 
-def _shows_probabilities(
-    compiled: Compiled, entry: Mapping[str, Any], batch: Mapping[str, Array], scratch: Path
-) -> bool:
+def _shows_probabilities(compiled: Compiled, entry: Mapping[str, Any], batch: Mapping[str, Array]) -> bool:
     try:
-        runs = _runs(compiled, entry["of"], batch, scratch)
+        runs = _runs(compiled, entry["of"], batch)
         if not _is_bounded(first := next(runs)):
             return False
         axes = _class_axes(first)
@@ -77,12 +71,11 @@ def _shows_probabilities(
     return True
 
 
-def _runs(compiled: Compiled, name: str, batch: Mapping[str, Array], scratch: Path) -> Iterator[Array]:
+def _runs(compiled: Compiled, name: str, batch: Mapping[str, Array]) -> Iterator[Array]:
     """The tensor's values with the model's weights, and then with the trained ones moved far in both ways."""
     (tensor,) = (value for value in defined(compiled.model.graph) if value.name == name)
     forward = extract(compiled.model, "forward", [], [tensor])
-    path = write_model(forward, scratch / "forward.onnx", external=True)[0]
-    session = Session(path, threads=1, arena=False)
+    session = Session(forward, threads=1, arena=False)
     yield np.asarray(session.run(batch)[name], float)
     stored = {x.name: compiled.model.graph.initializers[x.name].const_value for x in compiled.choice.wrt}
     weights = {name: x.numpy() for name, x in stored.items() if x is not None}

@@ -43,13 +43,14 @@ def compile_to_files(
     compiled = compile_file(location.file, with_tied_embeddings(options, location), observer, dump)
     doubts = refuse_mixing(compiled, checking.inputs if checking else None)
     compiled = replace(compiled, warnings=[*compiled.warnings, *doubts])
+    is_comparable = not (options.changes_outputs or (compiled.examples and compiled.examples.ranks_vary))
     report, second = None, files.second_model
     with files.drafted(compiled, [checking.inputs] if checking and checking.inputs else []) as drafts:
         if checking is not None:
             with observer.progress("Checking") as advance:
                 report = check_files(
                     drafts[files.model],
-                    source=None if options.changes_outputs else location.file,
+                    source=location.file if is_comparable else None,
                     backward=drafts[second] if second and options.split else None,
                     update=drafts[second] if second and options.replicated else None,
                     inputs=checking.inputs,

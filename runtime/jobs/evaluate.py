@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import math
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.atomic import require_writable, staged
-from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.gc_pause import collector_paused
 from onnx_autodiff.passes.forward.evaluation import Evaluation, build_evaluation
 from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.runtime.checkpoints.history import Score
 from onnx_autodiff.runtime.data.dataset import Dataset
 from onnx_autodiff.runtime.data.hidden_probabilities import correct_losses
-from onnx_autodiff.runtime.engine.ort import RunError, Session, find_provider
+from onnx_autodiff.runtime.engine.ort import RunError, Session
+from onnx_autodiff.runtime.engine.providers import find_provider
 from onnx_autodiff.runtime.jobs.observer import Observer
 from onnx_autodiff.runtime.jobs.requests import Evaluating
 from onnx_autodiff.runtime.measure.metrics import ClassMeter, Meter, ValueMeter, meter_for
@@ -49,8 +47,7 @@ def evaluate(request: Evaluating, observer: Observer) -> dict[str, Any]:
     require_writable(outputs, task.inputs, make_parents=True)
     if request.predictions is not None:
         require_csv_name(request.predictions)
-    with tempfile.TemporaryDirectory(prefix="autodiff-evaluate-", ignore_cleanup_errors=True) as scratch:
-        validator = _validator(request, task, Path(scratch))
+    validator = _validator(request, task)
     for label, lines in task.notes.items():
         observer.note(label, lines)
     for warning in task.warnings:
@@ -82,14 +79,14 @@ def finite(score: Score) -> Score:
 
 
 @collector_paused()
-def _validator(request: Evaluating, task: Task, scratch: Path) -> Validator:
+def _validator(request: Evaluating, task: Task) -> Validator:
     layout, source = task.layout(), task.model.load()
     evaluation = build_evaluation(source, task.options)
     (data,) = task.datasets(evaluation, layout)
     batch_size = request.batch_size or task.batch_size
     task.review_batches(min(batch_size, data.examples))
     if any(entry.get("assumed_logits") for entry in evaluation.manifest.losses.values()):
-        evaluation = _with_probabilities_found(task, data, batch_size, scratch) or evaluation
+        evaluation = _with_probabilities_found(task, data, batch_size) or evaluation
     task.warnings += [*layout.warnings, *data.warnings, *evaluation.warnings]
     task.note_filled(data)
     decode = task.tokenizer.decode if isinstance(task, TextTask) and request.predictions else None
@@ -101,19 +98,20 @@ def _validator(request: Evaluating, task: Task, scratch: Path) -> Validator:
     if request.plot is not None and not isinstance(meter, ClassMeter | ValueMeter):
         raise AutodiffError("--plot shows classes or predicted numbers, and this job has neither.")
     evaluation.keep_scores(meter.reads_scores)
-    path = write_model(evaluation.model, scratch / "evaluation.onnx", external=source.external)[0]
-    session = Session(path, threads=request.threads or 0, provider=request.provider)
+    session = Session(
+        evaluation.model, threads=request.threads or 0, provider=find_provider(request.provider)
+    )
     return Validator(session, evaluation.measures, data, batch_size, Ranks(), meter)
 
 
-def _with_probabilities_found(task: Task, data: Dataset, batch_size: int, scratch: Path) -> Evaluation | None:
+def _with_probabilities_found(task: Task, data: Dataset, batch_size: int) -> Evaluation | None:
     """Return another evaluation model, if the first batch shows probabilities that the graph hides."""
     compiled = None
     with contextlib.suppress(AutodiffError):  # A model that cannot be trained can still be measured.
         compiled = compile_source(task.model.load(), task.options)
     if compiled is None:
         return None
-    losses, warnings = correct_losses(compiled, data.batch(data.first_rows(batch_size)), scratch)
+    losses, warnings = correct_losses(compiled, data.batch(data.first_rows(batch_size)))
     task.warnings += warnings
     return build_evaluation(task.model.load(), replace(task.options, loss=losses)) if warnings else None
 

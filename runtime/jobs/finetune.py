@@ -8,10 +8,8 @@ import gc
 import platform
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from onnx_autodiff.compiler.errors import AutodiffError, Stopped
 from onnx_autodiff.compiler.files.atomic import handling, staged
@@ -19,7 +17,7 @@ from onnx_autodiff.passes.adapt.merging import MergeError
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.checkpoints.file import FILE_NAME
 from onnx_autodiff.runtime.checkpoints.history import Score
-from onnx_autodiff.runtime.engine.ort import find_provider
+from onnx_autodiff.runtime.engine.providers import find_provider
 from onnx_autodiff.runtime.jobs.evaluate import finite
 from onnx_autodiff.runtime.jobs.observer import Observer
 from onnx_autodiff.runtime.jobs.preparation import Setup
@@ -59,14 +57,13 @@ class TrainingResult:
 def finetune(request: Training, observer: Observer, ranks: Ranks) -> TrainingResult | None:
     """Return what was done, on the first rank."""
     Recipe.parse(str(request.options.optimizer))
-    find_provider(request.provider)
+    find_provider(request.provider, ranks.local_rank)
     if request.plot is not None and ranks.is_first:
         require_plotting(request.plot)
-    # SIGTERM would otherwise leave the scratch folder behind.
+    # SIGTERM would otherwise leave temporary files behind.
     with handling(lambda number, _: sys.exit(128 + number), [signal.SIGTERM]), contextlib.ExitStack() as held:
         setup = Setup(request, observer, ranks, held)
-        with tempfile.TemporaryDirectory(prefix="autodiff-train-", ignore_cleanup_errors=True) as scratch:
-            run = setup.run(Path(scratch))
+        run = setup.run()
         _release_memory()
         with _rescuing(run, setup), observer.training(run.history, run.plan) as (on_step, on_epoch):
             number = run.fit(on_step, on_epoch)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
@@ -19,6 +18,7 @@ from onnx_autodiff.passes.base.compiled import Choice, Compiled
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.passes.forward.program import resumed_options
 from onnx_autodiff.runtime.check.check import check_compiled
+from onnx_autodiff.runtime.check.provider import compare_with_cpu
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.check.verdict import require_pass
 from onnx_autodiff.runtime.checkpoints.file import FILE_NAME
@@ -29,6 +29,7 @@ from onnx_autodiff.runtime.checkpoints.resume import Record, Saved, load_run
 from onnx_autodiff.runtime.data.dataset import Dataset
 from onnx_autodiff.runtime.data.hidden_probabilities import correct_losses, with_logits
 from onnx_autodiff.runtime.data.readers import Arrays
+from onnx_autodiff.runtime.engine.providers import CPU, find_provider
 from onnx_autodiff.runtime.jobs import run_warnings
 from onnx_autodiff.runtime.jobs.compile import compile_file
 from onnx_autodiff.runtime.jobs.export import Delivery
@@ -80,7 +81,7 @@ class Setup:
             held.enter_context(held_folder(request.checkpoint, resume=request.resume))
         self._require_writable()
 
-    def run(self, scratch: Path) -> Run:
+    def run(self) -> Run:
         """Return the run, compiled, checked and restored from its checkpoint."""
         request, ranks, task = self.request, self._ranks, self.task
         layout = task.layout()
@@ -100,10 +101,11 @@ class Setup:
 
         shards = split_batch(plan.rows(0), ranks.size, data.fixed_batch)
         task.review_batches(len(shards[0].rows), held_out)
-        launcher = Launcher(scratch, request.threads or ranks.threads, request.provider, ranks)
+        provider = find_provider(request.provider, ranks.local_rank)
+        launcher = Launcher(request.threads or ranks.threads, provider, ranks)
         feeder, changes = Feeder(compiled, launcher), list[str]()
         if any(entry.get("assumed_logits") for entry in compiled.manifest.losses.values()):
-            losses, changes = correct_losses(compiled, feeder.batch(data, shards[0].rows), scratch)
+            losses, changes = correct_losses(compiled, feeder.batch(data, shards[0].rows))
             if not changes and task.job == "generate":  # Only now may tokens be skipped.
                 losses = with_logits(compiled)
             if losses != compiled.options.loss:
@@ -116,12 +118,17 @@ class Setup:
         )
         if ranks.is_first and not request.no_check and (saved is None or saved.steps < plan.steps):
             self._check(compiled, feeder.samples(data, shards[0].rows))
+        if provider.name != CPU and not request.no_check:
+            finding = compare_with_cpu(compiled, feeder.first_batch(data, shards[0].rows), provider)
+            self._observer.note("Provider", [finding])
         self.warn(*compiled.warnings)
 
         data = feeder.fed(data)
         held_out = held_out and feeder.trimmed(held_out)
         del feeder  # With its sessions.
         run = launcher.run(compiled, data, plan, record, self.warn)
+        if launcher.fallbacks:
+            self._observer.note("On CPU", launcher.fallbacks)
         run.selection = EpochSelection(request.keep == "best", request.metric, request.patience)
         if held_out is not None:
             run.validator = launcher.validator(compiled, held_out, plan.batch_size, metrics)

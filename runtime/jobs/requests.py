@@ -14,6 +14,7 @@ from onnx_autodiff.compiler.errors import UsageError
 from onnx_autodiff.compiler.messages import did_you_mean, near_names, optimizer_advice
 from onnx_autodiff.compiler.options import KEEP_MODES, SCHEDULES, Options, flag, strings
 from onnx_autodiff.passes.adapt.peft_files import with_adapter
+from onnx_autodiff.runtime.engine.providers import is_cpu
 from onnx_autodiff.runtime.measure.metrics import METRICS
 from onnx_autodiff.runtime.prepare.augment import parse_augment
 from onnx_autodiff.runtime.tasks.task import Reading
@@ -66,7 +67,7 @@ class Training:
     @classmethod
     def parse(cls, **given: Any) -> Training:
         own, reading, shaping = _sorted(cls, given, _READING, _TRAINING_OPTIONS)
-        options = with_adapter(Options.parse(**{"optimizer": "adamw"} | shaping))
+        options = with_adapter(Options.parse(**{"optimizer": "adamw"} | _implied(own) | shaping))
         own["validate"] = _as_fraction(own.get("validate"))
         return cls(**own, options=options, reading=reading, has_optimizer="optimizer" in shaping)
 
@@ -104,7 +105,7 @@ class Evaluating:
         own, reading, shaping = _sorted(
             cls, given, [x for x in _READING if x != "augment"], ("loss", "of", "teacher")
         )
-        return cls(**own, options=Options.parse(**shaping), reading=reading)
+        return cls(**own, options=Options.parse(**_implied(own) | shaping), reading=reading)
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,10 @@ class Exporting:
         if "state" not in own and "adapter" not in shaping:
             raise UsageError("There is nothing to export. Give --state FILE or --adapter DIR.")
         return cls(**own, options=with_adapter(Options.parse(**shaping)), reading=reading)
+
+
+def _implied(own: dict[str, Any]) -> dict[str, Any]:
+    return {} if is_cpu(own.get("provider")) else {"tune": "gpu"}
 
 
 def _sorted(

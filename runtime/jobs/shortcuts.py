@@ -41,6 +41,10 @@ class Feeder:
         """Return one batch, outside the run."""
         return self._both(data.batch(data.short_rows(rows)))[0]
 
+    def first_batch(self, data: Dataset, rows: Array) -> Arrays:
+        """Return it at its full size, at which a provider may choose other kernels."""
+        return self._both(data.batch(rows))[0]
+
     def samples(self, data: Dataset, rows: Array) -> Iterator[tuple[Arrays, Arrays]]:
         """Yield inputs for the check, each also as the source takes it: a few short examples, then `rows`.
 
@@ -61,7 +65,7 @@ class Feeder:
     @functools.cached_property
     def _prefix(self) -> Session:
         assert self.compiled.shortcuts.prefix is not None
-        return self.launcher.session(self.compiled.shortcuts.prefix.model, "frozen")
+        return self.launcher.session(self.compiled.shortcuts.prefix.model)
 
     def trimmed(self, data: Dataset) -> Dataset:
         """Padding takes part in random draws, in batch statistics and in a dynamic quantizer's range."""
@@ -96,4 +100,4 @@ class Feeder:
         for name in manifest.applied:
             if (tensor := graph.initializers[name].const_value) is not None and not tensor.numpy().any():
                 weights[name] = random.normal(0, 0.1, tensor.shape.numpy()).astype(tensor.dtype.numpy())
-        return self.launcher.session(forward, "forward"), weights
+        return self.launcher.session(forward), weights

@@ -20,6 +20,8 @@ class Ranks:
     """A process on its own. All ranks of a job must call these methods in the same order."""
 
     rank, size = 0, 1
+    # Its number among the ranks of its machine.
+    local_rank = 0
     # What each may use of its machine. None leaves that to onnxruntime.
     threads: int | None = None
 

@@ -45,7 +45,8 @@ class MpiRanks(Ranks):
             )
         # pkl5 has no limit of 2 GiB.
         self._data, self._meetings = pkl5.Intracomm(world), world.Dup()
-        self.threads = _share_of_cores(world.Split_type(MPI.COMM_TYPE_SHARED).Get_size())
+        machine = world.Split_type(MPI.COMM_TYPE_SHARED)
+        self.local_rank, self.threads = machine.Get_rank(), _share_of_cores(machine.Get_size())
         # Whether any rank has failed, and the highest of the numbers that they brought.
         self._notes = np.zeros(2, np.int64)
         self._meeting = MPI.Request()

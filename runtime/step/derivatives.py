@@ -16,6 +16,7 @@ from onnx_autodiff.compiler.messages import did_you_mean, near_names, quoted
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.check.inputs.user import conform
 from onnx_autodiff.runtime.engine.ort import Libraries, Session, custom_operators
+from onnx_autodiff.runtime.engine.providers import find_provider
 from onnx_autodiff.runtime.step.trainer import serialized, stored_defaults, thread_count, without_default
 
 Arrays = dict[str, Array]
@@ -73,7 +74,7 @@ class Derivatives:
         self._other_outputs = {*manifest.derivatives, *manifest.state.values()}
         self._accepted: Mapping[str, object] | None = None
         with custom_operators(custom_ops):
-            self._session = Session(serialized(model), threads=count, provider=provider)
+            self._session = Session(serialized(model), threads=count, provider=find_provider(provider))
 
     def __call__(
         self,
@@ -106,6 +107,9 @@ class Derivatives:
         for name, port in manifest.tangents.items():
             if port not in feeds:
                 feeds[port] = _zeros(name, self._ports[port], feeds.get(name))
+            elif isinstance(x := feeds.get(name), np.ndarray) and np.shape(feeds[port]) != x.shape:
+                shapes = f"has shape {list(np.shape(feeds[port]))}, and '{name}' {list(x.shape)}"
+                raise AutodiffError(f"The tangent of '{name}' {shapes}.")
         found = self._session.run(self._defaults | self._conformed(feeds))
 
         def named(outputs: Mapping[str, str]) -> Arrays:

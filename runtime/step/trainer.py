@@ -25,6 +25,7 @@ from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.runtime.check.inputs.user import conform
 from onnx_autodiff.runtime.data.readers import Arrays, read_arrays
 from onnx_autodiff.runtime.engine.ort import Libraries, Session, custom_operators
+from onnx_autodiff.runtime.engine.providers import find_provider
 from onnx_autodiff.runtime.step.state import State, StateBuffers, is_static
 
 # A full collection takes a tenth of a second or more.
@@ -37,7 +38,7 @@ class Trainer:
     Args:
         model: What `differentiate` or `autodiff compile` made, with an optimizer.
         threads: onnxruntime's threads. The default is its own choice.
-        provider: One of its execution providers. The default is the CPU.
+        provider: One of its execution providers, as in "cuda,device_id=1". The default is the CPU.
         custom_ops: The shared libraries that hold the model's custom operators.
 
     Example:
@@ -143,7 +144,7 @@ def shaping_of(trainer: Trainer) -> dict[str, Any]:
 def _session(
     model: Model, loaded: ir.Model, threads: int, provider: str | None, manifest: Manifest
 ) -> Session:
-    return Session(_loadable(model, loaded, manifest), threads=threads, provider=provider)
+    return Session(_loadable(model, loaded, manifest), threads=threads, provider=find_provider(provider))
 
 
 def _loadable(model: Model, loaded: ir.Model, manifest: Manifest) -> Path | bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +10,6 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.files.load import Source, load_model
-from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.hub.companions import Companions, find_companions
 from onnx_autodiff.compiler.hub.location import Location, locate
 from onnx_autodiff.compiler.options import Options
@@ -50,9 +48,7 @@ class Published:
         """Return the model for inference, for a few runs. Its weights are mapped, and never held twice."""
         source = self.load()
         set_for_inference(source.model)
-        with tempfile.TemporaryDirectory(prefix="autodiff-source-", ignore_cleanup_errors=True) as scratch:
-            path = write_model(source.model, Path(scratch, "source.onnx"), external=True)[0]
-            return Session(path, threads=1, optimize=False, arena=False, prepack=False)
+        return Session(source.model, threads=1, optimize=False, arena=False, prepack=False)
 
     def with_ties(self, options: Options, *, for_text: bool) -> Options:
         """Return `options` with the embeddings tied, if the companions say so and may."""

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import functools
-import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.analysis.effects import Effects
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
-from onnx_autodiff.compiler.files.save import write_model
 from onnx_autodiff.compiler.graph.graphs import is_op, prune
 from onnx_autodiff.compiler.shapes.facts import Array
 from onnx_autodiff.passes.base.compiled import Compiled
@@ -26,6 +23,7 @@ from onnx_autodiff.runtime.checkpoints.resume import Record
 from onnx_autodiff.runtime.data.dataset import Dataset
 from onnx_autodiff.runtime.data.features import with_features
 from onnx_autodiff.runtime.engine.ort import Session
+from onnx_autodiff.runtime.engine.providers import CPU, Provider
 from onnx_autodiff.runtime.measure.metrics import Meter, meter_for
 from onnx_autodiff.runtime.measure.validation import Validator
 from onnx_autodiff.runtime.ranks.base import Ranks
@@ -36,6 +34,7 @@ from onnx_autodiff.runtime.step.prefetch import Prefetcher
 from onnx_autodiff.runtime.step.stepper import Stepper
 from onnx_autodiff.runtime.step.trainer import trainer_of
 from onnx_autodiff.runtime.step.updates import LastWindow
+from onnx_autodiff.runtime.train.fallbacks import describe_fallbacks
 from onnx_autodiff.runtime.train.loop import Run
 
 # Packing at each step costs about 5% of its time.
@@ -64,11 +63,11 @@ def fills_last_batch(compiled: Compiled, batch_size: int, layout: BatchLayout, r
 
 @dataclass(frozen=True)
 class Launcher:
-    # Models pass through files here, since one may be too large for a protobuf in memory.
-    scratch: Path
     threads: int | None
-    provider: str | None
+    provider: Provider
     ranks: Ranks
+    # What a provider left of the step to the CPU, as lines for the summary.
+    fallbacks: list[str] = field(default_factory=list)
 
     def run(
         self, compiled: Compiled, data: Dataset, plan: Plan, record: Record, warn: Callable[[str], None]
@@ -93,37 +92,38 @@ class Launcher:
         evaluation = build_evaluation(source, compiled.options, weights)
         meter = meter_for(evaluation, data) if metrics else Meter(data)
         evaluation.keep_scores(meter.reads_scores)
-        session = self.session(evaluation.model, "evaluation")
+        session = self.session(evaluation.model)
         if (prefix := evaluation.prefix) is not None:
-            data = with_features(data, self.session(prefix.model, "evaluation-frozen"), prefix.passed)
+            data = with_features(data, self.session(prefix.model), prefix.passed)
         return Validator(session, evaluation.measures, data, batch_size, self.ranks, meter)
 
     def stepper(self, compiled: Compiled, data: Dataset, plan: Plan, warn: Callable[[str], None]) -> Stepper:
         """This uses up `compiled.model`, which keeps only the outputs that training reads."""
         manifest, keys = compiled.manifest, use_stateless_rng(compiled.model, warn)
         reader = Prefetcher(data, is_on=self.threads != 1)
-        start = functools.partial(self.session, name="step")
         if compiled.update_model is None:
             _keep_outputs(compiled.model, {manifest.loss, *manifest.state.values()})
-            return Stepper(trainer_of(compiled.model, start), manifest, keys, data, plan, reader)
-        trainer = trainer_of(compiled.update_model, start)
+            return Stepper(trainer_of(compiled.model, self._watched), manifest, keys, data, plan, reader)
+        trainer = trainer_of(compiled.update_model, self._watched)
         for name in manifest.state:  # They are always fed, and onnxruntime would keep a copy.
             compiled.model.graph.initializers.pop(name, None)
-        counter = self.session(counting_model(compiled), "counts") if manifest.totals else None
+        counter = self.session(counting_model(compiled)) if manifest.totals else None
         _keep_outputs(compiled.model, {*manifest.reduce, *manifest.reduce.values(), *manifest.equal})
-        gradients = self.session(compiled.model, "gradients")
+        gradients = self._watched(compiled.model)
         return DataParallelStepper(
             trainer, manifest, keys, data, plan, reader, self.ranks, gradients, counter
         )
 
-    def session(self, model: ir.Model, name: str) -> Session:
-        """With external data, onnxruntime maps the weights, and never holds them twice as it loads."""
-        # An open session may still read an earlier file of this name.
-        path = Path(tempfile.mkdtemp(dir=self.scratch), f"{name}.onnx")
-        write_model(model, path, external=True)
+    def session(self, model: ir.Model) -> Session:
         return Session(
-            path, threads=self.threads or 0, provider=self.provider, prepack=not _packs_twice(model)
+            model, threads=self.threads or 0, provider=self.provider, prepack=not _packs_twice(model)
         )
+
+    def _watched(self, model: ir.Model) -> Session:
+        session = self.session(model)
+        if self.provider.name != CPU:
+            self.fallbacks.extend(describe_fallbacks(model, session))
+        return session
 
 
 def _keep_outputs(model: ir.Model, names: Collection[str | None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +13,13 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.messages import quoted
 from onnx_autodiff.passes.modes.examples import one_example
+from onnx_autodiff.passes.modes.jacobians import TOO_LARGE
 from onnx_autodiff.passes.reverse_views import returned_tangents, reverse_views
 from onnx_autodiff.runtime.check import points
+from onnx_autodiff.runtime.check.derivatives.compare import ZERO
 from onnx_autodiff.runtime.check.gradcheck import Request, gradcheck
 from onnx_autodiff.runtime.check.inputs import user
-from onnx_autodiff.runtime.check.modes.rows import example_at, joined
+from onnx_autodiff.runtime.check.modes.rows import EXAMPLES, example_at, joined
 from onnx_autodiff.runtime.check.outputs import differing
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.check.tape.instrumented import inline_calls, is_random
@@ -31,11 +34,11 @@ from onnx_autodiff.runtime.check.under_test import (
 from onnx_autodiff.runtime.engine.child_process import Progress
 from onnx_autodiff.runtime.engine.ort import RunError
 
-_EXAMPLES = 3
 # Of the two sides of the adjoint identity, as a fraction of the size that either usually has.
 _TOLERANCE, _HALF_TOLERANCE = 2e-3, 5e-2
+_LARGE_ENTRIES = 2**21
 _STATUSES = ("passed", "inconclusive", "failed")
-_SUBJECTS = {"forward": "Tangents", "jacobian": "Jacobians", "hvp": "Products", "hessian": "Hessians"}
+_SUBJECTS = {"forward": "tangents", "jacobian": "Jacobians", "hvp": "HVPs", "hessian": "Hessians"}
 
 
 def check_any_mode(request: Request, scratch: Path, progress: Progress) -> Report:
@@ -68,17 +71,23 @@ class _ModeCheck:
             given = {name: x for name, x in given.items() if name not in manifest.tangents.values()}
             sizes = [given[name].shape[axis] for name, axis in self._axes.items() if name in required]
             count = min(sizes, default=1)
-            self._given = [example_at(given, self._axes, i, count) for i in range(min(count, _EXAMPLES))]
+            self._given = [example_at(given, self._axes, i, count) for i in range(min(count, EXAMPLES))]
 
     def report(self, progress: Progress) -> Report:
         views, reports = list(reverse_views(lambda: copy_of(self._model), self._manifest)), []
         for view in views:
+            if not self._given and _has_large_matrices(self._model, self._manifest):
+                _fix_batch_at_one(view)
             ports = {x.name for x in view.graph.inputs}
             inputs = {name: x for name, x in self._given[0].items() if name in ports} if self._given else None
             source = self._request.source if view is views[0] else None
             request = replace(self._request, model=view, source=source, inputs=inputs)
             reports.append(gradcheck(request, self._scratch, progress))
         report = _merged(self._manifest, reports)
+        if TOO_LARGE in report.reason:
+            return Report(
+                "inconclusive", f"On the check's inputs, {TOO_LARGE}. Give smaller ones with --inputs."
+            )
         inline_calls(inlined := copy_of(self._model))
         if report.status == "failed" or any(map(is_random, inlined.graph.all_nodes())):
             return report
@@ -98,7 +107,7 @@ class _ModeCheck:
         examples, manifest = self._given, self._manifest
         if not examples:
             recipe = points.synthetic_point(tested)[0]
-            variants = range(0, 2 * _EXAMPLES if self._axes else 1, 2)
+            variants = range(0, 2 * EXAMPLES if self._axes else 1, 2)
             examples = [points.feeds_of(tested, replace(recipe, variant=variant)) for variant in variants]
         found: list[Values] = []
         for feeds in examples:
@@ -147,13 +156,31 @@ class _ModeCheck:
         return f"In a batch, {quoted(changed)} is not what its examples give alone." if changed else None
 
 
+def _has_large_matrices(model: ir.Model, manifest: Manifest) -> bool:
+    """Whether they are large even without their dynamic axes, with whose square they grow."""
+    rows = [*manifest.jacobians.values(), *manifest.hessians.values()]
+    blocks = [y for y in model.graph.outputs if any(y.name in row.values() for row in rows)]
+    return sum(math.prod(n for n in y.shape or () if isinstance(n, int)) for y in blocks) > _LARGE_ENTRIES
+
+
+def _fix_batch_at_one(view: ir.Model) -> None:
+    for port in view.graph.inputs:
+        if port.shape and not isinstance(port.shape[0], int):
+            port.shape = ir.Shape([1, *port.shape[1:]])
+
+
 def _merged(manifest: Manifest, reports: Sequence[Report]) -> Report:
     subject = _SUBJECTS.get(manifest.mode)
     *first, last = reports
     if subject is not None:
-        last = replace(last, reason=f"{subject}, applied to seeds: {last.reason}")
+        last = replace(last, reason=f"From the {subject}: {last.reason}")
     if not first:
         return last
+    if last.tensors and all(result is ZERO for result in last.tensors.values()):
+        # As for a Relu network's input. Unlike a gradient of zero, that hides nothing before it.
+        last = replace(
+            last, status="passed", reason="The second derivatives are zero, as finite differences are."
+        )
     second = {f"{name} (second order)": result for name, result in last.tensors.items()}
     return Report(
         max((first[0].status, last.status), key=_STATUSES.index),

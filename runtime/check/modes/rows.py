@@ -9,6 +9,9 @@ import numpy as np
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.runtime.check.tape.values import Values
 
+# How many the check runs together.
+EXAMPLES = 3
+
 
 def example_at(batch: Values, axes: Mapping[str, int], index: int, count: int) -> Values:
     """Return one of `count` examples. What has no axis for them is shared."""

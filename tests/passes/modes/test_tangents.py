@@ -127,4 +127,4 @@ def test_a_stopped_copy_stays_stopped_in_the_second_derivative(flags):
 def test_a_tangent_of_another_shape_is_not_broadcast():
     function = Derivatives(compile_model("g (float[N] x) => (float[N] y) { y = Sin(x) }", mode="forward"))
     with pytest.raises(AutodiffError, match="has_the_wrong_shape"):
-        function({"x": f32(1, 2)}, tangents={"x": f32(1)})
+        function({"x": [1.0, 2.0]}, tangents={"x": f32(1)})
