@@ -1,4 +1,4 @@
-"""Puts the page, its npm packages, a training step and the digits into a folder for a web server.
+"""Puts the page, its npm packages, the training steps and the digits into a folder for a web server.
 
 python examples/web/build.py build/web
 python -m http.server --bind 127.0.0.1 --directory build/web
@@ -13,16 +13,14 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save
 
+from onnx_autodiff.cli.main import main as autodiff
+
 SOURCE = Path(__file__).resolve().parent
 FIXTURES = SOURCE.parent.parent / "fixtures"
 # onnxruntime-web cannot override an initializer, so the weights must be inputs.
 STEP_FLAGS = ["--loss", "cross-entropy", "--optimizer", "adamw,lr=4e-3", "--weights", "inputs", "--quiet"]
+STEPS = {"step.onnx": [], "step.gpu.onnx": ["--tune", "gpu"]}  # For WebAssembly, and for WebGPU.
 NPM_FLAGS = ["--prefer-offline", "--ignore-scripts", "--no-package-lock", "--no-audit", "--no-fund"]
-
-
-def run(*command, folder):
-    if status := subprocess.run(command, cwd=folder, check=False).returncode:
-        sys.exit(status)  # The command has said why.
 
 
 def main():
@@ -34,17 +32,11 @@ def main():
     )
 
     shutil.copytree(SOURCE, site, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.py"))
-    run(npm, "install", *NPM_FLAGS, folder=site)
-    run(
-        sys.executable,
-        "-m",
-        "onnx_autodiff",
-        FIXTURES / "digits.onnx",
-        "-o",
-        "step.onnx",
-        *STEP_FLAGS,
-        folder=site,
-    )
+    if status := subprocess.run([npm, "install", *NPM_FLAGS], cwd=site, check=False).returncode:
+        sys.exit(status)  # The command has said why.
+    for name, flags in STEPS.items():
+        if status := autodiff([str(FIXTURES / "digits.onnx"), "-o", str(site / name), *STEP_FLAGS, *flags]):
+            sys.exit(status)
     for name in "digits_train", "digits_held_out":
         (site / f"{name}.safetensors").write_bytes(save(dict(np.load(FIXTURES / f"{name}.npz"))))
 

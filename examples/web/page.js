@@ -1,7 +1,7 @@
 // Connects the controls to the trainer.
+import { fetchBytes, startTrainer } from "./backend.js";
 import { LossChart, recentMean } from "./chart.js";
 import { CLASSES, predict, readExamples, sampleBatch } from "./digits.js";
-import { Trainer } from "./loop.js";
 import { Pad } from "./pad.js";
 import { rasterise } from "./raster.js";
 import { encode } from "./safetensors.js";
@@ -14,22 +14,18 @@ const $ = (id) => document.getElementById(id);
 /** A click handler that takes a double click for one click. */
 const singly = (action) => (event) => event.detail > 1 || action();
 
-async function fetchBytes(url) {
-  const response = await fetch(url);
-  if (!response.ok) throw new Error(`Cannot load ${url}: status ${response.status}.`);
-  return response.arrayBuffer();
-}
-
-const files = ["step.onnx", "step.onnx.safetensors", "digits_train.safetensors", "digits_held_out.safetensors"];
-const [model, defaults, ...data] = await Promise.all(files.map(fetchBytes));
-const [bundled, heldOut] = data.map(readExamples);
-const trainer = await Trainer.create(model, defaults);
+const files = ["digits_train.safetensors", "digits_held_out.safetensors"];
+const [bundled, heldOut] = (await Promise.all(files.map(fetchBytes))).map(readExamples);
+const { trainer, backend } = await startTrainer(sampleBatch(bundled, []));
 const untrained = trainer.initialState();
 
 const drawings = new Set();
 let onPad = null; // The drawing in view. It joins `drawings` once it has a label.
 let losses = [];
 let stepsLeft = 0;
+let training = null; // The round of steps that is under way, as a promise.
+let reading = false; // Whether the model is busy with the pad.
+let stale = false; // Whether the pad or the model has changed since it began.
 
 const chart = new LossChart($("chart"), ROUND);
 const pad = new Pad($("pad"), $("cursor"), (strokes) => {
@@ -56,25 +52,36 @@ async function grade(examples) {
 }
 
 async function showPad() {
-  const shown = onPad ? [onPad] : [];
-  const [[now], [before]] = [await predict(trainer, shown), await predict(trainer, shown, untrained)];
   $("draw").dataset.stage = drawings.has(onPad) ? "labelled" : onPad ? "drawn" : "empty";
   paint($("preview"), onPad?.image ?? []);
-  $("guess").textContent = now?.guess ?? "?";
-  $("confidence").textContent = now ? `${percent(now.probabilities[now.guess])} sure` : "";
   $("clear").disabled = !onPad;
   labelButtons.forEach((button, digit) => {
-    setBar(button, now?.probabilities[digit], before?.probabilities[digit]);
     button.disabled = !onPad;
     button.ariaPressed = onPad?.label === digit;
   });
+  await showGuess();
+}
+
+/** A pen can move faster than a GPU answers, so the drawings in between are skipped. */
+async function showGuess() {
+  stale = reading;
+  if (reading) return;
+  reading = true;
+  const shown = onPad;
+  const guesses = [trainer.state, untrained].map((state) => predict(trainer, shown ? [shown] : [], state));
+  const [[now], [before]] = await Promise.all(guesses).finally(() => (reading = false));
+  $("guess").textContent = now?.guess ?? "?";
+  $("confidence").textContent = now ? `${percent(now.probabilities[now.guess])} sure` : "";
+  labelButtons.forEach((button, digit) => setBar(button, now?.probabilities[digit], before?.probabilities[digit]));
+  if (stale) await showGuess();
 }
 
 async function showDrawings() {
   const all = [...drawings];
-  const [now, before] = [await grade(all), all.length - (await mistakes(all, untrained)).length];
+  const [now, missed] = await Promise.all([grade(all), mistakes(all, untrained)]);
+  if (all.length !== drawings.size) return; // A later call has the right count.
   $("drawn-right").textContent = all.length ? `${now} of ${all.length}` : "–";
-  $("drawn-before").textContent = all.length ? `${before} before training` : "none yet";
+  $("drawn-before").textContent = all.length ? `${all.length - missed.length} before training` : "none yet";
 }
 
 async function assess() {
@@ -103,7 +110,7 @@ async function label(digit) {
     $("drawings").append(drawing.tile);
   }
   pad.finish();
-  await assess();
+  await Promise.all([showPad(), showDrawings()]);
 }
 
 async function remove(drawing) {
@@ -116,6 +123,7 @@ async function remove(drawing) {
 
 async function train() {
   stepsLeft = ROUND;
+  showProgress();
   try {
     while (stepsLeft > 0) {
       stepsLeft--;
@@ -133,17 +141,24 @@ async function train() {
   }
 }
 
+function trainOrStop() {
+  if (training) stepsLeft = 0;
+  else training = train().finally(() => (training = null));
+}
+
 async function reset() {
-  [stepsLeft, losses, trainer.state] = [0, [], trainer.initialState()];
+  stepsLeft = 0;
+  await training;
+  [losses, trainer.state] = [[], trainer.initialState()];
   $("error").hidden = true;
   $("train").focus();
   await assess();
   showProgress();
 }
 
-function download() {
+async function download() {
   const link = Object.assign(document.createElement("a"), { download: "state.safetensors" });
-  link.href = URL.createObjectURL(encode(trainer.state));
+  link.href = URL.createObjectURL(encode(await trainer.readState()));
   link.click();
   URL.revokeObjectURL(link.href);
 }
@@ -161,9 +176,10 @@ async function showFirstMistakes() {
   $("accuracy-before").textContent = `${percent(1 - missed.length / heldOut.length, 1)} before training`;
 }
 
+$("backend").textContent = `on ${backend}`;
 $("labels").append(...labelButtons);
 $("clear").onclick = () => pad.clear();
-$("train").onclick = singly(() => (stepsLeft ? (stepsLeft = 0) : train()));
+$("train").onclick = singly(trainOrStop);
 $("reset").onclick = reset;
 $("download").onclick = download;
 addEventListener("keydown", pressKey);

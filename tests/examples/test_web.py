@@ -1,6 +1,7 @@
 """Drives the page in headless Chromium."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,9 +29,16 @@ if not shutil.which("npm"):
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 
+# A GPU in software, and no time spent on optimising WebAssembly that runs for seconds.
+CHROMIUM_FLAGS = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader", "--js-flags=--liftoff-only"]
 # The page reads this 7, with its hook, as another digit until it is trained. Points are shares of the pad.
 HOOKED_SEVEN = [(0.26, 0.32), (0.28, 0.16), (0.72, 0.16), (0.66, 0.86)]
 SEED_RANDOM = "{ let seed = 1; Math.random = () => (seed = (seed * 48271) % 2147483647) / 2147483647; }"
+SKIP_FRAMES = """{  // Ten steps a frame, since painting in software costs more than a step.
+  const request = requestAnimationFrame;
+  let calls = 0;
+  window.requestAnimationFrame = (callback) => (++calls % 10 ? setTimeout(callback) : request(callback));
+}"""
 RECORD_TEN_STEPS = """async () => {
   const { Trainer } = await import("./loop.js");
   const step = Trainer.prototype.step;
@@ -42,15 +50,29 @@ RECORD_TEN_STEPS = """async () => {
     return loss;
   };
 }"""
-TRAIN_ANOTHER_STEP = """async ({ x, y, count }) => {
+TRAIN_ANOTHER_STEP = """async ({ x, y, provider }) => {
   const [{ Trainer }, { Tensor }] = await Promise.all([import("./loop.js"), import("onnxruntime-web/wasm")]);
   const bytes = async (url) => (await fetch(url)).arrayBuffer();
-  const trainer = await Trainer.create(await bytes("other.onnx"), await bytes("other.onnx.safetensors"));
+  const files = await Promise.all(["other.onnx", "other.onnx.safetensors"].map(bytes));
+  const trainer = await Trainer.create(...files, { executionProviders: [provider], logSeverityLevel: 3 });
   const matrix = (rows) => new Tensor("float32", rows.flat(), [rows.length, rows[0].length]);
   const batch = { x: matrix(x), y_target: matrix(y), learning_rate: new Tensor("float32", [0.1], []) };
   const losses = [];
-  while (losses.length < count) losses.push(await trainer.step(batch));
-  return losses;
+  const weights = [];
+  while (losses.length < 8) {
+    losses.push((await Promise.all([trainer.step(batch), trainer.evaluate(batch)]))[0]);
+    weights.push(trainer.state.w);
+  }
+  const locations = weights.slice(-2).map((w) => w.location);
+  const saved = await trainer.readState();
+  losses.push(await trainer.step(batch));
+
+  const overtaken = trainer.step(batch);
+  trainer.state = trainer.initialState();
+  losses.push(await overtaken);
+  const reset = await trainer.step(batch);
+  trainer.state = saved;
+  return { losses, locations, reset, resumed: await trainer.step(batch) };
 }"""
 
 
@@ -68,17 +90,19 @@ def site(pytestconfig, tmp_path_factory):
 @pytest.fixture(scope="module")
 def browser():
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
+        yield driver.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS)
 
 
 @pytest.fixture(scope="module")
 def visit(browser, site):
-    """One loaded page, with all that it has requested and complained of."""
+    """One loaded page, with all that it has requested and complained of. WebGPU fails to start in it."""
     page, requests, errors = browser.new_page(has_touch=True), [], []
     page.context.on("request", lambda request: requests.append(request.url))
     page.on("console", lambda message: message.type == "error" and errors.append(message.text))
     page.on("pageerror", errors.append)
     page.add_init_script(SEED_RANDOM)
+    page.add_init_script(SKIP_FRAMES)
+    page.route("**/step.gpu.onnx", lambda route: route.fulfill(body=b""), times=1)
     page.goto(site.url)
     page.wait_for_selector("#train:enabled, #error:visible")
     return SimpleNamespace(page=page, requests=requests, errors=errors)
@@ -119,9 +143,41 @@ def classify(path, images):
     return run(onnx.load(path), {"image": images})["logits"].argmax(axis=1)
 
 
+def wait_for_ten_steps(page):
+    page.locator("#steps").filter(has_text=re.compile(r"\d\d")).wait_for()
+
+
+def compare_ten_steps(page, step_path, rtol):
+    """Replay the page's batches in Python. Training amplifies the runtimes' rounding on some of them."""
+    steps, trainer = page.evaluate("steps"), Trainer(step_path, threads=1)
+    batches = [
+        {"image": np.float32(step["image"]).reshape(-1, 1, 8, 8), "logits_target": np.int64(step["labels"])}
+        for step in steps
+    ]
+    in_python = [trainer.step(batch)["loss"] for batch in batches]
+    assert len(in_python) == 10
+    np.testing.assert_allclose([step["loss"] for step in steps], in_python, rtol=rtol)
+    return in_python
+
+
+def export_download(page, site, fixtures):
+    """Make tuned.onnx from the page's state, and return its accuracy."""
+    with page.expect_download() as download:
+        page.click("#download")
+    state = download.value.suggested_filename
+    download.value.save_as(state)
+    assert load_file(state).keys() == Trainer(site.folder / "step.onnx", threads=1).state.keys()
+    assert main(["export", str(fixtures / "digits.onnx"), "--state", state, "-o", "tuned.onnx"]) == 0
+    held_out = np.load(fixtures / "digits_held_out.npz")
+    accuracy = np.mean(classify("tuned.onnx", held_out["image"]) == held_out["logits_target"])
+    assert page.inner_text("#accuracy") == f"{accuracy:.1%}"
+    return accuracy
+
+
 def test_drawing_training_and_downloading(page, site, examples):
     fixtures = examples.parent / "fixtures"
     expect(page.locator("#accuracy")).to_have_text("85.6%")
+    expect(page.locator("#backend")).to_have_text("on WebAssembly (WebGPU failed)")
     expect(page.get_by_text("Draw a digit here")).to_be_visible()
     draw(page, HOOKED_SEVEN)
     expect(page.get_by_text("Training leaves out your drawing")).to_be_visible()
@@ -135,27 +191,9 @@ def test_drawing_training_and_downloading(page, site, examples):
     expect(page.locator("#guess")).to_have_text("7")
     expect(page.locator("#drawn-right")).to_have_text("1 of 1")
 
-    steps, trainer = page.evaluate("steps"), Trainer(site.folder / "step.onnx", threads=1)
-    batches = [
-        {"image": np.float32(step["image"]).reshape(-1, 1, 8, 8), "logits_target": np.int64(step["labels"])}
-        for step in steps
-    ]
-    in_python = [trainer.step(batch)["loss"] for batch in batches]
-    assert len(in_python) == 10
-    # They mostly agree to 1e-6, but on some batches training amplifies the two runtimes' rounding to 2e-5.
-    np.testing.assert_allclose([step["loss"] for step in steps], in_python, rtol=1e-4)
-    assert float(page.inner_text("#loss")) < np.mean(in_python) / 3
-
-    with page.expect_download() as download:
-        page.click("#download")
-    state = download.value.suggested_filename
-    download.value.save_as(state)
-    assert load_file(state).keys() == trainer.state.keys()
-    assert main(["export", str(fixtures / "digits.onnx"), "--state", state, "-o", "tuned.onnx"]) == 0
-    held_out = np.load(fixtures / "digits_held_out.npz")
-    accuracy = np.mean(classify("tuned.onnx", held_out["image"]) == held_out["logits_target"])
-    assert accuracy > 0.93
-    assert page.inner_text("#accuracy") == f"{accuracy:.1%}"
+    losses = compare_ten_steps(page, site.folder / "step.onnx", rtol=1e-4)
+    assert float(page.inner_text("#loss")) < np.mean(losses) / 3
+    assert export_download(page, site, fixtures) > 0.93
     assert classify("tuned.onnx", seen_image(page)) == 7
 
     page.click("#reset")
@@ -163,6 +201,32 @@ def test_drawing_training_and_downloading(page, site, examples):
     expect(page.locator("#drawn-right")).to_have_text("0 of 1")
     page.get_by_label("Remove this drawing").click()
     expect(page.locator("#drawn-before")).to_have_text("none yet")
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(strict=True, reason="AdamW's scalars are float64, which onnxruntime-web/webgpu lacks")
+def test_the_page_trains_on_webgpu(browser, site, examples):
+    page = browser.new_page()
+    page.set_default_timeout(300_000)  # The GPU is software.
+    page.add_init_script(SEED_RANDOM)
+    page.goto(site.url)
+    page.wait_for_selector("#train:enabled, #error:visible")
+    assert page.inner_text("#backend") == "on WebGPU"
+    assert page.inner_text("#accuracy") == "85.6%"
+    draw(page, HOOKED_SEVEN)
+    page.keyboard.press("7")
+    page.evaluate(RECORD_TEN_STEPS)
+    page.click("#train")
+    wait_for_ten_steps(page)
+    page.click("#train")
+    page.wait_for_selector("#train:text('Train more')")
+
+    compare_ten_steps(page, site.folder / "step.gpu.onnx", rtol=1e-3)
+    assert export_download(page, site, examples.parent / "fixtures") > 0.87
+    page.click("#reset")
+    page.wait_for_selector("#accuracy:text('85.6%')")
+    assert page.is_hidden("#error")
+    page.close()
 
 
 def test_a_small_digit_in_a_corner_fills_the_image_like_a_large_one(page, examples):
@@ -207,7 +271,7 @@ def test_a_double_click_counts_once(page):
     page.get_by_label("Remove this drawing").click()
 
     page.dblclick("#train")
-    page.wait_for_function("parseInt(document.getElementById('steps').textContent.split(' ')[1]) > 3")
+    wait_for_ten_steps(page)
     page.click("#reset")
     expect(page.locator("#train")).to_have_text("Train")
     expect(page.locator("#steps")).to_have_text("after 0 steps")
@@ -223,7 +287,8 @@ def test_the_pad_and_its_labels_fit_a_phone(page, request, width, height):
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_the_loop_trains_another_model(page, site, examples):
+@pytest.mark.parametrize("provider", ["wasm", "webgpu"])
+def test_the_loop_trains_another_model(page, site, provider):
     source = """regressor (float[N, 3] x) => (float[N, 2] y) <float[3, 2] w = {1, -2, 0.5, 3, -1, 0.25}> {
         h = MatMul(x, w)
         y = Tanh(h)
@@ -231,12 +296,17 @@ def test_the_loop_trains_another_model(page, site, examples):
     onnx.save(parse(source), "source.onnx")
     step = site.folder / "other.onnx"
     flags = "--loss mse --optimizer sgd,momentum=0.9 --clip-norm 1 --accumulate 2 --weights inputs --no-check"
+    flags += " --tune gpu" if provider == "webgpu" else ""
     assert main(["source.onnx", "-o", str(step), *flags.split()]) == 0
     x, y, trainer = normal(5, 3), normal(5, 2), Trainer(step, threads=1)
     in_python = [trainer.step({"x": x, "y_target": y, "learning_rate": 0.1})["loss"] for _ in range(10)]
-    losses = page.evaluate(TRAIN_ANOTHER_STEP, {"x": x.tolist(), "y": y.tolist(), "count": 10})
-    np.testing.assert_allclose(losses, in_python, rtol=1e-5)
-    assert losses[-1] < losses[0]
+    got = page.evaluate(TRAIN_ANOTHER_STEP, {"x": x.tolist(), "y": y.tolist(), "provider": provider})
+    rtol = 1e-3 if provider == "webgpu" else 1e-5  # A shader's tanh is approximate.
+    np.testing.assert_allclose(got["losses"], in_python, rtol=rtol)
+    assert got["losses"][-1] < got["losses"][0]
+    assert (got["reset"], got["resumed"]) == (got["losses"][0], got["losses"][8])
+    # The GPU keeps the latest weights, and frees those before.
+    assert got["locations"] == (["none", "gpu-buffer"] if provider == "webgpu" else ["cpu", "cpu"])
 
 
 def test_onnxruntime_web_cannot_override_an_initializer(page, site):
@@ -253,6 +323,7 @@ def test_onnxruntime_web_cannot_override_an_initializer(page, site):
 
 def test_a_missing_file_is_reported_on_the_page(browser, site):
     page = browser.new_page()
+    page.add_init_script("delete Navigator.prototype.gpu")  # So it goes straight to the step for WebAssembly.
     page.route("**/step.onnx", lambda route: route.fulfill(status=404))
     page.goto(site.url)
     expect(page.get_by_role("alert")).to_contain_text("Cannot load step.onnx: status 404", timeout=30_000)
