@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 # The editable install links each file, so it is redone when a folder gains or loses one.
 SOURCE_FOLDERS := $(shell find api cli compiler passes rules runtime training -type d ! -name __pycache__)
 
-.PHONY: demo web test test-slow lint bench runtimes operators install
+.PHONY: demo web test test-slow test-webgpu lint bench runtimes operators install
 
 demo: install
 	mkdir -p build/demo
@@ -30,6 +30,9 @@ test: install
 
 test-slow: $(VENV)/.installed-dev,torch
 	$(BIN)/pytest -m slow
+
+test-webgpu: $(VENV)/.installed-test,webgpu
+	$(BIN)/pytest -m webgpu tests/runtime/engine
 
 lint: install
 	$(BIN)/ruff check .

@@ -60,8 +60,9 @@ def _filled(shape: Expr, *, value: ir.TensorProtocol | None = None) -> Expr:
 
 
 def _log_softmax(x: Expr, *, axis: int = -1) -> Expr:
+    """Any shift will do. A rounded one has no tangent, so the check sees the cancellation that is there."""
     wide = widened(x)
-    shifted = wide - wide.reduce("ReduceMax", axis, keepdims=True)
+    shifted = wide - x.op.Ceil(wide.reduce("ReduceMax", axis, keepdims=True))
     return (shifted - x.op.Log(x.op.Exp(shifted).sum(axis, keepdims=True))).cast(x.dtype)
 
 
@@ -94,6 +95,17 @@ def _conv(x: Expr, w: Expr, bias: Expr | None = None, *, group: int = 1, **attri
     return x.op.Conv(*padded, bias, **attributes)
 
 
+def _conv_transpose(
+    x: Expr, w: Expr, bias: Expr | None = None, *, group: int = 1, **attributes: Any
+) -> Expr | None:
+    """It is silently wrong for groups of an even number of inputs and one output, so they get a second."""
+    filters, outputs, *_ = w.facts.shape or (1, None)
+    if group == 1 or outputs != 1 or (isinstance(filters, int) and filters // group % 2):
+        return None
+    y = x.op.ConvTranspose(x, x.op.Pad(w, [0, 1], None, [1]), group=group, **attributes).slice(1, 0, step=2)
+    return y if bias is None else y + bias.unsqueeze(range(1, w.rank - 1))
+
+
 def _prelu(x: Expr, slope: Expr) -> Expr:
     return x.op.where(x > 0, x, x * slope)
 
@@ -101,6 +113,7 @@ def _prelu(x: Expr, slope: Expr) -> Expr:
 _SPELLINGS: dict[str, Callable[..., Expr | None]] = {
     "ConstantOfShape": _filled,
     "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
     "IsInf": _is_infinite,
     "IsNaN": lambda x: ~x.equals(x),
     "LogSoftmax": _log_softmax,

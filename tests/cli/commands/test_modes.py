@@ -3,12 +3,13 @@ import onnx
 import pytest
 from support import normal, parse
 
-from onnx_autodiff import Derivatives, Trainer, check
+from onnx_autodiff import Derivatives, Trainer, check, differentiate
 from onnx_autodiff.runtime.engine import child_process
 
 
 def save(body, outputs="float[N, 4] y"):
-    text = f"g (float[N, 4] x) => ({outputs}) <float[4] w = {{1, 2, 3, 4}}> {{ z = Mul(x, w)  {body} }}"
+    gate = ", float[4] gate = {0, 0, 0, 0}" * ("gate" in body)
+    text = f"g (float[N, 4] x) => ({outputs}) <float[4] w = {{1, 2, 3, 4}}{gate}> {{ z = Mul(x, w)  {body} }}"
     onnx.save(parse(text), "model.onnx")
 
 
@@ -26,6 +27,8 @@ def test_the_summary_names_the_results_and_the_check_finds_the_weights_beside_th
         ("y = Softmax<axis=0>(z)", "float[N, 4] y"),
         ("axis = Constant<value_int=0>()  y = CumSum(z, axis)", "float[N, 4] y"),
         ("s = ReduceSum<keepdims=0>(z)  y = Mul(s, s)", "float y"),
+        ("p = Softmax<axis=0>(z)  s = Mul(p, z)  y = ReduceMean<keepdims=0>(s)", "float y"),
+        ("m = ReduceMean(z)  gated = Mul(m, gate)  y = Add(z, gated)", "float[N, 4] y"),
         (
             "p = Constant<value_float=0.5>()  on = Cast<to=9>(p)  "
             "d = Dropout(z, p, on)  y = Softmax<axis=0>(d)",
@@ -33,12 +36,36 @@ def test_the_summary_names_the_results_and_the_check_finds_the_weights_beside_th
         ),
     ],
 )
-@pytest.mark.parametrize("flags", [[], ["--no-check"]])
-def test_examples_that_affect_each_other_are_refused(autodiff, files, body, outputs, flags):
+def test_examples_that_affect_each_other_are_refused_even_unchecked(autodiff, files, body, outputs):
     save(body, outputs)
-    done = autodiff("model.onnx", "-o", "out.onnx", "--per-example", *flags)
+    done = autodiff(
+        "model.onnx", "-o", "out.onnx", "--per-example", "--no-check", *["--wrt=gate"] * ("gate" in body)
+    )
     assert (done.status, files()) == (1, [])
     assert "examples of a batch affect each other" in done.err
+
+
+def test_in_python_that_is_a_warning(autodiff):
+    save("y = Softmax<axis=0>(z)")
+    with pytest.warns(UserWarning, match="affect each other"):
+        differentiate("model.onnx", per_example=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[T] p, float[N, T] x) => (float[N, T] y) <float[1] w = {2}> { z = Mul(x, w)  y = Add(z, p) }",
+        "(float[N, 1] x) => (float[N] y) <float[1] w = {2}> { z = Mul(x, w)  y = Squeeze(z) }",
+        """(float[N, 1, T] x) => (float[N, 1, U] y) <float[1, 1, 2] w = {2, 3}> {
+        z = Conv<strides=[2]>(x, w)  s = Shape(z)  ones = ConstantOfShape(s)  y = Add(z, ones) }""",
+    ],
+    ids=["shared positions", "a squeezed batch", "a size that the seed has too"],
+)
+def test_the_examples_are_found_and_checked(autodiff, text):
+    onnx.save(parse(f"g {text}"), "model.onnx")
+    done = autodiff("model.onnx", "-o", "out.onnx", "--per-example", "--wrt", "w", "--strict")
+    assert done.status == 0, done.err
+    assert "w_grad  float[N, 1" in done.err
 
 
 @pytest.mark.parametrize("reduction", ["ReduceSum", "ReduceMean"])

@@ -74,8 +74,8 @@ def test_the_seed_of_a_transposed_rule_vanishes():
         h = LayerNormalization(x, w)  p = Softmax(h)  y = LogSoftmax<axis=1>(p) }""",
         mode="forward",
     )
-    fills = [node.attribute[0].t for node in nodes(model) if node.op_type == "ConstantOfShape"]
-    assert all(any(fill.raw_data) for fill in fills)
+    fills = {node.output[0] for node in nodes(model) if node.op_type == "ConstantOfShape"}
+    assert {node.op_type for node in nodes(model) if fills.intersection(node.input)} == {"LayerNormalization"}
 
 
 def test_a_product_costs_one_more_for_each_moving_operand():

@@ -79,3 +79,10 @@ def test_a_shape_beside_the_path_is_not_blamed():
         n = Shape(x)  e = Exp(x)  i = Cast<to=7>(e)  f = Cast<to=1>(i)  y = Add(f, z) }"""
     with pytest.raises(AutodiffError, match=r"through node '.*' \(Cast\)"):
         compile_model(text, wrt="x")
+
+
+def test_a_stop_gradient_that_jax2onnx_left_as_a_copy_is_pointed_out():
+    source = parse("g (float[2] x) => (float[2] y) { stop_out_0 = Identity(x)  y = Mul(x, stop_out_0) }")
+    source.producer_name = "jax2onnx"
+    with pytest.warns(UserWarning, match="--stop-gradient 'stop_out"):
+        differentiate(source)

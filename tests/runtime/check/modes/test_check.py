@@ -55,3 +55,15 @@ def test_given_inputs_and_conventions(mode):
     model = compile_model(source, mode=mode, loss="mse", stop_gradient="k", wrt=["x", "w"], per_example=True)
     report = check(model, {"x": normal(5, 3), "y_target": normal(5, 2)})
     assert report.status == "passed", report.reason
+
+
+def test_a_hessian_that_is_truly_zero_passes():
+    source = "g (float[N] x) => (float e) { r = Relu(x)  e = ReduceSum<keepdims=0>(r) }"
+    assert check(compile_model(source, mode="hessian")).status == "passed"
+
+
+def test_the_checks_own_inputs_stay_within_the_limit_on_size():
+    source = "g (float[N, 2000] x) => (float[N, 2000] y) { y = Tanh(x) }"
+    model = compile_model(source, mode="jacobian")
+    assert check(model).status == "passed"
+    assert check(model, {"x": normal(9, 2000)}).status == "inconclusive"

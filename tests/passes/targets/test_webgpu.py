@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sampling import table
+from support import compile_model, f32, gradients, manifest, nodes, normal, parse, run
+
+from onnx_autodiff import check
+
+LACKING = {"ConstantOfShape", "IsInf", "IsNaN", "LogSoftmax", "Max", "Mean", "Min", "PRelu", "Sign", "Sum"}
+ROWS = [row for rows in table().values() for row in rows if row.operators & {*LACKING, "MaxPool"}]
+
+
+def assert_same_for_both_targets(source, feeds, **keywords):
+    plain, respelt = (compile_model(source, tune=tune, **keywords) for tune in ("cpu", "gpu"))
+    outputs = run(source, feeds)
+    seeds = {y: normal(*outputs[y].shape).astype(outputs[y].dtype) for y in manifest(plain)["seeds"]}
+    want = outputs | gradients(plain, feeds, seeds)
+    ports = {manifest(respelt)["seeds"][y]: seed for y, seed in seeds.items()}
+    found = run(respelt, feeds | ports) | gradients(respelt, feeds, seeds)
+    for name, x in want.items():
+        assert_allclose(found[name], x, rtol=1e-4, atol=1e-5, err_msg=name)
+    return respelt
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("sample", ROWS, ids=str)
+def test_respelt_operators_give_the_same_results_and_ties_go_to_the_first_place(sample, is_tied):
+    feeds = sample.values | {x: np.asarray(np.round(sample.values[x])) for x in sample.wrt if is_tied}
+    assert_same_for_both_targets(sample.model(dynamic=is_tied), feeds, wrt=sample.wrt, **sample.options)
+
+
+def test_a_step_has_no_operator_that_the_provider_lacks(pytestconfig):
+    digits = pytestconfig.rootpath / "fixtures/digits.onnx"
+    step = compile_model(digits, tune="gpu", loss="cross-entropy", optimizer="adamw", clip_norm=1.0)
+    assert not LACKING.intersection(node.op_type for node in nodes(step))
+    assert [len(node.output) for node in nodes(step) if node.op_type == "MaxPool"] == [1]
+
+
+def test_nan_and_infinity_keep_their_meaning():
+    source = parse("""g (float[N] a, float[N] b) => (float[N] y, bool[N] nan, bool[N] inf, bool[N] low) {
+        y = Max(a, b)  nan = IsNaN(a)  inf = IsInf(a)  low = IsInf<detect_positive=0>(a) }""")
+    feeds = {"a": f32(np.nan, 1, np.inf, -np.inf), "b": f32(1, np.nan, 0, 0), "y_grad": f32(0, 0, 0, 0)}
+    found = run(compile_model(source, tune="gpu"), feeds)
+    for name, want in run(source, feeds).items():
+        np.testing.assert_array_equal(found[name], want)
+
+
+def test_a_window_of_minus_infinity_gives_its_gradient_to_an_entry_and_not_to_the_padding():
+    source = """g (float[1, 1, 3] x) => (float[1, 1, 2] y) {
+        y = MaxPool<kernel_shape=[2], strides=[2], pads=[1, 0]>(x) }"""
+    found = gradients(
+        compile_model(source, tune="gpu"),
+        {"x": np.full((1, 1, 3), -np.inf, "f")},
+        {"y": f32(1, 2)[None, None]},
+    )
+    assert found["x"].ravel().tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("channels", "group", "is_padded"), [(6, 1, True), (4, 4, True), (3, 1, False), (12, 1, False)]
+)
+def test_only_the_convolutions_that_it_gets_wrong_are_padded(channels, group, is_padded):
+    shapes = f"float[2, {channels}, 5, 5] x, float[8, {channels // group}, 3, 3] w"
+    source = parse(f"g ({shapes}) => (float[2, 8, 3, 3] y) {{ y = Conv<group={group}>(x, w) }}")
+    feeds = {"x": normal(2, channels, 5, 5), "w": normal(8, channels // group, 3, 3)}
+    assert any(x.op_type == "Pad" for x in nodes(assert_same_for_both_targets(source, feeds))) == is_padded
+
+
+def test_the_check_allows_for_rounding_where_the_model_is_sure_of_every_label():
+    source = "g (float[N, 1] x) => (float[N, 3] y) <float[1, 3] w = {15, 0, -1}> { y = MatMul(x, w) }"
+    model = compile_model(source, loss="cross-entropy", tune="gpu")
+    assert check(model, {"x": f32(1, 1.02)[:, None], "y_target": np.array([0, 0])}).status != "failed"
