@@ -32,11 +32,13 @@ def main():
     )
 
     shutil.copytree(SOURCE, site, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.py"))
-    if status := subprocess.run([npm, "install", *NPM_FLAGS], cwd=site, check=False).returncode:
-        sys.exit(status)  # The command has said why.
-    for name, flags in STEPS.items():
-        if status := autodiff([str(FIXTURES / "digits.onnx"), "-o", str(site / name), *STEP_FLAGS, *flags]):
-            sys.exit(status)
+    with subprocess.Popen([npm, "install", *NPM_FLAGS], cwd=site) as install:  # It runs while we compile.
+        statuses = [
+            autodiff([str(FIXTURES / "digits.onnx"), "-o", str(site / name), *STEP_FLAGS, *flags])
+            for name, flags in STEPS.items()
+        ]
+    if install.returncode or any(statuses):
+        sys.exit(1)  # The command has said why.
     for name in "digits_train", "digits_held_out":
         (site / f"{name}.safetensors").write_bytes(save(dict(np.load(FIXTURES / f"{name}.npz"))))
 
