@@ -23,3 +23,5 @@ class Quirks:
     scalars_broadcast_slowly: bool = False
     # MaxPool fails if its second output is asked for.
     max_pool_lacks_indices: bool = False
+    # Not even the nodes that fall back to the CPU may compute in float64, as in a browser on WebGPU.
+    lacks_float64: bool = False

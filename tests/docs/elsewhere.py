@@ -20,6 +20,7 @@ _TESTS = {
     "benchmarks/ranks.py": "tests/benchmarks/test_ranks.py",
     "benchmarks/run.py": "tests/benchmarks/test_run.py",
     "benchmarks/runtimes": "tests/benchmarks/test_runtimes.py",
+    "benchmarks/runtimes/host_copies.py": "tests/runtime/engine/test_on_webgpu.py",
     "benchmarks/scale.py": "tests/benchmarks/test_scale.py",
     "docs/make_operators.py": "tests/passes/reporting/test_catalogue.py",
     "examples/web/build.py": "tests/examples/test_web.py",
@@ -46,6 +47,8 @@ def is_run_elsewhere(words):
             _assert_on_the_cpp_page(words)
         case ["autodiff", "export", _, "--state", "build/state.safetensors", *_]:
             _assert_on_the_cpp_page(words)
+        case ["autodiff", "train", *_, "--provider", "webgpu"]:
+            _assert_in_ci("make_with_torch test-webgpu")
         case ["make", *arguments]:
             _assert_made(arguments)
         case ["autodiff", *arguments] if any(word.startswith("hf://") for word in arguments):
@@ -68,6 +71,7 @@ def _assert_on_the_cpp_page(words):
     """That page has a test of its own, which is given the conda prefix and runs the other commands."""
     assert " ".join(words) in (ROOT / "docs/cpp.md").read_text()
     assert "docs/cpp.md" in (ROOT / "tests/examples/test_cpp.py").read_text()
+    _assert_in_ci("tests/examples/test_cpp.py")
 
 
 def _assert_installable(requirement):

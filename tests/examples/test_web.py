@@ -204,7 +204,6 @@ def test_drawing_training_and_downloading(page, site, examples):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(strict=True, reason="AdamW's scalars are float64, which onnxruntime-web/webgpu lacks")
 def test_the_page_trains_on_webgpu(browser, site, examples):
     page = browser.new_page()
     page.set_default_timeout(300_000)  # The GPU is software.

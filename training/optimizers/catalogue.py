@@ -5,6 +5,7 @@ Each node is a pass over memory, so scalars are multiplied together before they 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,11 +15,12 @@ from onnx_autodiff.compiler.build.expr import Expr
 
 Optimizer = Callable[..., Expr]
 OPTIMIZERS: dict[str, Optimizer] = {}
+_SERIES_BELOW = 0.03
 
 
 @dataclass(frozen=True)
 class Step:
-    """What an optimizer knows besides the weight and its gradient. Scalars are float64 until used."""
+    """What an optimizer knows besides the weight and its gradient. Scalars are as wide as the target has."""
 
     lr: Expr
     # 1 in the first update.
@@ -38,7 +40,12 @@ class Step:
 
     def bias_correction(self, beta: float) -> Expr:
         """Return the bias correction of a moving average that started at zero: 1 - beta ** count."""
-        return 1 - self.count.op.Pow(self.count.op.constant(beta, self.count.dtype), self.count)
+        op = self.count.op
+        if self.count.dtype == ir.DataType.DOUBLE or not beta:
+            return 1 - op.Pow(op.constant(beta, self.count.dtype), self.count)
+        # Near 1, float32 would lose the difference, so that takes its series.
+        x = self.count * -math.log(beta)
+        return op.where(x < _SERIES_BELOW, x * (1 - x / 2 * (1 - x / 3)), 1 - op.Exp(-x))
 
 
 def optimizer(function: Optimizer) -> Optimizer:

@@ -190,8 +190,9 @@ class Update:
         recipe = self.recipe
         settings = {key: value for key, value in recipe.settings.items() if key not in _SHARED}
         settings |= {"weight_decay": 0.0} if w.value in self._undecayed else {}
-        lr = self.learning_rate.cast(DOUBLE) * self.lr_scales.get(w.value, 1)
-        step = Step(lr, count.cast(DOUBLE), g.dtype, functools.partial(self._slot, w))
+        wide = g.dtype if self.op.context.quirks.lacks_float64 else DOUBLE
+        lr = self.learning_rate.cast(wide) * self.lr_scales.get(w.value, 1)
+        step = Step(lr, count.cast(wide), g.dtype, functools.partial(self._slot, w))
         with self.op.serving(f"{w.value.name}/{recipe.name}"):
             master = self._master(w)
             new = OPTIMIZERS[recipe.name](step, master, -g if recipe.settings["maximize"] else g, **settings)

@@ -70,3 +70,15 @@ def test_the_check_allows_for_rounding_where_the_model_is_sure_of_every_label():
     source = "g (float[N, 1] x) => (float[N, 3] y) <float[1, 3] w = {15, 0, -1}> { y = MatMul(x, w) }"
     model = compile_model(source, loss="cross-entropy", tune="gpu")
     assert check(model, {"x": f32(1, 1.02)[:, None], "y_target": np.array([0, 0])}).status != "failed"
+
+
+@pytest.mark.parametrize("optimizer", ["adamw,beta2=0.9999", "adam,beta1=0", "adamax", "lamb"])
+def test_an_update_needs_no_float64_and_loses_no_digit_that_counts(optimizer):
+    source = "g (float[N, 2] x) => (float[N, 2] y) <float[2] w = {1e-3, 2e-3}> { y = Mul(x, w) }"
+    plain, narrow = (compile_model(source, loss="mse", optimizer=optimizer, tune=x) for x in ("cpu", "gpu"))
+    assert 11 not in [x.i for node in nodes(narrow) for x in node.attribute if x.name == "to"]
+    for step in 0, 1, 290, 310, 10**5:
+        feeds = {"x": normal(3, 2), "y_target": normal(3, 2, seed=1), "step": np.array(step)}
+        feeds |= {x.name: f32(1, 1) for x in plain.graph.input if x.name.startswith("w_")}
+        moved = [run(model, feeds)["w_next"] - f32(1e-3, 2e-3) for model in (plain, narrow)]
+        assert_allclose(*moved, rtol=1e-5, atol=1e-9)
