@@ -21,6 +21,7 @@ _HEAD_BYTES = 4096
 _SKIMMED_BYTES = 2**24
 _EXPORT = "Export the network to ONNX first, as torch.onnx.export does."
 _UNPACK = "Unpack it first."
+_TOO_DEEP = f"nests subgraphs beyond the limit of {limits.MAX_SUBGRAPH_DEPTH} levels"
 _OTHER_FILES = {
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the model itself with 'git lfs pull'.",
     rb"PK\x03\x04": "a zip archive, as PyTorch checkpoints are. Unpack it, or export the network to ONNX.",
@@ -42,7 +43,6 @@ _TEXT_ERRORS = (
     ValueError,
     IndexError,
     RuntimeError,
-    DecodeError,
 )
 
 
@@ -85,11 +85,11 @@ def _parse_binary(file: BinaryIO, size: int, path: Path) -> tuple[onnx.ModelProt
         content, extents = skim(file, size) if size > _SKIMMED_BYTES else (file.read(), {})
         return onnx.load_model_from_string(content, format="protobuf"), extents
     except DecodeError as error:
-        _refuse_deep_nesting(error, path)
         file.seek(0)
         if file.read(1) == b"\x08":
             raise AutodiffError(
-                f"'{path}' starts like an ONNX model, but is truncated or damaged. Copy or download it again."
+                f"'{path}' starts like an ONNX model, but is truncated or damaged, or {_TOO_DEEP}. "
+                "Copy or download it again, or flatten its control flow."
             ) from error
         raise AutodiffError(f"'{path}' is not an ONNX model. Name the model's .onnx file.") from error
 
@@ -106,19 +106,12 @@ def _parse_text(content: bytes, path: Path) -> onnx.ModelProto:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # onnx calls its text format experimental on every read.
             return onnx.load_model_from_string(text, format=form)
+    except (DecodeError, RecursionError) as error:  # What is decoded here is the text parser's own output.
+        raise AutodiffError(f"'{path}' {_TOO_DEEP}. Flatten its control flow.") from error
     except _TEXT_ERRORS as error:
-        _refuse_deep_nesting(error, path)
         raise AutodiffError(
             f"'{path}' holds text, but not a model in {label}: {_summary(error)}. "
             "Correct it, or name the model's .onnx file."
-        ) from error
-
-
-def _refuse_deep_nesting(error: Exception, path: Path) -> None:
-    if re.search("MaxDepth|recursion depth|too deep", str(error)):
-        raise AutodiffError(
-            f"'{path}' nests subgraphs beyond the limit of {limits.MAX_SUBGRAPH_DEPTH} levels. "
-            "Flatten its control flow."
         ) from error
 
 

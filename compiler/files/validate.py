@@ -35,6 +35,7 @@ def check_header(model: onnx.ModelProto, name: str) -> None:
             f"{name} has IR version {model.ir_version}, and onnxruntime loads up to {limits.MAX_IR_VERSION}. "
             "Export it for an older version."
         )
+    _require_known(f"{name} has IR version", model.ir_version, onnx.IR_VERSION)
     for training in model.training_info:
         if training.update_binding:
             weights = ", ".join(f"'{binding.key}'" for binding in training.update_binding)
@@ -74,6 +75,16 @@ def _check_opset(body: protos.Body, version: int) -> None:
             f"Graph '{protos.title(body)}' uses opset {version}, and onnxruntime runs opsets "
             f"{limits.MIN_OPSET} to {limits.MAX_OPSET}. Export the model with one of those, "
             "or convert it with onnx.version_converter."
+        )
+    _require_known(f"Graph '{protos.title(body)}' uses opset", version, onnx.defs.onnx_opset_version())
+
+
+def _require_known(claim: str, version: int, newest: int) -> None:
+    """Refuse what is newer than the installed onnx, which would answer with older schemas and types."""
+    if version > newest:
+        raise AutodiffError(
+            f"{claim} {version}, and onnx {onnx.__version__} knows only up to {newest}. "
+            "Upgrade it with 'pip install --upgrade onnx', or export the model for an older version."
         )
 
 

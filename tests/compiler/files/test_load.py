@@ -169,6 +169,18 @@ def test_a_malformed_model_is_refused_with_its_cause(cause):
         load_model(MALFORMED[cause])
 
 
+def test_a_model_newer_than_the_installed_onnx_says_what_to_upgrade(monkeypatch):
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 20)
+    load_model(parse("y = Neg(x)", opset=20))
+    function = '<domain: "local", opset_import: ["": 21]> F (a) => (b) { b = Neg(a) }'
+    for proto in parse("y = Neg(x)", opset=21), parse("y = local.F(x)", functions=function):
+        with pytest.raises(AutodiffError, match=r"opset 21, and onnx .* up to 20.*--upgrade onnx'"):
+            load_model(proto)
+    monkeypatch.setattr(onnx, "IR_VERSION", 7)
+    with pytest.raises(AutodiffError, match=r"IR version 8, and onnx .* up to 7.*--upgrade onnx'"):
+        load_model(parse("y = Neg(x)"))
+
+
 def test_update_bindings_are_refused():
     proto = parse("y = Mul(x, w)", WEIGHT)
     training = proto.training_info.add()
@@ -197,6 +209,15 @@ def test_subgraphs_may_nest_up_to_the_limit(tmp_path, depth):
     for source in nested_ifs(depth), tmp_path / "deep.onnx":
         with pytest.raises(AutodiffError, match=r"nest.* beyond the limit"):
             load_model(source)
+
+
+def test_text_that_nests_too_deep_is_refused(tmp_path):
+    body = "r0 = Neg(x)"
+    for level in range(40):
+        body = branch(body, f"r{level}").replace("y =", f"r{level + 1} =", 1)
+    (tmp_path / "deep.txt").write_text(f'<opset_import: ["": 18]> g () => (float[2] r40) {{ {body} }}')
+    with pytest.raises(AutodiffError, match=r"nest.* beyond the limit"):
+        load_model(tmp_path / "deep.txt")
 
 
 def test_a_damaged_file_gives_a_model_or_a_refusal(tmp_path):
