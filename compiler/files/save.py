@@ -42,7 +42,7 @@ def write_model(model: ir.Model, path: Path, *, external: bool) -> list[Path]:
         if external or _weight_bytes(model) > limits.MAX_FILE_BYTES - _STRUCTURE_BYTES:
             with contextlib.closing(_DataFile(data_path(path))) as data:
                 proto = _serialize(model, data.store)
-            path.write_bytes(proto.SerializeToString(deterministic=True))
+            path.write_bytes(streaming.encoded(proto))
             return [path, data.path] if data.is_used else [path]
         _write_one_file(model, path)
         return [path]

@@ -29,7 +29,7 @@ def hollow(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 def write_filled(file: BinaryIO, proto: onnx.ModelProto, contents: Mapping[str, ir.TensorProtocol]) -> None:
     """Write `proto`, which is used up, with `contents` in the hollow initializers of those names."""
     initializers: list[Pieces] = [
-        _with_field(x, "raw_data", [[contents[x.name]]]) if x.name in contents else [_encoded(x)]
+        _with_field(x, "raw_data", [[contents[x.name]]]) if x.name in contents else [encoded(x)]
         for x in proto.graph.initializer
     ]
     pieces = _with_field(proto, "graph", [_with_field(proto.graph, "initializer", initializers)])
@@ -47,15 +47,19 @@ def _with_field(message: Message, name: str, entries: Iterable[Pieces]) -> Piece
     number = message.DESCRIPTOR.fields_by_name[name].number
     message.ClearField(name)
     later = {field.name: value for field, value in message.ListFields() if field.number > number}
-    tail = _encoded(type(message)(**later))
-    pieces: Pieces = [_encoded(message).removesuffix(tail)]
+    tail = encoded(type(message)(**later))
+    pieces: Pieces = [encoded(message).removesuffix(tail)]
     for entry in entries:
         pieces += [varint(number << 3 | LENGTH_DELIMITED) + varint(_length(entry)), *entry]
     return [*pieces, tail]
 
 
-def _encoded(message: Message) -> bytes:
-    return bytes(message.SerializeToString(deterministic=True))
+def encoded(message: Message) -> bytes:
+    """Raises EncodeError for what no reader would take, which protobuf itself does only in later releases."""
+    content = bytes(message.SerializeToString(deterministic=True))
+    if len(content) > limits.MAX_FILE_BYTES:
+        raise EncodeError
+    return content
 
 
 def _length(pieces: Pieces) -> int:

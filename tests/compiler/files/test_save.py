@@ -8,6 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnx_autodiff.compiler import limits
+from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.files.load import load_model
 from onnx_autodiff.compiler.files.save import to_proto, write_model
 
@@ -62,8 +63,14 @@ def test_shapes_stay_inline_for_inference(model, tmp_path):
 
 
 def test_a_model_too_large_for_one_file_gets_a_data_file(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 10_000)
     assert write_model(model, tmp_path / "out.onnx", external=False)[1] == tmp_path / "out.onnx.data"
+
+
+def test_a_model_too_large_without_its_weights_is_refused(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 100)
+    with pytest.raises(AutodiffError, match="even without its initializers"):
+        write_model(model, tmp_path / "out.onnx", external=True)
 
 
 def test_writing_again_elsewhere_gives_the_same_bytes(model, tmp_path):
