@@ -99,8 +99,9 @@ class MixingTest:
         if changed:
             raise AutodiffError(f"{_REFUSAL} in a batch, {quoted(changed)} is not what each gives alone.")
         for name in filter(outputs.__contains__, self.summed):
-            total = np.sum([row[name] for row in rows], 0)
-            if all(differing([name], {name: np.asarray(x)}, outputs) for x in (total, total / len(rows))):
+            alone = [row[name] for row in rows]
+            total, mean = np.sum(alone, 0), np.mean(alone, 0)
+            if all(differing([name], {name: np.asarray(x)}, outputs) for x in (total, mean)):
                 raise AutodiffError(
                     f"{_REFUSAL} '{name}' is neither the sum nor the mean of what each gives alone. "
                     "Choose a tensor with a row for each example with --of."
