@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
+from releases import needs_recent, running_a_source
 from support import parse, run
 
 STRETCH = np.float16(1 + 2**-10)
@@ -44,10 +45,12 @@ def positive(*shape, seed=0):
 class Sample:
     """An input is a shape (for `spread` values), a float array, or integers or `Fixed` for no gradient."""
 
-    def __init__(self, body, *, opset=18, step=0.004, options=None, sized=(), **inputs):
+    def __init__(self, body, *, opset=18, step=0.004, options=None, sized=(), recent=None, **inputs):
         self.body, self.opset, self.step, self.options = body, opset, step, options or {}
         # The inputs whose shape an operator must know, so that it is declared in dynamic models too.
         self.sized = sized
+        # What older releases of onnxruntime compute wrongly in this row.
+        self.recent = recent
         self.values, self.wrt, self.constant = {}, [], []
         for seed, (name, given) in enumerate(inputs.items()):
             value = given.value if isinstance(given, Fixed) else given
@@ -70,6 +73,12 @@ class Sample:
         return {f"{node.domain}::{node.op_type}" if node.domain else node.op_type for node in graph.node}
 
     def model(self, dynamic):
+        if self.recent:
+            needs_recent(self.recent)
+        with running_a_source():
+            return self._model(dynamic)
+
+    def _model(self, dynamic):
         model = parse(f"g () => () {{ {self.body} }}", self.opset)
         graph = model.graph
         for name, value in self.values.items():
@@ -113,7 +122,7 @@ def in_float16(sample):
     def model(operand, body, constants):
         operands = " ".join(operand.format(x=name) for name in sample.wrt)
         inputs = {name: Fixed(x) for name, x in (constants | {"stretch": STRETCH}).items()} | fed
-        return Sample(f"{operands} {body}", opset=sample.opset, **inputs).model(dynamic=False)
+        return Sample(f"{operands} {body}", opset=sample.opset, **inputs)._model(dynamic=False)
 
     halved = {name: x.astype(np.float16) if x.dtype == np.float32 else x for name, x in fixed.items()}
     # Some operators take float32 beside any type, as Resize does its scales.

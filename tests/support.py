@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from releases import IS_OLD
 
 from onnx_autodiff import differentiate
 from onnx_autodiff.compiler.files.load import load_model
@@ -18,6 +19,8 @@ from onnx_autodiff.runtime.engine.ort import onnxruntime
 
 LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+# Older releases crash in it, on any float16 input that has a default. See docs/limits.md.
+CRASHING = ["FuseFp16InitializerToFp32NodeTransformer"] if IS_OLD else []
 DOMAINS = {"local": 1, "com.microsoft": 1, "ai.onnx.ml": 3, "ai.onnx.preview.training": 1}
 
 
@@ -67,7 +70,7 @@ def runner(model, optimize=True):
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, disabled_optimizers=CRASHING)
     inputs, outputs = set(names(model.graph.input)), names(model.graph.output)
 
     def run(feeds):

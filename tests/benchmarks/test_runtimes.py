@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from releases import needs_recent
 from support import normal, parse
 
 from onnx_autodiff.compiler.manifest import Manifest
@@ -64,6 +65,7 @@ def script(monkeypatch):
     "runtime", [pytest.param("web", marks=NEEDS_NODE), pytest.param("openvino", marks=NEEDS_OPENVINO)]
 )
 def test_a_runtime_trains_the_models_that_it_runs(runtime, models, tmp_path):
+    needs_recent("opset 28")
     done = compare(models, "--runtimes", runtime, "--cache", tmp_path / "npm")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "| classifier | ok | ok | ok |" in done.stdout

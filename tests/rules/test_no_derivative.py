@@ -1,5 +1,6 @@
 import pytest
 from numpy.testing import assert_array_equal
+from releases import needs_recent
 from support import f32, gradients, parse
 
 from onnx_autodiff import differentiate
@@ -40,6 +41,8 @@ BODIES = [
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("body", "ml_version"), BODIES)
 def test_only_the_path_beside_the_operator_counts(body, ml_version):
+    if "BitCast" in body:
+        needs_recent("opset 26")
     text = f"""g (float[1, 2] x) => (float[1, 2] y) {{
         {body}  f = Cast<to=1>(h)  total = ReduceSum<keepdims=0>(f)  y = Add(x, total) }}"""
     source = parse(text, opset=26 if "BitCast" in body else 18)

@@ -50,7 +50,7 @@ def test_float16_and_recomputation_give_the_same_gradients(sample):
     # What a backward model recomputes need not agree with the saved outputs to the last bit.
     forward, backward = compile_split(source, wrt=sample.wrt, stitch="recompute-minimal", **sample.options)
     saved = run(forward, sample.values)
-    saved |= {y: np.asarray(saved[y] * (1 + 2**-22)) for y in seeds}
+    saved |= {y: np.asarray(saved[y] * (1 + 2**-22), saved[y].dtype) for y in seeds}
     want = gradients(plain, sample.values, seeds)
     assert_close(gradients(backward, sample.values | saved, seeds), want, 1e-4)
 

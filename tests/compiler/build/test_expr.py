@@ -13,4 +13,5 @@ def test_broadcasting_is_undone_at_any_run_time_sizes():
         seed = normal(*whole)
         want = seed.sum(tuple(axis for axis in range(4) if part[axis] == 1), keepdims=True)
         got = run({"x": seed, "z": normal(*part), "y_grad": seed})["z_grad"]
-        np.testing.assert_allclose(got, want, atol=1e-5, strict=True)
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        np.testing.assert_allclose(got, want, atol=1e-5)

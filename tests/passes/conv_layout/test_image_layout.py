@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from releases import needs_recent
 from support import compile_model, count, manifest, normal, parse, run
 
 from onnx_autodiff import check
@@ -82,6 +83,8 @@ def test_a_wide_kernel_stays_a_conv_among_the_products():
 
 @pytest.mark.parametrize(("declared", "batch"), [("n", 0), ("n", 1), (1, 1), (2, 2)])
 def test_images_stay_matrices_through_an_inverted_block(declared, batch):
+    if batch == 0:
+        needs_recent("an empty batch")
     body = """c = Conv<pads=[1,1,1,1]>(x, w) low = Constant<value_float=-1.0>() e = Clip(c, low)
               d = Conv<group=32, pads=[1,1,1,1]>(e, u) s = Sigmoid(d) m = Mul(d, s)
               p = Conv(m, v) y = Add(p, x)"""

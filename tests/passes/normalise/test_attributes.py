@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from releases import needs_recent
 from support import LOCAL, compile_model, gradients, manifest, normal, parse, run
 
 from onnx_autodiff import AutodiffError, Trainer
@@ -64,6 +65,8 @@ def assert_same_outputs(found, source):
 
 @pytest.mark.parametrize(("op_type", "attributes"), MODELS)
 def test_trained_coefficients_go_back_into_the_attributes(op_type, attributes):
+    if op_type == "LinearClassifier" and "LOGISTIC" in attributes:
+        needs_recent("a binary classifier's probabilities")
     source = model_of(op_type, attributes)
     trainer = Trainer(compile_model(source, loss="mse", optimizer="sgd,lr=0.1"), threads=1)
     feeds = {"x": X, "y_target": np.full_like(run(source, {"x": X})["y"], 0.5)}

@@ -51,7 +51,8 @@ def assert_same_values(old, x=X):
     new = upgraded(old)
     assert {opset.domain: opset.version for opset in new.opset_import}[""] == 18
     for found, expected in zip(run(new, x), run(old, x), strict=True):
-        assert_allclose(found, expected, rtol=1e-5, atol=1e-6, strict=True)
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
     return new
 
 

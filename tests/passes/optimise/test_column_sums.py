@@ -11,7 +11,8 @@ def test_a_bias_gradient_is_a_product_with_the_same_values(bias, rows):
     assert (count(tuned, "ReduceSum"), count(plain, "ReduceSum")) == (0, 1)
     feeds = {"x": normal(rows, 2, 32), "b": normal(*map(int, bias.split(",")))}
     got, want = (gradients(model, feeds, {"y": feeds["x"]})["b"] for model in (tuned, plain))
-    np.testing.assert_allclose(got, want, atol=1e-5, strict=True)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    np.testing.assert_allclose(got, want, atol=1e-5)
 
 
 @pytest.mark.parametrize("rows", [0, 3, 256, 300_000])

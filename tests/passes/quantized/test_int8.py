@@ -2,6 +2,7 @@ import numpy as np
 import onnx
 import pytest
 from decoders import batch, decoder
+from releases import needs_recent
 from support import compile_model, count, manifest, normal, parse, run
 
 from onnx_autodiff import check, differentiate
@@ -39,6 +40,7 @@ def test_rows_of_any_size_and_of_zeros_keep_their_precision():
 
 
 def test_the_check_reports_the_cosine_with_or_without_the_source(tmp_path, capsys):
+    needs_recent("a padded prompt in GroupQueryAttention")
     onnx.save(decoder(), source := tmp_path / "model.onnx")
     np.savez(inputs := tmp_path / "inputs.npz", **batch())
     flags = f"--loss {FLAGS['loss']} --lora rank=2 --precision int8 --strict --inputs {inputs}"

@@ -46,7 +46,9 @@ def step_of_replicas(gradients, server, shards):
     listed, run = manifest(gradients), runner(gradients)
     feeds = [{name: x[rows] for name, x in DATA.items()} | dict(server.state) for rows in shards]
     counts = list(map(run, feeds))
-    totals = {fed: np.array(sum(x[count] for x in counts)) for count, fed in listed.get("totals", {}).items()}
+    totals = {
+        fed: np.array(np.sum([x[count] for x in counts])) for count, fed in listed.get("totals", {}).items()
+    }
     results, means = [run(x | totals) for x in feeds], {}
     for name, weight in listed["reduce"].items():
         counted = [x for x in results if not weight or x[weight]]

@@ -2,6 +2,7 @@ import runpy
 from pathlib import Path
 
 import onnx
+from releases import needs_recent
 from sampling import table
 
 from onnx_autodiff.compiler import limits
@@ -55,6 +56,7 @@ def test_every_rule_and_decomposition_has_a_sample_or_a_test():
 
 
 def test_the_page_is_current():
+    needs_recent("the list of operators")
     generator = runpy.run_path(str(TESTS.parent / "docs" / "make_operators.py"))
     assert generator["PAGE"].read_text(encoding="utf-8") == generator["current_page"](), (
         "Run `make operators`."

@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 from decoders import FEEDING, batch, compiled, decoder, proto
+from releases import needs_recent
 from support import count, manifest, nodes, normal, parse, run
 
 from onnx_autodiff.compiler.options import Feeding
@@ -74,6 +75,7 @@ def test_any_batch_gives_the_same_gradients(feeds, is_chunked, request):
 )
 @pytest.mark.usefixtures("small_chunks")
 def test_chunks_pass_the_check(flags, tmp_path):
+    needs_recent("a padded prompt in GroupQueryAttention")
     onnx.save(decoder(), tmp_path / "model.onnx")
     assert count(assert_same_results(decoder(), batch(), **flags), "Loop") == 1
     report = check_compiled(compiled(tmp_path / "model.onnx", FEEDING, **flags), batch(), batch(), print)

@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as native
+from releases import needs_recent
 from sampling import table
 from support import compile_model, count, gradients, manifest, normal, parse, run
 
@@ -49,6 +50,8 @@ def test_a_source_node_is_left_as_it_is():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 3e-2), (np.float64, 1e-3)])
 @pytest.mark.parametrize("sample", ROWS)
 def test_a_gradient_has_its_own_type_and_runs_wherever_the_source_does(sample, dtype, tolerance):
+    if dtype == np.float64:
+        needs_recent("Cos and FusedMatMul in float64")
     retyped = copy.copy(sample)
     retyped.values = {k: v.astype(dtype) if v.dtype == np.float32 else v for k, v in sample.values.items()}
     try:

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_allclose
+from releases import needs_recent
 from support import assert_gradients_match, compile_model, count, gradients, normal, parse, run, served_nodes
 
 CONSTANTS = """int64[1] last = {-1}, int64[1] middle = {1}, int64[3] kept = {0, 4, 1},
@@ -118,6 +119,7 @@ def test_a_norm_over_an_axis_that_may_be_empty():
     source = parse(f"g (float[N, T] x) => (float[N, T] unit) <{CONSTANTS}> {{ {STANDARDISE} }}")
     compiled = compile_model(source, wrt="x")
     assert_gradients_match(source, compiled, {"x": normal(2, 5)})
+    needs_recent("the mean over an empty axis")
     assert gradients(compiled, {"x": normal(3, 0)}, {"unit": normal(3, 0)})["x"].shape == (3, 0)
 
 

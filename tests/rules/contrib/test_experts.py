@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from releases import needs_recent
 from sampling import Fixed, Sample, positive, spread
 from support import assert_gradients_match, compile_model, f32, gradients, nodes, normal, run
 
@@ -67,6 +68,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_kernel(name):
+    if "QMoE" in CASES[name].body:
+        needs_recent("QMoE")
     case = CASES[name]
     source = case.model(dynamic=False)
     assert_gradients_match(source, compile_model(source, wrt=case.wrt), case.values, case.step, directions=1)

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from releases import needs_recent
 from sampling import Fixed, Sample
 from support import assert_gradients_match, compile_model, count, f32, gradients, manifest, normal, parse, run
 
@@ -202,6 +203,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_kernel(name):
+    if name.startswith(("a row of", "masked scores", "a padded prompt")):
+        needs_recent(name)
     case = CASES[name]
     source = case.model(dynamic=True)
     assert_gradients_match(source, compile_model(source, wrt=case.wrt), case.values, case.step, directions=1)
@@ -209,6 +212,7 @@ def test_matches_the_kernel(name):
 
 @pytest.mark.parametrize("opset", [23, 25])
 def test_masked_scores_hold_what_the_runtime_writes(opset):
+    needs_recent("masked scores")
     body = 'y, "", "", y3 = Attention<is_causal=1, qk_matmul_output_mode=2>(q, k, v)'
     case = Sample(body, opset=opset, **SPLIT)
     source = case.model(dynamic=False)
@@ -223,6 +227,7 @@ def test_attention_does_not_hide_nan():
 
 
 def test_swiglu_runs_although_its_source_does_not():
+    needs_recent("opset 28")
     source = parse("g (float[2] a, float[2] b) => (float[2] y) { y = SwiGLU<alpha=0.5>(a, b) }", opset=28)
     a, b = f32(-1, 2), f32(3, 4)
     with pytest.raises(Exception, match="Swish"):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from releases import needs_recent
 from support import assert_gradients_match, compile_model, count, gradients, normal, parse, run
 
 # name: (attributes, the image's shape after the batch, the weight's shape, an operator that tells the form)
@@ -27,6 +28,7 @@ def test_each_form_is_chosen_and_takes_an_empty_batch(form):
     assert count(model, operator) > count(source, operator)
     assert_gradients_match(source, model, {"x": normal(2, *image), "w": normal(*weight)})
 
+    needs_recent("an empty batch")
     feeds = {"x": normal(0, *image), "w": normal(*weight)}
     found = gradients(model, feeds, run(source, feeds))
     np.testing.assert_array_equal(found["w"], np.zeros(weight, np.float32), strict=True)

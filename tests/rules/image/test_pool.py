@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from releases import needs_recent
 from support import compile_model, gradients, parse, run
 
 # name: (body, x, the gradient of the sum of y)
@@ -33,6 +34,8 @@ def gradient_of_sum(body, x, dtype="float"):
 
 @pytest.mark.parametrize("name", EXACT)
 def test_exact_values(name):
+    if name == "a window of minus infinity":
+        needs_recent(name)
     body, x, want = EXACT[name]
     np.testing.assert_allclose(gradient_of_sum(body, np.float32([[x]])), [[want]], rtol=1e-6)
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from releases import needs_recent
 from support import assert_gradients_match, compile_model, gradients, normal, parse, run
 
 from onnx_autodiff import AutodiffError
@@ -9,6 +10,7 @@ TOO_FEW_BINS = """g (float[1, {}, 2] x) => (float[1, 6, 1] y) <int64 n = {{6}}> 
 
 
 def test_a_real_inverse_with_the_wrong_number_of_bins_gets_no_gradient():
+    needs_recent("a real inverse DFT")
     x = normal(1, 3, 2)
     got = run(parse(TOO_FEW_BINS.format(3)), {"x": x})["y"]
     assert not np.allclose(got[..., 0], np.fft.irfft(x @ [1, 1j], 6), atol=1e-3)

@@ -8,7 +8,7 @@ from support import compile_model, gradients, normal, parse
 def test_half_precision_keeps_the_scale_gradient_of_a_large_image(operator):
     x, seed = (normal(1, 2, 90000, seed=index).astype(np.float16) for index in range(2))
     # Nearly constant, so that the terms of the gradient cancel.
-    seed = np.float16(0.5) + seed / 1000
+    seed = np.float16(0.5) + seed / np.float16(1000)
     signature = "(float16[1, 2, N] x, float16[2] scale, float16[2] bias) => (float16[1, 2, N] y)"
     model = compile_model(parse(f"g {signature} {{ y = {operator}(x, scale, bias) }}", opset=21))
     ones = np.ones(2, np.float16)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
+from releases import needs_recent
 from sampling import Sample
 from support import assert_gradients_match, compile_model, gradients, normal, parse, run
 
@@ -38,6 +39,8 @@ def layer(op, attributes, lengths=(3, 0, 2)):
     ],
 )
 def test_activations_and_clipping_follow_onnxruntime(op, attributes):
+    if op == "RNN":
+        needs_recent("an RNN's activations and empty sequences")
     sample = layer(op, attributes)
     source = sample.model(dynamic=False)
     assert_gradients_match(source, compile_model(source, wrt=sample.wrt), sample.values, step=0.001)
@@ -54,6 +57,7 @@ def test_padding_may_hold_nan():
 
 
 def test_batch_first_layout_follows_the_reference():
+    needs_recent("the reference's batch-first LSTM")
     source = parse("""g (float[4, 3, 5] x, float[1, 8, 5] w, float[1, 8, 2] r)
         => (float[4, 3, 1, 2] y, float[4, 1, 2] h) { y, h = LSTM<hidden_size=2, layout=1>(x, w, r) }""")
     feeds = {"x": normal(4, 3, 5), "w": normal(1, 8, 5), "r": normal(1, 8, 2)}

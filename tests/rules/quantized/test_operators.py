@@ -92,7 +92,7 @@ CASES = [
             "a = Transpose({x}) b = Concat<axis=1>(a, a) {y} = Flatten(b)",
             "{y} = MaxPool<kernel_shape=[2, 2]>({x})",
             "a, {y} = Split<axis=2, num_outputs=2>({x})",
-            "p = Constant<value_ints=[0, 0, 1, 0, 0, 0, 0, 2]>() {y} = Pad({x}, p)",
+            "p = Constant<value=int64[8] {{0, 0, 1, 0, 0, 0, 0, 2}}>() {y} = Pad({x}, p)",
             'k = Constant<value_floats=[1.0, 1.0, 2.0, 2.0]>() {y} = Resize({x}, "", k)',
             "at = Constant<value_ints=[1, 1, 0]>() {y} = Gather<axis=1>({x}, at)",
             "c = Greater(t, s) {y} = If(c) <then_branch=a () => (b) {{ b = Identity({x}) }},"

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+from releases import needs_recent
 
 from onnx_autodiff import AutodiffError, check
 from onnx_autodiff.compiler.manifest import Manifest
@@ -128,6 +129,8 @@ RIGHT = {
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_right_gradient_passes_and_one_a_tenth_off_fails(name):
+    if name == "float64":
+        needs_recent("Cos in float64")
     report = check(RIGHT[name])
     assert report.status == "passed", report.reason
     [tensor] = report.tensors

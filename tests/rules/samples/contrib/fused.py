@@ -28,8 +28,15 @@ SAMPLES = [
     Sample(f"y = {MS}.Gelu(x) y1 = {MS}.QuickGelu(x)", x=(2, 3)),
     Sample(f"y = {MS}.BiasGelu(x, b) y1 = {MS}.FastGelu(x, b)", x=(2, 3), b=(3,)),
     Sample("y, y1 = SimplifiedLayerNormalization<axis=1>(x, g)", x=(2, 3, 4), g=(3, 4)),
-    Sample(f"y, y1, y2, y3 = {MS}.SkipLayerNormalization(x, skip, g, shift, b)", shift=(4,), **NORMED),
-    Sample(f"y, y1, y2, y3 = {MS}.SkipSimplifiedLayerNormalization(x, skip, g, b)", **NORMED),
+    Sample(
+        f"y, y1, y2, y3 = {MS}.SkipLayerNormalization(x, skip, g, shift, b)",
+        shift=(4,),
+        recent="statistics",
+        **NORMED,
+    ),
+    Sample(
+        f"y, y1, y2, y3 = {MS}.SkipSimplifiedLayerNormalization(x, skip, g, b)", recent="statistics", **NORMED
+    ),
     Sample(
         f"y, n, y2 = {MS}.EmbedLayerNormalization(ids, kinds, words, places, segments, g, b)",
         ids=i32([0, 4, 4], [2, 1, 0]),
@@ -61,6 +68,7 @@ SAMPLES = [
     Sample(
         f"""y, y1, y2 = {MS}.GroupQueryAttention<num_heads=2, kv_num_heads=1, do_rotary=1,
         local_window_size=2>(q, k, v, pk, pv, last, longest, c, s)""",
+        recent="the width of a window",
         q=(2, 1, 32),
         k=(2, 1, 16),
         v=(2, 1, 16),

@@ -33,6 +33,7 @@ SAMPLES = [
     Sample(
         f"""y, n = {MS}.QEmbedLayerNormalization
         (ids, kinds, words, places, segments, g, b, mask, s1, s2, s3, s4, s5, z, z, z, z, z)""",
+        recent="the statistics of a fused Add and LayerNormalization",
         ids=np.array([[0, 4, 4], [2, 1, 0]], np.int32),
         kinds=np.array([[0, 0, 1], [0, 1, 1]], np.int32),
         words=frozen(5, 4, high=8),
@@ -47,6 +48,7 @@ SAMPLES = [
     Sample(
         f"""y = {MS}.QMoE<k=2, activation_type="swiglu", swiglu_fusion=1, block_size=16>
         (x, logits, w1, s1, "", w2, s2)""",
+        recent="QMoE",
         x=(2, 32),
         logits=(2, 3),
         w1=frozen(3, 32, 16),

@@ -8,7 +8,9 @@ THREE_ROWS = "coefficients=[0.1, -0.15, 0.05, 0.1, -0.1, 0.0], intercepts=[0.5, 
 
 
 def linear(text, x=(3, 2)):
-    return Sample(text.replace("= Linear", "= ai.onnx.ml.Linear"), x=x, step=0.02)
+    is_binary_logistic = "Classifier" in text and ONE_ROW in text and "LOGISTIC" in text
+    recent = "a binary classifier's probabilities" if is_binary_logistic else None
+    return Sample(text.replace("= Linear", "= ai.onnx.ml.Linear"), x=x, step=0.02, recent=recent)
 
 
 SAMPLES = [

@@ -13,12 +13,17 @@ SAMPLES = [
         """y, y1, y2, y3 = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1, softcap=0.7, scale=0.9,
         qk_matmul_output_mode=1>(q, k, v, m, pk, pv)""",
         opset=23,
+        recent="a soft cap beside a mask",
         m=(3, 5),
         **MERGED,
         **PAST,
     ),
     Sample(
-        'y, "", "", y3 = Attention<qk_matmul_output_mode=3>(q, k, v, m)', opset=23, m=ONE_ROW_HIDDEN, **SPLIT
+        'y, "", "", y3 = Attention<qk_matmul_output_mode=3>(q, k, v, m)',
+        opset=23,
+        recent="a hidden row",
+        m=ONE_ROW_HIDDEN,
+        **SPLIT,
     ),
     Sample('y = Attention<is_causal=1>(q, k, v, "", "", "", n)', opset=24, n=[2, 4], **SPLIT),
     Sample("y = Attention<left_window_size=1, right_window_size=1>(q, k, v)", opset=25, **SPLIT),
