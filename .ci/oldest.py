@@ -8,3 +8,6 @@ project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_t
 for requirement in chain(project["dependencies"], *project["optional-dependencies"].values()):
     if ">=" in requirement:
         print(requirement.replace(">=", "=="))
+# These come with onnx, and the compiler meets their classes. They are the oldest that our oldest onnx allows.
+print("protobuf==4.25.1")
+print("ml-dtypes==0.5.0")
