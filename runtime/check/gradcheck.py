@@ -27,7 +27,7 @@ from onnx_autodiff.runtime.check.under_test import Checked, ModelUnderTest
 from onnx_autodiff.runtime.check.update import compare as updates
 from onnx_autodiff.runtime.data.hidden_probabilities import misread_tensors
 from onnx_autodiff.runtime.engine.child_process import Progress
-from onnx_autodiff.runtime.engine.ort import RunError
+from onnx_autodiff.runtime.engine.ort import RunError, TooNew
 
 _SEVERITY = ("estimated", "unchecked", "passed", "undecided", "failed")
 _MOST_FORCED_POINTS = 16
@@ -66,6 +66,8 @@ def gradcheck(request: Request, scratch: Path, progress: Progress) -> Report:
             return Report("failed", str(fault))
         except Unsteady as doubt:
             return Report("inconclusive", str(doubt))
+        except TooNew as error:
+            return Report("inconclusive", f"{error}.")
         except RunError as error:
             inputs = "synthetic inputs" if request.inputs is None else "these inputs"
             advice = " Give real ones with --inputs." if request.inputs is None else ""

@@ -28,6 +28,8 @@ _FATAL_ONLY = 4
 _STATUS_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|cpp|h):\d+ (?:[^.']*?::[^()]*\(.*?\)(?: const)?|\w+) ")
 _MESSAGE_LENGTH = 400
+_RELEASE = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+_TOO_NEW = re.compile(r"Unsupported model IR version: \d+.*?\d+|Current official support for .* opset \d+")
 _libraries: ContextVar[tuple[str, ...]] = ContextVar("libraries", default=())
 
 Libraries: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
@@ -35,6 +37,10 @@ Libraries: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 class RunError(AutodiffError):
     """onnxruntime could not load or run a model."""
+
+
+class TooNew(RunError):
+    """The model's opset or IR version is beyond the installed onnxruntime's."""
 
 
 class Session:
@@ -136,6 +142,10 @@ def _options(threads: int, *, optimize: bool, arena: bool, prepack: bool) -> Any
     options.add_session_config_entry("session.disable_prepacking", str(int(not prepack)))
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if _RELEASE < (1, 29):  # It crashes on a float16 input with a default, which a source may have.
+        options.add_session_config_entry(
+            "optimization.disable_specified_optimizers", "FuseFp16InitializerToFp32NodeTransformer"
+        )
     return options
 
 
@@ -285,6 +295,11 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # onnxruntime's errors share no other base class.
+        if limit := _TOO_NEW.search(str(error)):
+            raise TooNew(
+                f"The model is too new for onnxruntime {onnxruntime.__version__} ({limit[0]}). "
+                "Upgrade onnxruntime, or export the model for an older version"
+            ) from error
         raise RunError(_cause(error)) from error
 
 

@@ -17,6 +17,7 @@ from google.protobuf.message import EncodeError
 from onnx_autodiff.compiler.errors import AutodiffError, UsageError
 from onnx_autodiff.compiler.files.load import Model, load_model
 from onnx_autodiff.compiler.files.save import to_proto
+from onnx_autodiff.compiler.files.streaming import encoded
 from onnx_autodiff.compiler.limits import MAX_FILE_BYTES
 from onnx_autodiff.compiler.manifest import Manifest
 from onnx_autodiff.compiler.messages import quoted
@@ -161,7 +162,7 @@ def _loadable(model: Model, loaded: ir.Model, manifest: Manifest) -> Path | byte
 
 def serialized(model: Model) -> Path | bytes:
     try:
-        return model.SerializeToString() if isinstance(model, onnx.ModelProto) else Path(model)
+        return encoded(model) if isinstance(model, onnx.ModelProto) else Path(model)
     except EncodeError as error:
         raise AutodiffError(
             "The model exceeds 2 GiB. Save it with external data, and pass its path."

@@ -20,7 +20,7 @@ FIXTURES = Path(__file__).parents[3] / "fixtures"
 def test_every_option_has_a_flag():
     flags = {parameter.name for parameter in compile_command.params}
     internal = {"split", "replicated", "resumed_state", "head_pool", "head_lr_scale", "tie_embeddings"}
-    internal |= {"feeding", "lora_spares_head", "adapter"}
+    internal |= {"feeding", "lora_spares_head", "adapter", "inexact"}
     assert {field.name for field in dataclasses.fields(Options)} - flags == internal
 
 

@@ -140,7 +140,8 @@ def test_a_model_with_a_loss_compiles_again():
     [
         (ONE, "crossentropy", UsageError, "Did you mean 'cross-entropy'"),
         (ONE, "mse,delta=1", UsageError, "no key 'delta'"),
-        (ONE, "mse,reduction=none", UsageError, "mean or sum"),
+        (ONE, "mse,reduction=max", UsageError, "one of mean, sum, none"),
+        (ONE, ["mse,reduction=none", "l1"], UsageError, "excludes other losses"),
         (ONE, "mse,pool=max", UsageError, "mean, first, last"),
         (ONE, "mse,mask=z", AutodiffError, "matches no tensor"),
         (ONE, "huber,delta=0", UsageError, "above 0"),
