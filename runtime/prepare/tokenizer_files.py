@@ -7,6 +7,7 @@ it from the class and tokenizer_config.json. For other classes tokenizer.json ho
 from __future__ import annotations
 
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from onnx_autodiff.compiler.errors import AutodiffError
@@ -66,6 +67,10 @@ class TokenizerFiles:
 
 def read_tokenizer(companions: Companions) -> TokenizerFiles:
     require_extra("data", "tokenizers", "Text")
+    if not (release := version("tokenizers")).startswith("0."):
+        raise AutodiffError(
+            f"Text needs tokenizers below 1, and this is {release}: pip install 'tokenizers<1'."
+        )
     settings = dict(companions.json("tokenizer_config.json"))
     if "added_tokens_decoder" not in settings:  # Older folders keep their tokens in files of their own.
         settings |= companions.json("special_tokens_map.json")

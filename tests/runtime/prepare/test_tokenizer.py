@@ -192,6 +192,12 @@ def test_what_is_missing_or_damaged_is_named(encoder, monkeypatch):
         opened(encoder)
 
 
+def test_a_release_of_the_library_with_another_interface_is_refused(encoder, monkeypatch):
+    monkeypatch.setattr("onnx_autodiff.runtime.prepare.tokenizer_files.version", lambda _: "1.0.1")
+    with pytest.raises(AutodiffError, match="pip install 'tokenizers<1'"):
+        opened(encoder)
+
+
 def test_the_environment_is_left_as_it_was(encoder, monkeypatch):
     monkeypatch.delenv("TOKENIZERS_PARALLELISM", raising=False)
     opened(encoder).texts(["a"])
