@@ -9,7 +9,6 @@ steps of their own on batches of the same size.
 import argparse
 import math
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.runtime.data.matching import match_data
 from onnx_autodiff.runtime.data.readers import Arrays, read_arrays
+from onnx_autodiff.runtime.engine.providers import Provider
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.ranks.launcher import join_job
 from onnx_autodiff.runtime.step.plan import Plan
@@ -69,8 +69,7 @@ def prepare(model: Path, arrays: Arrays, shaping: dict, ranks: Ranks) -> tuple[C
     nbytes = sum(compiled.model.graph.initializers[x.name].const_value.nbytes for x in compiled.choice.wrt)
     data = match_data(str(model), arrays, compiled, BatchLayout())
     plan = Plan(data.examples, SHARD * ranks.size, epochs=1000, full_batches=True, peak_rate=1e-5)
-    with tempfile.TemporaryDirectory() as scratch:
-        return Launcher(Path(scratch), 1, None, ranks).stepper(compiled, data, plan, print).take, nbytes
+    return Launcher(1, Provider(), ranks).stepper(compiled, data, plan, print).take, nbytes
 
 
 def seconds(work: Callable[[int], object], ranks: Ranks) -> np.ndarray:

@@ -25,3 +25,5 @@ class Quirks:
     max_pool_lacks_indices: bool = False
     # Not even the nodes that fall back to the CPU may compute in float64, as in a browser on WebGPU.
     lacks_float64: bool = False
+    # What a branch computes on the host may come out of the If as 0. Its condition also stalls the device.
+    if_loses_host_values: bool = False

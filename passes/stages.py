@@ -56,13 +56,13 @@ from onnx_autodiff.passes.optimise.long_loops import chunk_long_loops
 from onnx_autodiff.passes.optimise.scalars import raise_scalars
 from onnx_autodiff.passes.optimise.softplus import vectorise_softplus
 from onnx_autodiff.passes.optimise.sparse_embeddings import keep_rows_sparse
-from onnx_autodiff.passes.quantized.float16 import multiply_in_half
 from onnx_autodiff.passes.quantized.int8 import multiply_in_integers
 from onnx_autodiff.passes.quantized.masters import attach_masters
 from onnx_autodiff.passes.replicate.loss_weights import weigh_losses
 from onnx_autodiff.passes.replicate.split_step import split_step
 from onnx_autodiff.passes.specialise.fixed_inputs import fix_inputs
 from onnx_autodiff.passes.specialise.frozen_prefix import split_frozen_prefix
+from onnx_autodiff.passes.specialise.half_precision import multiply_in_half
 from onnx_autodiff.passes.specialise.recomputation import recompute_cheap_values
 from onnx_autodiff.passes.specialise.tokens import skip_tokens, without_skipped
 from onnx_autodiff.passes.specialise.used_rows import cut_tables

@@ -51,7 +51,9 @@ STOCK_RUNTIMES = Target(
 # The same, with only what WebGPU runs on the device. It has the fewest kernels of the GPU providers.
 GPU_PROVIDERS = replace(
     STOCK_RUNTIMES,
-    quirks=replace(STOCK_RUNTIMES.quirks, max_pool_lacks_indices=True, lacks_float64=True),
+    quirks=replace(
+        STOCK_RUNTIMES.quirks, max_pool_lacks_indices=True, lacks_float64=True, if_loses_host_values=True
+    ),
     rewrites=(webgpu.respell_for_device,),
 )
 

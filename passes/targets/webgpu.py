@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -13,13 +14,16 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.analysis import placement
 from onnx_autodiff.compiler.autodiff.residuals import SAVING_STRATEGIES
-from onnx_autodiff.compiler.build.expr import FLOAT, Builder, Expr, widened
+from onnx_autodiff.compiler.build.expr import FLOAT, Builder, Dim, Expr, widened
 from onnx_autodiff.compiler.build.replace import substitute
 from onnx_autodiff.compiler.graph.graphs import operands
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.compiler.shapes.inference import attribute_values
 from onnx_autodiff.passes.base.results import TrainingModel
+from onnx_autodiff.rules.image.windows import with_rank
+from onnx_autodiff.rules.tensor.index import zero_pad
 
+_MOST_PARTS = 7
 _DEVICE_TYPES = (FLOAT, ir.DataType.FLOAT16)
 
 
@@ -43,7 +47,8 @@ def respell_for_device(training: TrainingModel) -> None:
                 result = spelling(*map(op.wrap, operands(node)), **attribute_values(node))
                 if result is None:
                     continue
-                substitute(op, node, [op.known_as(op.copy(result), facts_of(node.outputs[0]))])
+                results = zip([result] if isinstance(result, Expr) else result, node.outputs, strict=True)
+                substitute(op, node, [op.known_as(op.copy(x), facts_of(y)) for x, y in results])
             placement.accompany(emitted, node)
 
 
@@ -81,18 +86,36 @@ def _extremum(beats: Callable[[Expr, Expr], Expr], best: Expr, *others: Expr) ->
     return best
 
 
-def _conv(x: Expr, w: Expr, bias: Expr | None = None, *, group: int = 1, **attributes: Any) -> Expr | None:
-    """Its Conv is silently wrong for 6, 9, 15, 18... input channels, so they are padded to a multiple of 4.
+def _split(x: Expr, sizes: Expr | None = None, *, axis: int = 0, **_: Any) -> list[Expr] | None:
+    """A shader may bind as few as eight buffers."""
+    count = None if sizes is None else sizes.facts.static_shape
+    if sizes is None or count is None or count[0] <= _MOST_PARTS:
+        return None
+    lengths: list[Dim] = [*(sizes.ints or map(sizes.take, range(count[0])))]
+    ends = itertools.accumulate(lengths, initial=0)
+    return [x.slice(axis, start, end) for start, end in itertools.pairwise(ends)]
 
-    In a weight's gradient they are the batch, and so may be dynamic.
+
+def _conv(x: Expr, w: Expr, bias: Expr | None = None, *, group: int = 1, **attributes: Any) -> Expr | None:
+    """Its Conv is silently wrong for some numbers of channels, which zeros fill up to a multiple of 4.
+
+    Those are 6, 9, 15, 18... inputs and, in 1.27, 5, 6, 7, 9... outputs a group. In a weight's gradient
+    the inputs are the batch, and so may be dynamic.
     """
-    if group != 1 or w.facts.shape is None:
+    if w.facts.shape is None:
         return None
-    channels = w.shape[1]
-    if isinstance(channels, int) and (channels % 3 or channels % 4 == 0 or channels == 3):
+    op, (filters, channels, *kernel) = x.op, w.shape
+    if group == 1:
+        if isinstance(channels, int) and (channels % 3 or channels % 4 == 0 or channels == 3):
+            return None
+        padded = (_filled_up(with_rank(operand, w.rank), 1, channels) for operand in (x, w))
+        return op.Conv(*padded, bias, **attributes)
+    if not isinstance(filters, int) or (outputs := filters // group) < 4 or outputs % 4 == 0:
         return None
-    padded = (x.op.Pad(operand, [0, 3 - (channels + 3) % 4], None, [1]) for operand in (x, w))
-    return x.op.Conv(*padded, bias, **attributes)
+    wide = _filled_up(w.reshape([group, outputs, channels, *kernel]), 1, outputs)
+    y = op.Conv(x, wide.reshape([group * wide.shape[1], channels, *kernel]), group=group, **attributes)
+    kept = np.arange(group)[:, None] * (outputs + -outputs % 4) + np.arange(outputs)
+    return _plus(y.take(kept.ravel(), 1), bias, w.rank)
 
 
 def _conv_transpose(
@@ -102,15 +125,23 @@ def _conv_transpose(
     filters, outputs, *_ = w.facts.shape or (1, None)
     if group == 1 or outputs != 1 or (isinstance(filters, int) and filters // group % 2):
         return None
-    y = x.op.ConvTranspose(x, x.op.Pad(w, [0, 1], None, [1]), group=group, **attributes).slice(1, 0, step=2)
-    return y if bias is None else y + bias.unsqueeze(range(1, w.rank - 1))
+    y = x.op.ConvTranspose(x, zero_pad(w, {1: (0, 1)}), group=group, **attributes)
+    return _plus(y.slice(1, 0, step=2), bias, w.rank)
+
+
+def _filled_up(x: Expr, axis: int, size: Dim) -> Expr:
+    return zero_pad(x, {axis: (0, 3 - (size + 3) % 4)})
+
+
+def _plus(y: Expr, bias: Expr | None, rank: int) -> Expr:
+    return y if bias is None else y + bias.unsqueeze(range(1, rank - 1))
 
 
 def _prelu(x: Expr, slope: Expr) -> Expr:
     return x.op.where(x > 0, x, x * slope)
 
 
-_SPELLINGS: dict[str, Callable[..., Expr | None]] = {
+_SPELLINGS: dict[str, Callable[..., Expr | list[Expr] | None]] = {
     "ConstantOfShape": _filled,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
@@ -122,5 +153,6 @@ _SPELLINGS: dict[str, Callable[..., Expr | None]] = {
     "Mean": lambda *terms: _sum(*terms) / len(terms),
     "PRelu": _prelu,
     "Sign": lambda x: (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype),
+    "Split": _split,
     "Sum": _sum,
 }

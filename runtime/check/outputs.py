@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_autodiff.runtime.check.tape.values import Array, Values
+from onnx_autodiff.runtime.check.tape.values import Array, Values, converted
 
 # As a fraction of the largest entry. onnxruntime fuses each model differently, so roundings differ.
 _TOLERANCES = {2: 2e-2, 4: 1e-3, 8: 1e-3}
@@ -16,6 +16,11 @@ _FLOORS = {2: 1e-3, 4: 1e-5, 8: 1e-5}
 
 def differing(names: Iterable[str], found: Values, expected: Values) -> list[str]:
     return [name for name in names if name not in found or not _same(found[name], expected[name])]
+
+
+def halved(values: Values) -> Values:
+    """Return `values` in float16, to be compared with its tolerance. What overflows there is then equal."""
+    return {name: converted(x, np.float16) for name, x in values.items()}
 
 
 def _same(found: Any, expected: Any) -> bool:

@@ -73,6 +73,13 @@ class Session:
                 model = write_model(model, Path(self._folder, "model.onnx"), external=True)[0]
             with _explained():
                 self._session = _start(model, options, self.provider)
+        except RunError as error:
+            if not self.provider.device_id:
+                raise
+            advice = (
+                f"This was on device {self.provider.device_id}; with device_id=0, all ranks share the first"
+            )
+            raise type(error)(f"{error}. {advice}") from error
         finally:
             self._remove_files()
         if self.provider.name not in self._session.get_providers():
@@ -307,4 +314,4 @@ def _cause(error: Exception) -> str:
     """onnxruntime's message on one line, without its status code and its C++ signatures."""
     message = " ".join(str(error).split())[: 10 * _MESSAGE_LENGTH]
     message = _SOURCE_LOCATION.sub("", _STATUS_CODE.sub("", message))
-    return message[:_MESSAGE_LENGTH].rstrip(". ") or type(error).__name__
+    return message.removeprefix("was false. ")[:_MESSAGE_LENGTH].rstrip(". ") or type(error).__name__

@@ -65,6 +65,10 @@ def find_provider(text: str | None, local_rank: int = 0) -> Provider:
     if name == "webgpu" and number:
         options.setdefault(_DEVICE_OPTIONS[name], str(number))
     if name in _built_in():
+        if name == "webgpu" and chosen is not None and number:
+            raise AutodiffError(
+                f"This build would ignore device {number}: only WebGPU's plugin can choose one."
+            )
         if name != "webgpu" and (number or chosen is not None) and name != "cpu":
             options["device_id"] = str(number)
         return Provider(_built_in()[name], options, number)

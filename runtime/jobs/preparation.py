@@ -127,8 +127,8 @@ class Setup:
         held_out = held_out and feeder.trimmed(held_out)
         del feeder  # With its sessions.
         run = launcher.run(compiled, data, plan, record, self.warn)
-        if launcher.fallbacks:
-            self._observer.note("On CPU", launcher.fallbacks)
+        if provider.name != CPU:
+            self._observer.note("On CPU", launcher.fallbacks.lines())
         run.selection = EpochSelection(request.keep == "best", request.metric, request.patience)
         if held_out is not None:
             run.validator = launcher.validator(compiled, held_out, plan.batch_size, metrics)

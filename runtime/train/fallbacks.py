@@ -14,18 +14,32 @@ from onnx_autodiff.runtime.engine.ort import Session
 _MOST_NAMES = 3
 
 
-def describe_fallbacks(model: ir.Model, session: Session) -> list[str]:
-    """Return a line for each operator that reads float tensors there. Sizes belong on the host."""
-    if (left := session.nodes_on_cpu()) is None:
-        return ["not known; onnxruntime tells from 1.24 on"]
-    minor = {node.name for node in all_nodes(model) if not _reads_floats(node)}
-    names: dict[str, list[str]] = defaultdict(list)
-    for name, op_type in left:
-        if name not in minor:
-            names[op_type].append(f"'{name}'")
-    lines = [f"{op_type}: {listing(found, _MOST_NAMES)}" for op_type, found in names.items()]
-    others = len(left) - sum(map(len, names.values()))
-    return [*lines, f"{'' if lines else 'only '}{counted(others, 'node')} on sizes, indices and scalars"]
+class Fallbacks:
+    """Gathers them from the sessions of a step. Sizes, indices and scalars belong on the host."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, list[str]] = defaultdict(list)
+        self._minor = 0
+        self._is_known = True
+
+    def add(self, model: ir.Model, session: Session) -> None:
+        left = session.nodes_on_cpu()
+        self._is_known = left is not None
+        minor = {node.name for node in all_nodes(model) if not _reads_floats(node)}
+        for name, op_type in left or ():
+            if name in minor:
+                self._minor += 1
+            else:
+                self._names[op_type].append(f"'{name}'")
+
+    def lines(self) -> list[str]:
+        if not self._is_known:
+            return ["not known; onnxruntime tells from 1.24 on"]
+        lines = [f"{op_type}: {listing(names, _MOST_NAMES)}" for op_type, names in self._names.items()]
+        return [
+            *lines,
+            f"{'' if lines else 'only '}{counted(self._minor, 'node')} on sizes, indices and scalars",
+        ]
 
 
 def _reads_floats(node: ir.Node) -> bool:

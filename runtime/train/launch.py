@@ -34,7 +34,7 @@ from onnx_autodiff.runtime.step.prefetch import Prefetcher
 from onnx_autodiff.runtime.step.stepper import Stepper
 from onnx_autodiff.runtime.step.trainer import trainer_of
 from onnx_autodiff.runtime.step.updates import LastWindow
-from onnx_autodiff.runtime.train.fallbacks import describe_fallbacks
+from onnx_autodiff.runtime.train.fallbacks import Fallbacks
 from onnx_autodiff.runtime.train.loop import Run
 
 # Packing at each step costs about 5% of its time.
@@ -66,8 +66,7 @@ class Launcher:
     threads: int | None
     provider: Provider
     ranks: Ranks
-    # What a provider left of the step to the CPU, as lines for the summary.
-    fallbacks: list[str] = field(default_factory=list)
+    fallbacks: Fallbacks = field(default_factory=Fallbacks)
 
     def run(
         self, compiled: Compiled, data: Dataset, plan: Plan, record: Record, warn: Callable[[str], None]
@@ -122,7 +121,7 @@ class Launcher:
     def _watched(self, model: ir.Model) -> Session:
         session = self.session(model)
         if self.provider.name != CPU:
-            self.fallbacks.extend(describe_fallbacks(model, session))
+            self.fallbacks.add(model, session)
         return session
 
 

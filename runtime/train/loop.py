@@ -249,6 +249,8 @@ class Run:
     def _diverged(self, finding: str, *, is_saved: bool = False) -> Diverged:
         """`is_saved` says that the checkpoint has the very weights that failed, so no rate could help."""
         self._is_sound = False
+        if self.stepper.manifest.mixed_precision:
+            finding += ". Under --precision float16, products overflow from 65,504 on"
         if self.folder is None or self.saved_step is None:
             return Diverged(
                 f"{finding}. Lower the optimizer's lr, add --clip-norm or --warmup, or scale the data."

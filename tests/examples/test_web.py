@@ -287,16 +287,16 @@ def test_the_pad_and_its_labels_fit_a_phone(page, request, width, height):
 
 
 @pytest.mark.parametrize("provider", ["wasm", "webgpu"])
-def test_the_loop_trains_another_model(page, site, provider):
+def test_the_loop_trains_another_model(page, site, provider, tmp_path):
     source = """regressor (float[N, 3] x) => (float[N, 2] y) <float[3, 2] w = {1, -2, 0.5, 3, -1, 0.25}> {
         h = MatMul(x, w)
         y = Tanh(h)
     }"""
-    onnx.save(parse(source), "source.onnx")
+    onnx.save(parse(source), tmp_path / "source.onnx")
     step = site.folder / "other.onnx"
     flags = "--loss mse --optimizer sgd,momentum=0.9 --clip-norm 1 --accumulate 2 --weights inputs --no-check"
     flags += " --tune gpu" if provider == "webgpu" else ""
-    assert main(["source.onnx", "-o", str(step), *flags.split()]) == 0
+    assert main([str(tmp_path / "source.onnx"), "-o", str(step), *flags.split()]) == 0
     x, y, trainer = normal(5, 3), normal(5, 2), Trainer(step, threads=1)
     in_python = [trainer.step({"x": x, "y_target": y, "learning_rate": 0.1})["loss"] for _ in range(10)]
     got = page.evaluate(TRAIN_ANOTHER_STEP, {"x": x.tolist(), "y": y.tolist(), "provider": provider})

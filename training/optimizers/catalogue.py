@@ -36,7 +36,9 @@ class Step:
         return self.updates[self.state(name)]
 
     def scalar(self, value: Expr) -> Expr:
-        return value.cast(self.dtype)
+        # onnxruntime removes a Cast there and back, and then misses its result in a branch that captures it.
+        narrow = value.op.operand_of(value, "Cast")
+        return narrow if narrow is not None and narrow.dtype == self.dtype else value.cast(self.dtype)
 
     def bias_correction(self, beta: float) -> Expr:
         """Return the bias correction of a moving average that started at zero: 1 - beta ** count."""

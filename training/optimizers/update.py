@@ -164,6 +164,9 @@ class Update:
             updates.update({x: x for x in otherwise if x not in updates})
             return list(updates.values())
 
+        if self.op.context.quirks.if_loses_host_values:
+            updated()
+            return {x: self.op.where(condition, new, otherwise.get(x, x)) for x, new in updates.items()}
         results = control_flow.branch(
             self.op, condition, updated, lambda: [otherwise.get(x, x) for x in updates]
         )

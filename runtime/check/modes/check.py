@@ -20,7 +20,7 @@ from onnx_autodiff.runtime.check.derivatives.compare import ZERO
 from onnx_autodiff.runtime.check.gradcheck import Request, gradcheck
 from onnx_autodiff.runtime.check.inputs import user
 from onnx_autodiff.runtime.check.modes.rows import EXAMPLES, example_at, joined
-from onnx_autodiff.runtime.check.outputs import differing
+from onnx_autodiff.runtime.check.outputs import differing, halved
 from onnx_autodiff.runtime.check.report import Report
 from onnx_autodiff.runtime.check.tape.instrumented import inline_calls, is_random
 from onnx_autodiff.runtime.check.tape.values import Values, dot, each, is_finite, noise, norm
@@ -152,6 +152,8 @@ class _ModeCheck:
         rows = self._run(self._model, examples)
         (found,) = self._run(self._whole, [joined(examples, self._axes)])
         expected = joined(rows, self._axes, like=found)
+        if self._manifest.mixed_precision:
+            found, expected = halved(found), halved(expected)
         changed = differing(expected, found, expected)
         return f"In a batch, {quoted(changed)} is not what its examples give alone." if changed else None
 

@@ -114,3 +114,12 @@ def test_an_unused_weight_is_not_decayed():
 
 def test_the_step_passes_the_check():
     assert check(compile_model(source(FORMS["call in a loop"][0]), **ADAMW), batch(True)).status == "passed"
+
+
+def test_plain_sgd_loads_with_its_rate_captured_by_several_branches():
+    source = """g (float[N, 2] x, bool c) => (float[N, 2] y)
+        <float[2] a = {1, 2}, float[2] b = {3, 4}, float[2] w = {5, 6}> {
+        h = Mul(x, w)
+        y = If(c) <then_branch = t () => (float[N, 2] p) { p = Mul(h, a) },
+                   else_branch = e () => (float[N, 2] q) { q = Mul(h, b) }> }"""
+    assert check(compile_model(source, loss="mse", optimizer="sgd")).status == "passed"

@@ -57,13 +57,24 @@ def test_a_window_of_minus_infinity_gives_its_gradient_to_an_entry_and_not_to_th
 
 
 @pytest.mark.parametrize(
-    ("channels", "group", "is_padded"), [(6, 1, True), (4, 4, True), (3, 1, False), (12, 1, False)]
+    ("operator", "channels", "weight", "group", "is_padded"),
+    [
+        ("Conv", 6, (8, 6), 1, True),
+        ("Conv", 3, (8, 3), 1, False),
+        ("Conv", 12, (8, 12), 1, False),
+        ("Conv", 4, (10, 2), 2, True),
+        ("Conv", 4, (8, 2), 2, False),
+        ("ConvTranspose", 4, (4, 1), 2, True),
+        ("ConvTranspose", 6, (6, 1), 2, False),
+    ],
 )
-def test_only_the_convolutions_that_it_gets_wrong_are_padded(channels, group, is_padded):
-    shapes = f"float[2, {channels}, 5, 5] x, float[8, {channels // group}, 3, 3] w"
-    source = parse(f"g ({shapes}) => (float[2, 8, 3, 3] y) {{ y = Conv<group={group}>(x, w) }}")
-    feeds = {"x": normal(2, channels, 5, 5), "w": normal(8, channels // group, 3, 3)}
-    assert any(x.op_type == "Pad" for x in nodes(assert_same_for_both_targets(source, feeds))) == is_padded
+def test_only_the_convolutions_that_it_gets_wrong_are_padded(operator, channels, weight, group, is_padded):
+    shapes = f"float[2, {channels}, 5, 5] x, float[{weight[0]}, {weight[1]}, 3, 3] w"
+    source = parse(f"g ({shapes}) => (float[2, C, H, W] y) {{ y = {operator}<group={group}>(x, w) }}")
+    feeds = {"x": normal(2, channels, 5, 5), "w": normal(*weight, 3, 3)}
+    assert_same_for_both_targets(source, feeds)
+    for_input = assert_same_for_both_targets(source, feeds, wrt="x")
+    assert any(x.op_type == "Pad" for x in nodes(for_input)) == is_padded
 
 
 def test_the_check_allows_for_rounding_where_the_model_is_sure_of_every_label():
@@ -82,3 +93,21 @@ def test_an_update_needs_no_float64_and_loses_no_digit_that_counts(optimizer):
         feeds |= {x.name: f32(1, 1) for x in plain.graph.input if x.name.startswith("w_")}
         moved = [run(model, feeds)["w_next"] - f32(1e-3, 2e-3) for model in (plain, narrow)]
         assert_allclose(*moved, rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize("rows", ["2", "N"])
+def test_many_parts_are_sliced_and_not_split(rows):
+    source = parse(
+        f"g (float[{rows}] x) => (float[M] y) {{ s = Sin(x)  y = Concat<axis=0>({', '.join('xs' * 5)}) }}"
+    )
+    assert all(
+        node.op_type != "Split" for node in nodes(assert_same_for_both_targets(source, {"x": normal(2)}))
+    )
+
+
+@pytest.mark.parametrize("flags", [{"accumulate": 2}, {"precision": "float16", "clip_norm": 1.0}])
+def test_an_update_selects_its_state_without_a_branch(flags):
+    source = "g (float[N, 2] x) => (float[N, 2] y) <float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }"
+    step = compile_model(source, loss="mse", optimizer="adamw", tune="gpu", **flags)
+    assert all(node.op_type != "If" for node in nodes(step))
+    assert "update matches its formula" in check(step).reason

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 from support import compile_model, normal, parse, run
 
-from onnx_autodiff import AutodiffError, Trainer, train
+from onnx_autodiff import Trainer, train
 from onnx_autodiff.compiler.errors import CheckFailed
 from onnx_autodiff.passes.targets import webgpu
 from onnx_autodiff.runtime.engine.ort import Session
@@ -25,15 +25,16 @@ pytestmark = pytest.mark.webgpu
 
 def convolution(channels, group=1):
     model = parse(
-        f"g (float[N, {channels}, 5, 5] x) => (float[N, 8, 3, 3] y) {{ y = Conv<group={group}>(x, w) }}"
+        f"g (float[6, {channels}, 5, 5] x) => (float[6, 8, 3, 3] y) {{ y = Conv<group={group}>(x, w) }}"
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(normal(8, channels // group, 3, 3), "w"))
     return model
 
 
-@pytest.mark.parametrize(("channels", "group"), [(6, 1), (9, 1), (4, 4)])
-def test_the_convolutions_that_it_gets_wrong_are_avoided(channels, group):
-    model = compile_model(convolution(channels, group), wrt=["x", "w"], tune="gpu")
+@pytest.mark.parametrize(("channels", "group"), [(6, 1), (9, 1), (4, 4), (10, 2), (20, 1)])
+@pytest.mark.parametrize("wrt", ["x", "*[xw]"])
+def test_the_convolutions_that_it_gets_wrong_are_avoided(channels, group, wrt):
+    model = compile_model(convolution(channels, group), wrt=wrt, tune="gpu")
     feeds = {"x": normal(6, channels, 5, 5), "y_grad": normal(6, 8, 3, 3)}
     found = Session(model.SerializeToString(), provider=find_provider("webgpu")).run(feeds)
     for name, want in run(model, feeds).items():
@@ -51,10 +52,21 @@ def test_state_stays_on_the_device_and_follows_the_cpus():
         assert_allclose(ours.state[name], want, atol=1e-4, err_msg=name)
 
 
+@pytest.mark.parametrize("flags", [{"accumulate": 3}, {"precision": "float16"}])
+def test_counters_survive_the_runs_that_update_nothing(flags):
+    step = compile_model(DIGITS, wrt="head.*", loss="cross-entropy", optimizer="adamw", tune="gpu", **flags)
+    trainer, batch = Trainer(step, provider="webgpu"), {name: x[:8] for name, x in DATA.items()}
+    for run_number in range(7):
+        if run_number == 2 and "precision" in flags:
+            trainer.state["loss_scale"] = np.float32(2**40)
+        trainer.step(batch)
+    assert trainer.state["step"] == 2
+
+
 def test_a_provider_that_differs_from_the_cpu_trains_nothing(tmp_path, monkeypatch):
     monkeypatch.setitem(webgpu._SPELLINGS, "Conv", lambda *_, **__: None)
     onnx.save(convolution(6), tmp_path / "model.onnx")
-    data = {"x": normal(4, 6, 5, 5), "y_target": normal(4, 8, 3, 3)}
+    data = {"x": normal(6, 6, 5, 5), "y_target": normal(6, 8, 3, 3)}
     with pytest.raises(CheckFailed, match="WebGpuExecutionProvider and the CPU differ"):
         train(
             tmp_path / "model.onnx", data=data, output=tmp_path / "tuned.onnx", provider="webgpu", quiet=True
@@ -70,9 +82,13 @@ def test_the_summary_names_what_fell_back(tmp_path, capsys):
     assert "Selu: 'odd'" in "".join(capsys.readouterr())
 
 
-def test_a_device_that_is_not_there_is_refused():
-    with pytest.raises(AutodiffError):
-        Trainer(compile_model(DIGITS, loss="cross-entropy", optimizer="sgd"), provider="webgpu,device_id=99")
+def test_a_device_that_is_not_there_is_refused(tmp_path):
+    """In a new process, because one keeps the first device that it opens."""
+    command = [sys.executable, "-m", "onnx_autodiff", "train", DIGITS, "-o", tmp_path / "tuned.onnx"]
+    flags = ["--data", ROOT / "fixtures/digits_held_out.npz", "--provider", "webgpu,device_id=99"]
+    result = subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert "device 99" in result.stderr
 
 
 def test_the_command_trains_in_float16_as_well_as_in_float32_and_exits_cleanly(tmp_path):

@@ -227,16 +227,16 @@ def test_a_decoder_whose_names_all_have_a_prefix(prefix):
 def test_attention_is_recomputed_for_long_rows_of_arrays(tokens, softmaxes, monkeypatch):
     counts, session = [], Launcher.session
 
-    def spy(launcher, model, name):
-        counts.extend([sum(x.op_type == "Softmax" for x in model.graph)] * (name == "step"))
-        return session(launcher, model, name)
+    def spy(launcher, model):
+        counts.append(sum(x.op_type == "Softmax" for x in model.graph))
+        return session(launcher, model)
 
     monkeypatch.setattr(Launcher, "session", spy)
     onnx.save(decoder(), "model.onnx")
     ids = np.random.default_rng(0).integers(0, 50, (4, tokens))
     data = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids}
     train("model.onnx", data=data, output="tuned.onnx", loss="cross-entropy,of=logits,shift", **QUIET)
-    assert counts == [softmaxes]
+    assert counts[-1] == softmaxes
 
 
 def test_one_text_s_mask_does_not_trim_another_text_of_the_same_width(fed):

@@ -8,6 +8,7 @@ from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.passes.forward.batch_layout import BatchLayout
 from onnx_autodiff.passes.pipeline import compile_source
 from onnx_autodiff.runtime.data.matching import match_data
+from onnx_autodiff.runtime.engine.providers import Provider
 from onnx_autodiff.runtime.ranks.base import Ranks
 from onnx_autodiff.runtime.step.mixing import mixing_warnings
 from onnx_autodiff.runtime.step.plan import Plan
@@ -23,7 +24,7 @@ class FirstOfTwo(Ranks):
     size = 2
 
 
-def warnings_of(folder, body, batch="N", dtype="float32", examples=64, **keywords):
+def warnings_of(body, batch="N", dtype="float32", examples=64, **keywords):
     kind = dtype.removesuffix("32")
     source = with_weights(
         f"g ({kind}[{batch}, 4] x) => ({kind}[{batch}, 3] y) {{ p = MatMul(x, w)  h = Tanh(p)  {body} }}",
@@ -35,7 +36,7 @@ def warnings_of(folder, body, batch="N", dtype="float32", examples=64, **keyword
     )
     layout = BatchLayout(fixed_batch=None if batch == "N" else batch)
     data = match_data("data", {"x": normal(examples, 4), "y_target": normal(examples, 3)}, compiled, layout)
-    stepper = Launcher(folder, 1, None, FirstOfTwo()).stepper(
+    stepper = Launcher(1, Provider(), FirstOfTwo()).stepper(
         compiled, data, Plan(examples, examples, 1), print
     )
     return mixing_warnings(compiled, stepper)
@@ -52,14 +53,14 @@ def warnings_of(folder, body, batch="N", dtype="float32", examples=64, **keyword
         ("t = Transpose(h)  pairs = MatMul(h, t)  y = MatMul(pairs, h)", {"accumulate": 2}, "at 'pairs'"),
     ],
 )
-def test_a_model_that_mixes_examples_is_named(tmp_path, body, keywords, named):
-    (warning,) = warnings_of(tmp_path, body, **keywords)
+def test_a_model_that_mixes_examples_is_named(body, keywords, named):
+    (warning,) = warnings_of(body, **keywords)
     assert named in warning
 
 
 def test_a_contrastive_loss_is_named(tmp_path):
     onnx.save(parse(CONTRASTIVE), tmp_path / "pairs.onnx")
-    (warning,) = warnings_of(tmp_path, "y = Neg(h)", loss=str(tmp_path / "pairs.onnx"))
+    (warning,) = warnings_of("y = Neg(h)", loss=str(tmp_path / "pairs.onnx"))
     assert "pairs.onnx" in warning
     assert "scores" in warning
 
@@ -72,5 +73,5 @@ def test_a_contrastive_loss_is_named(tmp_path):
         ("y = Neg(h)", {"dtype": "float16", "batch": 4}),
     ],
 )
-def test_ordinary_models_get_no_warning(tmp_path, body, keywords):
-    assert warnings_of(tmp_path, body, **keywords) == []
+def test_ordinary_models_get_no_warning(body, keywords):
+    assert warnings_of(body, **keywords) == []
