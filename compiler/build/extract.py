@@ -42,6 +42,13 @@ def extract(model: ir.Model, role: str, given: Sequence[ir.Value], outputs: Sequ
     )
 
 
+def snapshot(model: ir.Model, role: str, outputs: Sequence[ir.Value]) -> ir.Model:
+    """Return a model of `outputs` that stays as it is when later passes grow the functions of `model`."""
+    part = extract(model, role, [], outputs)
+    part.functions.update({key: function.clone() for key, function in model.functions.items()})
+    return part
+
+
 def append_model(model: ir.Model, part: ir.Model) -> list[ir.Value]:
     """Copy `part` to the end of `model`, whose ports feed it by name, and return what it computes."""
     graph = model.graph

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.build.expr import Builder
-from onnx_autodiff.compiler.build.extract import extract
+from onnx_autodiff.compiler.build.extract import snapshot
 from onnx_autodiff.compiler.errors import AutodiffError
 from onnx_autodiff.compiler.graph.graphs import all_nodes, describe, is_op, operands, redirect, rewire
 from onnx_autodiff.compiler.shapes.facts import declare, facts_of
@@ -62,7 +62,7 @@ def single_out(program: Program, selection: Selection, loss: Loss) -> Examples:
     before = {x: facts_of(x).shape or () for x in (*ports, *compared, *terms)}
     declared = {x: x.shape for x in (*inputs, *graph.outputs)}
     varies = [y for y in graph.outputs if y in ports and facts_of(y).rank_varies and y.shape]
-    whole = extract(context.model, "batch", [], [*compared, *terms])
+    whole = snapshot(context.model, "batch", [*compared, *terms])
 
     _take_one_example(context, selection, inputs, [y for y in graph.outputs if y in ports])
     for y in varies:
@@ -75,7 +75,7 @@ def single_out(program: Program, selection: Selection, loss: Loss) -> Examples:
         {str(x.name): axis for x, axis in (inputs | found).items()},
         declared,
         whole,
-        extract(context.model, "example", [], [*compared, *terms]),
+        snapshot(context.model, "example", [*compared, *terms]),
         [str(x.name) for x in judged if x not in found],
         [str(x.name) for x in terms],
         fixed,

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.context import Context
-from onnx_autodiff.compiler.build.extract import extract
+from onnx_autodiff.compiler.build.extract import snapshot
 from onnx_autodiff.compiler.graph.graphs import needed_nodes, operands, prune, redirect, subgraphs
 from onnx_autodiff.compiler.graph.op_sets import ELEMENTWISE, RESHAPES
 from onnx_autodiff.compiler.shapes.axes import axes_in, nominal
@@ -65,9 +65,7 @@ def split_frozen_prefix(
         return None
     if not all(_keeps_examples_apart(node, batch) for node in frozen):
         return None
-    prefix = FrozenPrefix(
-        extract(context.model, "frozen", [], features), [str(x.name) for x in passed], ports
-    )
+    prefix = FrozenPrefix(snapshot(context.model, "frozen", features), [str(x.name) for x in passed], ports)
     graph.outputs[:] = [x for x in graph.outputs if x not in from_data]
     inputs = {x: declare(ir.Value(name=x.name), facts_of(x)) for x in features}
     for feature, port in inputs.items():

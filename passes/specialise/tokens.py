@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.autodiff.context import Context
-from onnx_autodiff.compiler.build.extract import extract
+from onnx_autodiff.compiler.build.extract import snapshot
 from onnx_autodiff.compiler.graph.graphs import needed_nodes, prune
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.base.results import Loss, Objective
@@ -31,7 +31,7 @@ def skip_tokens(context: Context, objective: Objective, pinned: Sequence[ir.Valu
     tails = find_tails(live, objective.loss.sums)
     if not (tails or find_padded(context, live)):
         return None
-    reference = extract(context.model, "reference", [], list(graph.outputs))
+    reference = snapshot(context.model, "reference", list(graph.outputs))
     varied = context.activity.varied(graph, selection.wrt)
     body = find_body(live, tails[0].inputs) if len(tails) == 1 else None
     for tail in tails:

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import compile_model, normal
+from support import compile_model, normal, parse
 
-from onnx_autodiff import AutodiffError, Derivatives
+from onnx_autodiff import AutodiffError, Derivatives, differentiate
 
 WEIGHT = "<float[3, 2] w = {1, -2, 0.5, 1, -1, 0.3}>"
 LAYER = f"g (float[N, 3] x) => (float[N, 2] y) {WEIGHT} {{ z = MatMul(x, w)  y = Tanh(z) }}"
@@ -61,6 +61,19 @@ def test_outputs_and_seeds_keep_their_layout(declared, body, laid_out):
     found = Derivatives(compile_model(source, per_example=True))({"x": X}, seeds={"y": laid_out(TARGET)})
     assert_allclose(found.outputs["y"], laid_out(X @ [[1, -2], [0.5, 1], [-1, 0.3]]), atol=1e-6)
     assert_allclose(found.gradients["w"], X[:, :, None] * TARGET[:, None], atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_mixing_is_tested_inside_a_function():
+    def calling(body):
+        return f"""g (float[N, 3] x) => (float[N, 2] y) {WEIGHT} {{ y = local.Layer(x, w) }}
+        <domain: "local", opset_import: ["": 18]> Layer (x, w) => (y) {{
+            z = MatMul(x, w)  h = {body}(z)  y = Sin(h)
+        }}"""
+
+    differentiate(parse(calling("Tanh")), per_example=True)
+    with pytest.warns(UserWarning, match="batch affect each other"):
+        differentiate(parse(calling("Softmax<axis=0>")), per_example=True)
 
 
 def test_each_example_draws_its_own_random_numbers():
