@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 # The editable install links each file, so it is redone when a folder gains or loses one.
 SOURCE_FOLDERS := $(shell find api cli compiler passes rules runtime training -type d ! -name __pycache__)
 
-.PHONY: demo web test test-slow test-webgpu lint bench runtimes operators install
+.PHONY: demo web test test-slow test-web test-webgpu lint bench runtimes operators install
 
 demo: install
 	mkdir -p build/demo
@@ -26,10 +26,13 @@ web: install
 	$(BIN)/python -u -m http.server --bind 127.0.0.1 --directory build/web $(PORT)
 
 test: install
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest -m "not (slow or web or webgpu)" $(PYTEST_FLAGS)
 
 test-slow: $(VENV)/.installed-dev,torch
 	$(BIN)/pytest -m slow
+
+test-web: install
+	$(BIN)/pytest -m "web and not slow" -rfEs tests/benchmarks tests/examples
 
 test-webgpu: $(VENV)/.installed-test,webgpu
 	$(BIN)/pytest -m webgpu tests/runtime/engine

@@ -24,6 +24,12 @@ def running_a_source():
     """Skips where an old onnxruntime refuses a model that the compiler has not touched."""
     try:
         yield
-    except (native.Fail, native.InvalidArgument, native.InvalidGraph, native.RuntimeException):
+    except (
+        native.Fail,
+        native.InvalidArgument,
+        native.InvalidGraph,
+        native.NotImplemented,
+        native.RuntimeException,
+    ):
         needs_recent("its source model")
         raise

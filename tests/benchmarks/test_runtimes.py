@@ -62,7 +62,11 @@ def script(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "runtime", [pytest.param("web", marks=NEEDS_NODE), pytest.param("openvino", marks=NEEDS_OPENVINO)]
+    "runtime",
+    [
+        pytest.param("web", marks=[pytest.mark.web, NEEDS_NODE]),
+        pytest.param("openvino", marks=NEEDS_OPENVINO),
+    ],
 )
 def test_a_runtime_trains_the_models_that_it_runs(runtime, models, tmp_path):
     needs_recent("opset 28")

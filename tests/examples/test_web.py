@@ -27,6 +27,7 @@ if not CHROMIUM:
 if not shutil.which("npm"):
     pytest.skip("Node.js and npm are not on PATH", allow_module_level=True)
 playwright = pytest.importorskip("playwright.sync_api")
+pytestmark = pytest.mark.web
 expect = playwright.expect
 
 # A GPU in software, and no time spent on optimising WebAssembly that runs for seconds.
