@@ -11,6 +11,7 @@ RUN = Path(__file__).parents[2] / "benchmarks/run.py"
 pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="needs the bench extra")
 
 
+@pytest.mark.slow
 def test_the_mlp_is_timed_only_while_its_gradients_agree(tmp_path):
     def run(*options):
         fixed = ["--only", "mlp", "--peers", "eager", "--threads", "1", "--rounds", "1", "--cache", tmp_path]
