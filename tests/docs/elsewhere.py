@@ -26,7 +26,7 @@ _TESTS = {
     "examples/web/build.py": "tests/examples/test_web.py",
 }
 _CI = ROOT / ".ci/run"
-_TARGETS_IN_CI = ("demo", "lint", "test")
+_TARGETS_IN_CI = ("demo", "lint", "test", "test-web", "test-webgpu")
 
 
 def is_run_elsewhere(words):
@@ -84,7 +84,7 @@ def _assert_installable(requirement):
 
 def _assert_made(arguments):
     require(["make"])
-    for target in (word for word in arguments if word.isalpha()):
+    for target in (word for word in arguments if word.isalpha() or word in _TARGETS_IN_CI):
         recipe = run_program(["make", "--dry-run", *arguments])
         if target in _TARGETS_IN_CI:
             _assert_in_ci(f"make_with_torch {target}")
