@@ -106,3 +106,18 @@ def test_each_example_draws_its_own_random_numbers():
 def test_what_the_graph_shows_to_mix_is_refused(source, keywords, message):
     with pytest.raises(AutodiffError, match=message):
         compile_model(source, per_example=True, **keywords)
+
+
+def test_a_branch_that_onnxruntime_can_fold_survives_in_the_scan():
+    source = """g (float[N, 3] x) => (float[N, 3] y) <float[1, 3] w = {1, -2, 0.5}, float zero = {0}> {
+        total = ReduceMean<keepdims=0>(w)  is_positive = Greater(total, zero)  h = Mul(x, w)
+        y = If(is_positive) <then_branch = a () => (float[N, 3] t) { t = Tanh(h) },
+                             else_branch = b () => (float[N, 3] e) { s = Sin(h)  e = Mul(s, h) }> }"""
+    inputs, options = {"x": X, "y_target": normal(4, 3)}, {"mode": "hvp", "loss": "mse", "wrt": "x"}
+    found = Derivatives(compile_model(source, per_example=True, **options))(inputs, tangents={"x": X})
+    one = Derivatives(compile_model(source, **options))
+    rows = [
+        one({name: x[i : i + 1] for name, x in inputs.items()}, tangents={"x": X[i : i + 1]})
+        for i in range(4)
+    ]
+    assert_allclose(found.hvps["x"], [row.hvps["x"][0] for row in rows], atol=1e-5)
