@@ -55,6 +55,9 @@ class EpochSelection:
         start, kept = min(losses, default=None), self.kept_epoch(history)
         if start is None or kept not in losses or losses[kept] <= losses[start] or math.isnan(losses[start]):
             return []
+        first, last = (f"{losses[epoch]:.4g}" for epoch in (start, kept))
+        if first == last:
+            return []
         best = history.best_epoch("loss", since=0)
         advice = (
             "Lower the optimizer's lr"
@@ -62,8 +65,8 @@ class EpochSelection:
             else f"It was best after epoch {best}. Add --keep best"
         )
         return [
-            f"Validation ends worse than it began: its loss went from {losses[start]:.4g} to "
-            f"{losses[kept]:.4g}. {advice}, or check that the held-out data is like the rest."
+            f"Validation ends worse than it began: its loss went from {first} to {last}. "
+            f"{advice}, or check that the held-out data is like the rest."
         ]
 
 

@@ -151,6 +151,7 @@ def test_validation_that_ends_worse_gets_a_warning(train):
     assert train("--validate data.npz").json["warnings"] == []
     (warning,) = train("--validate data.npz --optimizer sgd,lr=0.1,maximize=true").json["warnings"]
     assert "worse than it began" in warning
+    assert train("--validate data.npz --optimizer sgd,lr=1e-6,maximize=true").json["warnings"] == []
 
 
 def test_validation_gives_each_loss_as_one_batch_would(train):
