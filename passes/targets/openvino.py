@@ -13,15 +13,16 @@ from onnx_autodiff.compiler.graph.graphs import (
     all_graphs,
     captures,
     is_op,
+    nested,
     operands,
     replace_input,
+    rewire,
     subgraphs,
 )
 from onnx_autodiff.compiler.graph.op_sets import VIEWS, source_through
 from onnx_autodiff.compiler.graph.ports import MAP, loop_body
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.base.results import TrainingModel
-from onnx_autodiff.passes.targets.captures import carry, read_inside
 
 _MOST_CARRIED_BYTES = 2**17
 _T = ir.DataType
@@ -44,10 +45,10 @@ def avoid_captures(training: TrainingModel) -> None:
             captured = list(dict.fromkeys(x for inner in subgraphs(node) for x in captures(inner)))
             variables = [value for value in captured if not _is_constant(training, value)]
             if is_op(node, "Scan") and _can_carry(training, node, variables):
-                carry(op, node, variables)
+                _carry(op, node, variables)
                 continue
             for value in filter(outputs.__contains__, captured):
-                read_inside(node, value, op.copy(op.wrap(value)).value)
+                _read_inside(node, value, op.copy(op.wrap(value)).value)
             node.prepend(placement.accompany(op.release(), node))
 
 
@@ -70,6 +71,31 @@ def _can_carry(training: TrainingModel, scan: ir.Node, values: list[ir.Value]) -
         return False
     is_cheap = MAP not in scan.meta and sum(x.nbytes or 0 for x in facts) <= _MOST_CARRIED_BYTES
     return is_cheap or training.options.weights == "inputs"
+
+
+def _carry(op: Builder, scan: ir.Node, values: list[ir.Value]) -> None:
+    """Hand `values` through the iterations, as states that do not change."""
+    body = loop_body(scan)
+    count, inside = len(body.carried), Builder(op.context, body.graph, f"{scan.name}/captured")
+    finals = []
+    for index, value in enumerate(values, count):
+        facts = facts_of(value).without_data()
+        state = inside.placeholder(f"{value.name}/carried", facts)
+        _read_inside(scan, value, state.value)
+        body.graph.inputs.insert(index, control_flow.declare_numbers(state.value, facts))
+        control_flow.add_output(inside, state)
+        body.graph.outputs.insert(index, body.graph.outputs.pop())
+        finals.append(op.placeholder(f"{value.name}/unchanged", facts).value)
+    inputs, outputs = list(scan.inputs), list(scan.outputs)
+    inputs[count:count], outputs[count:count] = values, finals
+    rewire(scan, inputs, outputs)
+
+
+def _read_inside(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
+    inner = {graph for subgraph in subgraphs(node) for graph in nested(subgraph)}
+    for reader, index in old.uses():
+        if reader.graph in inner:
+            replace_input(reader, index, new)
 
 
 def copy_branch_results(training: TrainingModel) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.quirks import Quirks
 from onnx_autodiff.passes.base.results import TrainingModel
-from onnx_autodiff.passes.targets import captures, old_releases, openvino, webgpu
+from onnx_autodiff.passes.targets import old_releases, openvino, webgpu
 from onnx_autodiff.passes.targets.onnxruntime_kernels import FALLBACK_TYPES, KernelGaps
 from onnx_autodiff.passes.targets.schedule import allow_in_place, order_results
 
@@ -41,7 +41,6 @@ STOCK_RUNTIMES = Target(
         openvino.copy_branch_results,
         openvino.copy_shifted_states,
         openvino.avoid_captures,
-        captures.carry_conditions,
         old_releases.view_half_weights,
         allow_in_place,
         openvino.separate_square_weights,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnx_autodiff.compiler.analysis.folding import folded
 from onnx_autodiff.compiler.autodiff.activity import BodyActivity
 from onnx_autodiff.compiler.autodiff.registry import Grads, decomposition, vjp
 from onnx_autodiff.compiler.autodiff.residuals import splice, stitch
@@ -24,10 +25,12 @@ from onnx_autodiff.rules.control.subgraphs import connect, editing, output_index
 def decided(
     op: Builder, node: ir.Node, condition: Expr, *, then_branch: ir.Graph, else_branch: ir.Graph
 ) -> list[Expr | None] | None:
-    """Inline the branch that a constant condition takes. The other may not even fit the shapes."""
-    if condition.constant is None:
-        return None
-    return op.inline(then_branch if condition.constant.all() else else_branch, {})
+    """Inline the branch that a constant condition takes. The other may not even fit the shapes.
+
+    onnxruntime would inline it too, but inside a body it then loses the values that were saved.
+    """
+    taken = folded(condition.value, op.context.model) if condition.constant is None else condition.constant
+    return None if taken is None else op.inline(then_branch if taken.all() else else_branch, {})
 
 
 @vjp("If", multi_output=True)

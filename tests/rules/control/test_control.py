@@ -185,3 +185,32 @@ def test_the_value_that_cannot_be_saved_is_named_from_inside_a_branch():
     text = f"g (int64 n, bool c, float[N] x) => (float[N] y) {{ y = {loop(f'next = If(c) <{branches}>')} }}"
     with pytest.raises(AutodiffError, match=r"'(s|wide)', from .*If"):
         compile_model(text, stitch="add-fwd-outputs")
+
+
+NESTED = """g (float[N, 3] x, bool d) => (float[N, 3] y) <float[40] v = {{{}}}, float zero = {{0}}> {{
+    {}  mean = ReduceMean<keepdims=0>(k)  c = Greater(mean, zero)
+    y = If(d) <else_branch = off () => (float[N, 3] r) {{ r = Neg(x) }},
+        then_branch = on () => (float[N, 3] q) {{
+            u = If(c) <then_branch = yes () => (float[N, 3] t) {{ t = Tanh(x) }},
+                else_branch = no () => (float[N, 3] e) {{ s = Sin(x)  e = Mul(s, x) }}>
+            q = Tanh(u) }}> }}"""
+
+
+def nested(entry, condition="k = Tanh(v)"):
+    return parse(NESTED.format(", ".join([str(entry)] * 40), condition))
+
+
+@pytest.mark.parametrize("entry", [1, -1])
+def test_a_branch_that_frozen_weights_decide_is_inlined(entry):
+    source = nested(entry)
+    model = compile_model(source, wrt="x")
+    assert count(model, "If") == 2
+    assert_gradients_match(source, model, {"x": normal(2, 3), "d": N(True)})
+
+
+def test_a_branch_that_trained_weights_or_chance_decide_stays():
+    model = compile_model(nested(1), wrt=["x", "v"], allow_unused=True)
+    feeds, seeds = {"x": normal(2, 3), "d": N(True), "v": -np.ones(40, "f")}, {"y": normal(2, 3)}
+    want = gradients(compile_model(nested(-1), wrt="x"), feeds, seeds)
+    np.testing.assert_allclose(gradients(model, feeds, seeds)["x"], want["x"], rtol=1e-5)
+    assert count(compile_model(nested(1, "k = RandomNormalLike(v)"), wrt="x"), "If") == 4
