@@ -176,7 +176,11 @@ class _Walk:
         if not is_op(node, "If", "Loop", "Scan"):
             raise Unsupported("forward mode inlines a call, and one with a side effect has to stay")
         if self.apart:
-            cloner = Cloner(rename=self.context.names.fresh, rename_node=self.context.node_names.fresh)
+            # By this name the check finds the copies of a branch, to force them together.
+            names = self.context.node_names
+            cloner = Cloner(
+                rename=self.context.names.fresh, rename_node=lambda name: names.fresh(f"{name}/with_tangents")
+            )
             s.node.append(node := cloner.node(node))
             own = {y: cloner.copies[y] for y in outputs}
         node, found = carry_tangents(

@@ -15,8 +15,8 @@ from onnx_autodiff.compiler.graph.op_sets import REARRANGING
 from onnx_autodiff.runtime.check.report import Omission
 from onnx_autodiff.runtime.check.tape.values import Values
 
-# The compiler names the gradient and the recomputed copy of a node after it.
-_DERIVED = re.compile(r"(/grad/(If|Loop)(_\d+)?|/recomputed(_\d+)?)+$")
+# The compiler names the gradient and the copies of a node after it.
+_DERIVED = re.compile(r"((/grad/(If|Loop)|/recomputed|/with_tangents)(_\d+)?)+$")
 # And so the branches that it adds itself, such as two ways to compute one convolution.
 _ADDED_BRANCH = re.compile(r"/(then|else)_branch(_\d+)?$")
 _ORIGINAL_NAME = "autodiff.check.name"
@@ -35,7 +35,7 @@ def remember_names(model: ir.Model) -> None:
 def add_switches(models: Sequence[ir.Model]) -> list[str]:
     """Add bool inputs that make an If take its other branch, or a Loop run twice. Return their names.
 
-    One switch turns a node, its recomputed copies and its gradient alike. A node whose gradient cannot be
+    One switch turns a node, its copies and its gradient alike. A node whose gradient cannot be
     found, such as one inside a function with a supplied gradient, gets none.
     """
     families: dict[str, list[tuple[ir.Model, ir.Node]]] = defaultdict(list)
@@ -72,7 +72,8 @@ def _turns_as_one(family: Sequence[ir.Node]) -> bool:
     counts = [node.inputs[0] for node in backward if node.op_type == "Loop"]
     # A backward Loop counts the iterations that ran, unless their number was known in advance.
     fixed = any(count is None or ir.convenience.get_const_tensor(count) is not None for count in counts)
-    return 0 < len(forward) <= len(backward) and not fixed
+    tangents = [node for node in family if "/with_tangents" in _name(node)]
+    return 0 < len(forward) <= len(backward or tangents) and not fixed
 
 
 def _wire(node: ir.Node, switch: ir.Value, stem: str) -> None:

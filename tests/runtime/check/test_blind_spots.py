@@ -1,9 +1,13 @@
 """Faults that one run on ordinary inputs would not show."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
 from support import LOCAL, compile_model, f32, normal, parse
+
+from onnx_autodiff import check
 
 BEND = f"{LOCAL} Bend (a) => (b) {{ b = Sin(a) }}"
 SLOPE = """g (float[N, 3] input_0, float[N, 3] output_0_grad) => (float[N, 3] input_0_grad)
@@ -104,6 +108,22 @@ def test_what_no_input_reaches_is_forced(examined, name, stitch, inputs):
     report = examined(right, inputs)
     assert (report.status, report.not_compared) == ("passed", [])
     assert examined(flipped, inputs).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *itertools.product(NEVER_RUN, ["forward", "jacobian", "hvp"]),
+        ("a branch", "hessian"),
+        ("a branch in a branch", "hessian"),
+    ],
+)
+def test_it_is_forced_in_the_other_modes_too(name, mode):
+    loss = "mse" if mode in ("hvp", "hessian") else None
+    right, flipped = right_and_flipped(model(NEVER_RUN[name]), mode=mode, loss=loss, wrt="x")
+    report = check(right)
+    assert (report.status, report.not_compared) == ("passed", []), report.reason
+    assert check(flipped).status == "failed"
 
 
 def test_a_branch_that_cannot_run_is_counted_with_the_gradients_that_pass_through_it(examined):
