@@ -22,6 +22,10 @@ def _unexpanded(op: Builder, node: ir.Node) -> Expr | None:
     narrow = [operands(x)[0] if (x := value.producer()) and is_op(x, "Expand") else value for value in given]
     if narrow == given or shape is None or not any(facts_of(x).shape == shape for x in narrow):
         return None
+    # onnxruntime drops a factor of 1 too, but then breaks the graph if it fuses a reciprocal into the reader.
+    factors = [x for x in narrow if facts_of(x).number != 1]
+    if node.op_type == "Mul" and len(factors) == 1 and facts_of(factors[0]).shape == shape:
+        return op.copy(op.wrap(factors[0]))
     if node.op_type != "Sum":
         return op.emit(node.op_type, *map(op.wrap, narrow))
     # The small ones first, so that they are added while they are small.

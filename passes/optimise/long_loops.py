@@ -13,7 +13,7 @@ from onnx_autodiff.compiler.build import control_flow
 from onnx_autodiff.compiler.build.expr import END, INT64, Builder, Expr
 from onnx_autodiff.compiler.build.replace import substitute
 from onnx_autodiff.compiler.graph.graphs import is_op, prepend, redirect
-from onnx_autodiff.compiler.graph.ports import Body, loop_body
+from onnx_autodiff.compiler.graph.ports import Body, Carried, loop_body
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of
 from onnx_autodiff.compiler.shapes.sizes import unknown
 from onnx_autodiff.passes.base.results import TrainingModel
@@ -28,7 +28,9 @@ def chunk_long_loops(training: TrainingModel) -> None:
         if not is_op(node, "Loop"):
             continue
         body = loop_body(node)
-        lists = [i for i, state in enumerate(body.carried) if _take_mark(state.current)]
+        lists = [
+            i for i, state in enumerate(body.carried) if _take_mark(state.current) and _is_only_joined(state)
+        ]
         trips = body.graph.meta.get("trips")
         if lists and not (isinstance(trips, int) and trips <= _CHUNK):
             _chunk(Builder(training.context, prefix=f"{node.name}/chunks"), node, body, lists)
@@ -36,6 +38,12 @@ def chunk_long_loops(training: TrainingModel) -> None:
 
 def _take_mark(state: ir.Value) -> bool:
     return any(reader.metadata_props.pop(APPENDS, None) for reader in state.consumers())
+
+
+def _is_only_joined(state: Carried) -> bool:
+    """A Hessian's backward graph also reads how many vectors there are, and how long each is."""
+    readers = () if state.final is None else state.final.consumers()
+    return len(state.current.uses()) == 1 and all(is_op(node, "ConcatFromSequence") for node in readers)
 
 
 def _chunk(op: Builder, node: ir.Node, body: Body, lists: list[int]) -> None:

@@ -96,8 +96,11 @@ class _ModeCheck:
             examples = self._examples(tested)
         except RunError:
             return report  # The gradcheck has said so.
+        # Derivatives that are zero but for rounding give nothing to hold the tangents to.
+        is_verified = report.status == "passed" or reports[-1].compared > 0
         try:
-            fault = self._fault_in_tangents(tested, examples[0]) or self._fault_in_rows(examples)
+            fault = self._fault_in_tangents(tested, examples[0]) if is_verified else None
+            fault = fault or self._fault_in_rows(examples)
         except RunError as error:
             fault = f"The forward graph runs, but the model does not: {error}."
         return report if fault is None else replace(report, status="failed", reason=fault)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from support import compile_model, normal, parse
 
@@ -67,3 +68,25 @@ def test_the_checks_own_inputs_stay_within_the_limit_on_size():
     model = compile_model(source, mode="jacobian")
     assert check(model).status == "passed"
     assert check(model, {"x": normal(9, 2000)}).status == "inconclusive"
+
+
+def test_tangents_that_are_zero_but_for_rounding_do_not_fail():
+    source = """g (float[N, 7] x) => (float[N, 7] y) <float[1] shift = {0.3}, float k = {1.7}> {
+        s = Mul(shift, k)  z = Add(x, s)  y = Softmax(z) }"""
+    assert check(compile_model(source, mode="forward", wrt="shift")).status == "inconclusive"
+
+
+def test_an_hvp_through_a_mean_of_dynamic_size_passes():
+    source = """g (float[N, C, H, W] x) => (float y) {
+        p = GlobalAveragePool(x)  s = Sin(p)  y = ReduceSum<keepdims=0>(s) }"""
+    report = check(compile_model(source, mode="hvp"))
+    assert report.status == "passed", report.reason
+
+
+def test_a_hessian_through_a_carried_value_that_changes_shape_passes():
+    source = """g (int64 n, float[K] x, float[N] w) => (float y) {
+        last = Loop(n, "", x) <body = step (int64 i, bool go, float[A] h) => (bool more, float[B] next)
+            { more = Identity(go)  next = Mul(h, w) }>
+        s = Sin(last)  y = ReduceSum<keepdims=0>(s) }"""
+    report = check(compile_model(source, mode="hessian"), {"n": np.array(2), "x": normal(1), "w": normal(3)})
+    assert report.status == "passed", report.reason
