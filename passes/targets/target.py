@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.quirks import Quirks
 from onnx_autodiff.passes.base.results import TrainingModel
-from onnx_autodiff.passes.targets import old_releases, openvino, webgpu
+from onnx_autodiff.passes.targets import old_releases, onnxruntime_optimizer, openvino, webgpu
 from onnx_autodiff.passes.targets.onnxruntime_kernels import FALLBACK_TYPES, KernelGaps
 from onnx_autodiff.passes.targets.schedule import allow_in_place, order_results
 
@@ -46,6 +46,7 @@ STOCK_RUNTIMES = Target(
         openvino.separate_square_weights,
         order_results,
     ),
+    (onnxruntime_optimizer.pad_all_axes,),
 )
 
 # The same, with only what WebGPU runs on the device. It has the fewest kernels of the GPU providers.
@@ -54,7 +55,7 @@ GPU_PROVIDERS = replace(
     quirks=replace(
         STOCK_RUNTIMES.quirks, max_pool_lacks_indices=True, lacks_float64=True, if_loses_host_values=True
     ),
-    rewrites=(webgpu.respell_for_device,),
+    rewrites=(*STOCK_RUNTIMES.rewrites, webgpu.respell_for_device),
 )
 
 
