@@ -28,6 +28,7 @@ from onnx_autodiff.compiler.graph.graphs import (
     subgraphs,
 )
 from onnx_autodiff.compiler.graph.ports import bodies
+from onnx_autodiff.compiler.options import Options
 from onnx_autodiff.compiler.shapes.facts import Facts, facts_of, record
 from onnx_autodiff.compiler.shapes.sizes import unknown
 
@@ -163,3 +164,8 @@ def splice(op: Builder, backward: Backward, connections: Mapping[ir.Value, Expr]
     backward.graph.remove(nodes)
     op.graph.extend(nodes)
     return {value: op.wrap(gradient) for value, gradient in backward.gradients.items()}
+
+
+def keeps_forward_model(options: Options) -> bool:
+    """The strategies that recompute promise the forward half of a split as it was."""
+    return options.split and options.stitch not in SAVING_STRATEGIES

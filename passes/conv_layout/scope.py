@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_autodiff.compiler.analysis.effects import SIDE_EFFECT
 from onnx_autodiff.compiler.autodiff.context import Context
 from onnx_autodiff.compiler.autodiff.registry import RULES
-from onnx_autodiff.compiler.autodiff.residuals import SAVING_STRATEGIES
+from onnx_autodiff.compiler.autodiff.residuals import keeps_forward_model
 from onnx_autodiff.compiler.graph.graphs import is_op, operator_name
 from onnx_autodiff.compiler.shapes.facts import facts_of
 from onnx_autodiff.passes.base.results import Selection
@@ -29,7 +29,7 @@ def _may_rewrite(context: Context) -> bool:
         options.tune == "cpu"
         and options.precision != "float16"
         # The strategies that recompute promise the forward model as it was.
-        and (not options.split or options.stitch in SAVING_STRATEGIES)
+        and not keeps_forward_model(options)
         # A gradient that was supplied for a standard operator would also reach the nodes that are new.
         and all("::" in name for name in context.supplied)
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_autodiff.compiler.analysis import placement
-from onnx_autodiff.compiler.autodiff.residuals import SAVING_STRATEGIES
+from onnx_autodiff.compiler.autodiff.residuals import keeps_forward_model
 from onnx_autodiff.compiler.build.expr import FLOAT, Builder, Expr
 from onnx_autodiff.compiler.build.replace import substitute
 from onnx_autodiff.compiler.graph.graphs import is_op, operands
@@ -17,7 +17,7 @@ _FEWEST_ENTRIES = 2**12
 def vectorise_softplus(training: TrainingModel) -> None:
     options = training.options
     # The strategies that recompute promise the forward model as it was.
-    if options.tune != "cpu" or (options.split and options.stitch not in SAVING_STRATEGIES):
+    if options.tune != "cpu" or keeps_forward_model(options):
         return
     for node in training.nodes:
         if not is_op(node, "Softplus") or training.context.effects.of_node(node):

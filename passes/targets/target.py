@@ -46,7 +46,7 @@ STOCK_RUNTIMES = Target(
         openvino.separate_square_weights,
         order_results,
     ),
-    (onnxruntime_optimizer.pad_all_axes,),
+    (onnxruntime_optimizer.pad_all_axes, old_releases.add_norm_biases),
 )
 
 # The same, with only what WebGPU runs on the device. It has the fewest kernels of the GPU providers.

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.compiler.analysis import placement
-from onnx_autodiff.compiler.autodiff.residuals import SAVING_STRATEGIES
+from onnx_autodiff.compiler.autodiff.residuals import keeps_forward_model
 from onnx_autodiff.compiler.build.expr import FLOAT, Builder, Dim, Expr, widened
 from onnx_autodiff.compiler.build.replace import substitute
 from onnx_autodiff.compiler.graph.graphs import operands
@@ -28,9 +28,7 @@ _DEVICE_TYPES = (FLOAT, ir.DataType.FLOAT16)
 
 
 def respell_for_device(training: TrainingModel) -> None:
-    context, options = training.context, training.options
-    # The strategies that recompute promise the forward model as it was.
-    keeps_source = options.split and options.stitch not in SAVING_STRATEGIES
+    context, keeps_source = training.context, keeps_forward_model(training.options)
     for graph in training.graphs:
         op = Builder(context)
         for node in list(graph):

@@ -27,9 +27,8 @@ def standardised(x: Expr, axis: int, epsilon: float, may_be_empty: bool = False)
         centred = widened(x) - widened(x).mean(axes, keepdims=True)
         inverse = op.Reciprocal(op.Sqrt((centred**2).mean(axes, keepdims=True) + epsilon))
         return (centred * inverse).cast(x.dtype), inverse.cast(x.dtype)
-    # onnxruntime 1.17 and 1.18 abort as they fuse one that has no bias.
-    ones, zeros = (op.full(x.shape[axis:], fill, x.dtype) for fill in (1, 0))
-    unit, _, inverse = op.multi("LayerNormalization", 3, x, ones, zeros, axis=axis, epsilon=epsilon)
+    ones = op.full(x.shape[axis:], 1, x.dtype)
+    unit, _, inverse = op.multi("LayerNormalization", 3, x, ones, axis=axis, epsilon=epsilon)
     return unit, inverse.cast(x.dtype)
 
 

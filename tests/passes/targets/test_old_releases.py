@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from support import compile_model, nodes, parse, run
+from support import assert_gradients_match, compile_model, nodes, normal, parse, run
 
 from onnx_autodiff import AutodiffError
 from onnx_autodiff.runtime.engine.ort import Session
@@ -18,12 +18,15 @@ def test_a_float16_weight_is_read_through_a_view_and_loads_on_a_stock_session():
     ]
 
 
-def test_layer_normalization_is_given_a_bias():
+@pytest.mark.parametrize("operands", ["x, w, b", "x, w"])
+def test_layer_normalization_is_given_a_bias(operands):
     """onnxruntime 1.17 and 1.18 abort on one without."""
-    source = (
-        "g (float[N, 4] x, float[4] w, float[4] b) => (float[N, 4] y) { y = LayerNormalization(x, w, b) }"
-    )
-    assert [len(x.input) for x in nodes(compile_model(source)) if x.op_type == "LayerNormalization"] == [3, 3]
+    source = parse(f"""g (float[N, 4] x, float[4] w, float[4] b) => (float[N, 4] y) {{
+        y = LayerNormalization({operands}) }}""")
+    model = compile_model(source, wrt=["x", "w"])
+    norms = [node for node in nodes(model) if node.op_type == "LayerNormalization"]
+    assert [len(list(filter(None, node.input))) for node in norms] == [3, 3]
+    assert_gradients_match(source, model, {"x": normal(2, 4), "w": normal(4), "b": normal(4)})
 
 
 def test_a_model_that_is_too_new_for_the_runtime_says_what_to_upgrade():
