@@ -49,6 +49,8 @@ def absolute(s: Site, g: Expr, x: Expr) -> Grads:
 @vjp(*ROUNDING_OPERATORS, elementwise=True, reason="it is constant between its steps")
 def rounding(s: Site, g: Expr, x: Expr) -> Grads:
     name = s.node.op_type
+    if s.context.is_generated(s.node) and "/grad/" in (s.node.name or ""):
+        return  # It is part of a first derivative, like the Sign of Abs, and none of the user's.
     if name in s.context.options.straight_through:
         s.estimate(f"{name} passes its gradient straight through, which is an estimate")
         yield x, g

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 from support import compile_model, count, nodes, normal, parse
 
-from onnx_autodiff import AutodiffError, Derivatives
+from onnx_autodiff import AutodiffError, Derivatives, differentiate
 from onnx_autodiff.passes.modes import directions
 
 
@@ -77,3 +77,13 @@ def test_a_hessian_compiles_again():
     third = compile_model(compile_model(source, mode="hessian"), wrt="x", of="x_hessian_x")
     found = Derivatives(third)({"x": normal(3)}, seeds={"x_hessian_x": np.eye(3)})
     assert_allclose(found.gradients["x"], -np.cos(normal(3)), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_sign_in_the_gradient_of_abs_is_not_the_users():
+    source = """g (float[3] x) => (float y) {
+        a = Abs(x)  s = Sin(a)  y = ReduceSum<keepdims=0>(s) }"""
+    x = normal(3)
+    for options in {}, {"straight_through": "Sign"}:
+        found = Derivatives(differentiate(parse(source), mode="hessian", **options))({"x": x})
+        assert_allclose(found.hessians["x"]["x"], np.diag(-np.sin(abs(x))), atol=1e-6)
