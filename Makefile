@@ -7,6 +7,9 @@ BENCH_FLAGS ?=
 MODELS ?= fixtures/digits.onnx
 PORT ?= 8000
 
+# Hundreds of tests start a process, which would compile the whole package each time.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 # The editable install links each file, so it is redone when a folder gains or loses one.
 SOURCE_FOLDERS := $(shell find api cli compiler passes rules runtime training -type d ! -name __pycache__)
