@@ -28,7 +28,6 @@ def _may_rewrite(context: Context) -> bool:
     return (
         options.tune == "cpu"
         and options.precision != "float16"
-        # The strategies that recompute promise the forward model as it was.
         and not keeps_forward_model(options)
         # A gradient that was supplied for a standard operator would also reach the nodes that are new.
         and all("::" in name for name in context.supplied)
